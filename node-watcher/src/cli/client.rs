@@ -1,0 +1,125 @@
+//! The verbs' end of the control socket.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::daemon::protocol::{Question, Reply, Request};
+use crate::model::Command;
+use crate::report::status::Status;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// Longer than a worker may take.
+const PATIENCE_FOR_THE_KERNEL: Duration = Duration::from_secs(90);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("the daemon is not running: nothing listens on {}", .0.display())]
+    NotRunning(PathBuf),
+    #[error("only root may use {}", .0.display())]
+    Denied(PathBuf),
+    #[error("the daemon does not answer; `node-watcher bypass` works without it")]
+    Silent,
+    #[error("the daemon went away")]
+    Gone,
+    #[error("{0}")]
+    Refused(String),
+    #[error("the daemon's answer is not understood; is it another version?")]
+    Garbled,
+    #[error("cannot talk to the daemon: {0}")]
+    Io(io::Error),
+}
+
+pub struct Client {
+    socket: PathBuf,
+}
+
+pub struct Replies(BufReader<UnixStream>);
+
+impl Client {
+    pub fn new(socket: &Path) -> Self {
+        Self { socket: socket.to_owned() }
+    }
+
+    pub fn connect(&self) -> Result<UnixStream, ClientError> {
+        UnixStream::connect(&self.socket).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                ClientError::NotRunning(self.socket.clone())
+            }
+            ErrorKind::PermissionDenied => ClientError::Denied(self.socket.clone()),
+            _ => ClientError::Io(error),
+        })
+    }
+
+    pub fn send(
+        &self,
+        request: &Request,
+        patience: Option<Duration>,
+    ) -> Result<Replies, ClientError> {
+        let mut stream = self.connect()?;
+        stream.set_read_timeout(patience)?;
+        let line = serde_json::to_string(request).map_err(io::Error::from)? + "\n";
+        stream.write_all(line.as_bytes())?;
+        Ok(Replies(BufReader::new(stream)))
+    }
+
+    pub fn ask(&self, question: Question) -> Result<Reply, ClientError> {
+        let slow = matches!(question, Question::Check(_) | Question::Plan);
+        let patience = if slow { PATIENCE_FOR_THE_KERNEL } else { PATIENCE };
+        self.send(&Request::Ask(question), Some(patience))?.receive()
+    }
+
+    pub fn status(&self) -> Result<Status, ClientError> {
+        match self.ask(Question::Status)? {
+            Reply::Status(status) => Ok(*status),
+            _ => Err(ClientError::Garbled),
+        }
+    }
+
+    /// The status, for a verb that watches a drain and should outlast a restart of the daemon.
+    pub fn status_across_restarts(&self) -> Result<Status, ClientError> {
+        let give_up = std::time::Instant::now() + 3 * PATIENCE;
+        loop {
+            match self.status() {
+                Err(ClientError::NotRunning(_) | ClientError::Gone | ClientError::Silent)
+                    if std::time::Instant::now() < give_up =>
+                {
+                    std::thread::sleep(Duration::from_millis(200));
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub fn command(&self, command: Command) -> Result<String, ClientError> {
+        match self.ask(Question::Command(command))? {
+            Reply::Done(message) => Ok(message),
+            _ => Err(ClientError::Garbled),
+        }
+    }
+}
+
+impl Replies {
+    pub fn receive(&mut self) -> Result<Reply, ClientError> {
+        let mut line = String::new();
+        self.0.read_line(&mut line)?;
+        if !line.ends_with('\n') {
+            return Err(ClientError::Gone);
+        }
+        match serde_json::from_str(&line).map_err(|_| ClientError::Garbled)? {
+            Reply::Refused(reason) => Err(ClientError::Refused(reason)),
+            reply => Ok(reply),
+        }
+    }
+}
+
+impl From<io::Error> for ClientError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => Self::Silent,
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Self::Gone,
+            _ => Self::Io(error),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! `facts`
+
+use anyhow::{Result, bail};
+
+use super::client::{Client, ClientError};
+use super::output::Output;
+use crate::config::Config;
+use crate::daemon::protocol::{Reply, Request};
+use crate::facts::{self, Fact};
+
+pub fn run(client: &Client, config: &Config, since: u64, follow: bool, out: Output) -> Result<()> {
+    let show = |fact: &Fact| {
+        out.show(fact, || format!("{:>5}  {}  {}", fact.seq, fact.time, fact.statement.sentence()))
+    };
+    // The daemon is asked first, because only it knows which lines of the file are synced yet.
+    let damage = match client.send(&Request::Facts { since, follow }, None) {
+        Ok(mut replies) => loop {
+            match replies.receive()? {
+                Reply::Fact(fact) => show(&fact)?,
+                Reply::End { damage } => break damage,
+                _ => bail!(ClientError::Garbled),
+            }
+        },
+        Err(ClientError::NotRunning(_)) if !follow => {
+            let contents = facts::read(&config.state_dir)?;
+            contents.facts.iter().filter(|fact| fact.seq > since).try_for_each(show)?;
+            contents.damage()
+        }
+        Err(error) => bail!(error),
+    };
+    damage.map_or(Ok(()), |damage| bail!(damage))
+}

@@ -1,0 +1,158 @@
+//! The command line: one file for each verb.
+
+mod bypass;
+mod check;
+mod client;
+mod config;
+mod drain;
+mod events;
+mod facts;
+mod output;
+mod ps;
+mod resume;
+mod status;
+mod volumes;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{Config, duration};
+use crate::model::Command;
+use crate::text::one_line;
+use client::Client;
+use output::Output;
+
+const USAGE: u8 = 2;
+
+/// Holds a node's shutdown until its workloads are drained and its volumes are proven free.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+    /// Configuration file; config.d beside it is read too [default: /etc/node-watcher/config.toml]
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Print JSON; streams print one object a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Run the daemon
+    Run,
+    /// Show the hold, the drain's gates, and any problems
+    Status,
+    /// List the volumes and their verdicts
+    Volumes,
+    /// Show the process trees by workload
+    Ps,
+    /// Tell whether a volume is free. Exits 0 if gone, 1 if mounted or held, 3 if unknown
+    Check {
+        /// A block device, a mount point, or an id from `volumes`
+        target: OsString,
+        /// Keep checking for this long, until it is gone
+        #[arg(long, value_name = "DURATION", value_parser = duration)]
+        wait: Option<Duration>,
+    },
+    /// Stop the workloads, free the volumes, and wait until that is done
+    Drain(DrainOptions),
+    /// Undo a drain, and lift a bypass
+    Resume,
+    /// Say that the external orchestrator has finished its part of the drain
+    Confirm,
+    /// Cut a drain short: kill what does not stop at once, unmount, and publish
+    Hurry,
+    /// Disarm the hold for this boot, even if the daemon is wedged
+    Bypass {
+        /// Why; it goes into the journal
+        #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        reason: String,
+    },
+    /// Follow the daemon's events
+    Events {
+        /// Add every change to the mount table
+        #[arg(long)]
+        all: bool,
+    },
+    /// Print the fact log
+    Facts {
+        /// Only facts with a higher sequence number
+        #[arg(long, value_name = "N", default_value_t = 0)]
+        since: u64,
+        /// Keep printing facts as they are recorded
+        #[arg(long)]
+        follow: bool,
+    },
+    /// Check or show the configuration
+    #[command(subcommand)]
+    Config(config::Action),
+    #[command(hide = true)]
+    Worker,
+}
+
+#[derive(Args)]
+struct DrainOptions {
+    /// Give up after this long [default: shutdown.deadline]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    deadline: Option<Duration>,
+    /// Start as if `hurry` had been run
+    #[arg(long)]
+    force: bool,
+    /// Return at once, and let the drain go on
+    #[arg(long)]
+    detach: bool,
+    /// Only say what would be done
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { verb, config, json } = Cli::parse();
+    let out = Output { json };
+    let config = match (&verb, config) {
+        (Verb::Worker, _) => Ok(Config::default()),
+        (_, file) => Config::load(file.as_deref()).or_else(|error| match verb {
+            // The ways out of a hold must not depend on a file that someone has just broken.
+            Verb::Hurry | Verb::Bypass { .. } if file.is_none() => {
+                eprintln!("node-watcher: {error}; trying the default socket");
+                Ok(Config::default())
+            }
+            _ => Err(error),
+        }),
+    };
+    let config = match config {
+        Ok(config) => config,
+        Err(error) => return out.fail(error, USAGE),
+    };
+    // For `check`, 1 would mean "mounted or held".
+    let failure = if matches!(verb, Verb::Check { .. }) { check::UNKNOWN } else { 1 };
+    dispatch(verb, config, out).unwrap_or_else(|error| out.fail(error, failure))
+}
+
+fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
+    let client = Client::new(&config.socket);
+    match verb {
+        Verb::Check { target, wait } => return check::run(&client, &config, &target, wait, out),
+        Verb::Drain(options) => return drain::run(&client, &options, out),
+        Verb::Run => crate::daemon::run(config),
+        Verb::Worker => crate::host::worker::serve(),
+        Verb::Status => status::run(&client, out),
+        Verb::Volumes => volumes::run(&client, out),
+        Verb::Ps => ps::run(&client, out),
+        Verb::Resume => resume::run(&client, out),
+        Verb::Confirm => out.done(&client.command(Command::Confirm)?),
+        Verb::Hurry => out.done(&client.command(Command::Hurry)?),
+        Verb::Bypass { reason } => bypass::run(&client, &config, one_line(reason), out),
+        Verb::Events { all } => events::run(&client, all, out),
+        Verb::Facts { since, follow } => facts::run(&client, &config, since, follow, out),
+        Verb::Config(action) => config::run(action, &config, out),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,28 @@
+//! `volumes`
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::client::Client;
+use super::output::{Output, table};
+use crate::model::volume::VolumeReport;
+use crate::text::listed;
+
+pub fn run(client: &Client, out: Output) -> Result<()> {
+    let volumes = client.status()?.volumes;
+    out.show(&json!({ "volumes": volumes }), || {
+        let header = ["ID", "MOUNT POINT", "DEVICE", "TYPE", "ROLE", "VERDICT"].map(String::from);
+        table([header].into_iter().chain(volumes.iter().map(row)))
+    })
+}
+
+fn row(volume: &VolumeReport) -> [String; 6] {
+    [
+        volume.id.to_string(),
+        if volume.mount_points.is_empty() { "-".to_owned() } else { listed(&volume.mount_points) },
+        volume.backing(),
+        volume.fstype.as_ref().map_or_else(|| volume.kind.to_string(), ToString::to_string),
+        volume.role.to_string(),
+        volume.verdict.to_string(),
+    ]
+}

@@ -1,0 +1,129 @@
+//! The configuration: /etc/node-watcher/config.toml, then config.d/*.toml in order of name.
+
+mod files;
+mod keys;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use keys::KEYS;
+pub use values::duration;
+
+use crate::model::settings::{Mode, OrchestratorKind};
+use crate::text::Text;
+
+pub const DEFAULT_FILE: &str = "/etc/node-watcher/config.toml";
+pub const DEFAULT_SOCKET: &str = "/run/node-watcher/control.sock";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+    pub listen: Option<SocketAddr>,
+    pub ebpf: bool,
+    /// None if nobody has chosen, which matters where a cluster's agent runs.
+    pub orchestrator: Option<OrchestratorKind>,
+    pub deadline: Duration,
+    pub mode: Mode,
+    pub include: Vec<Text>,
+    pub exclude: Vec<Text>,
+    pub units: Vec<Text>,
+    pub hook: Hook,
+    pub files: Vec<PathBuf>,
+    /// Where each key that is not at its default was last set.
+    pub origins: BTreeMap<&'static str, Origin>,
+}
+
+/// How the external orchestrator is told.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hook {
+    pub command: Vec<String>,
+    pub webhook: Option<ureq::http::Uri>,
+    pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Origin {
+    pub file: PathBuf,
+    pub line: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("{}: {problem}", Text::from(file.as_path()))]
+    File { file: PathBuf, problem: String },
+    #[error("{at}: {problem}")]
+    Syntax { at: Origin, problem: String },
+    #[error("{at}: {key}: {problem}")]
+    Key { at: Origin, key: Text, problem: String },
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            state_dir: "/var/lib/node-watcher".into(),
+            socket: DEFAULT_SOCKET.into(),
+            listen: Some(SocketAddr::from(([127, 0, 0, 1], 9917))),
+            ebpf: true,
+            orchestrator: None,
+            deadline: Duration::from_secs(300),
+            mode: Mode::Enforce,
+            include: Vec::new(),
+            exclude: Vec::new(),
+            units: Vec::new(),
+            hook: Hook { command: Vec::new(), webhook: None, timeout: Duration::from_secs(30) },
+            files: Vec::new(),
+            origins: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// The default file may be absent; one that was named may not.
+    pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
+        let mut config = Self::default();
+        for file in files::list(named)? {
+            files::apply(&file, &mut config)?;
+            config.files.push(file);
+        }
+        config.validate()?;
+        Ok(config)
+    }
+
+    /// Where the socket is, and with it whatever lasts only for this boot.
+    pub fn runtime_dir(&self) -> &Path {
+        self.socket.parent().unwrap_or(Path::new("/"))
+    }
+
+    fn validate(&self) -> Result<(), ConfigError> {
+        let refuse = |key: &str, problem: String| match self.origins.get(key) {
+            Some(at) => Err(ConfigError::Key { at: at.clone(), key: key.into(), problem }),
+            None => Ok(()),
+        };
+        if let Some(path) = self.include.iter().find(|path| self.exclude.contains(path)) {
+            refuse("volumes.exclude", format!("{path} is in volumes.include too"))?;
+        }
+        if self.orchestrator != Some(OrchestratorKind::External) {
+            let problem = || "has no effect unless orchestrator.kind is \"external\"".to_owned();
+            if !self.hook.command.is_empty() {
+                refuse("external.command", problem())?;
+            }
+            if self.hook.webhook.is_some() {
+                refuse("external.webhook", problem())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", Text::from(self.file.as_path()), self.line)
+    }
+}

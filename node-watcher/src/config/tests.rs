@@ -1,0 +1,88 @@
+use std::fs;
+
+use super::*;
+
+fn load(files: &[(&str, &[u8])]) -> Result<Config, String> {
+    let dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path().join("config.d")).unwrap();
+    for (name, content) in files {
+        fs::write(dir.path().join(name), content).unwrap();
+    }
+    let prefix = format!("{}/", dir.path().display());
+    Config::load(Some(&dir.path().join("config.toml")))
+        .map_err(|e| e.to_string().replace(&prefix, ""))
+}
+
+#[test]
+fn an_error_names_file_line_and_key_and_suggests_the_near_match() {
+    let cases = [
+        (
+            "[shutdown]\n\ndeadlien = '5m'",
+            "3: shutdown.deadlien: unknown key; did you mean `deadline`?",
+        ),
+        ("[shutdwn]", "1: shutdwn: unknown section; did you mean [shutdown]?"),
+        (
+            "[daemon]\nmode = 'observe'",
+            "2: daemon.mode: unknown key; did you mean `mode` under [shutdown]?",
+        ),
+        ("deadline = '5m'", "1: deadline: unknown key; did you mean `deadline` under [shutdown]?"),
+        (
+            "[shutdown]\nmode = 'obsreve'",
+            "2: shutdown.mode: \"obsreve\" is not one of enforce, observe; did you mean \"observe\"?",
+        ),
+        ("[shutdown]\ndeadline = 300", "2: shutdown.deadline: expected a duration with its unit"),
+        ("[shutdown]\ndeadline = '5M'", "2: shutdown.deadline: \"5M\" is longer than 30 days"),
+        ("[shutdown]\ndeadline = '0s'", "2: shutdown.deadline: must be longer than zero"),
+        ("[shutdown]\ndeadline = 5m", "2: deadline: "),
+        ("[volumes]\ninclude = ['srv']", "2: volumes.include: \"srv\" is not an absolute path"),
+        (
+            "[volumes]\ninclude = ['/a']\nexclude = ['/a/']",
+            "3: volumes.exclude: /a is in volumes.include too",
+        ),
+        ("[standalone]\nunits = ['dbus']", "2: standalone.units: a drain cannot stop dbus.service"),
+        ("[external]\ncommand = ['x']", "2: external.command: has no effect unless"),
+        ("[daemon]\n\"\\u001b[2J\" = 1", "2: daemon.\\x1b[2J: unknown key"),
+    ];
+    for (text, expected) in cases {
+        let error = load(&[("config.toml", text.as_bytes())]).unwrap_err();
+        assert!(error.starts_with(&format!("config.toml:{expected}")), "{text:?} gave {error}");
+    }
+}
+
+#[test]
+fn drop_ins_override_key_by_key_in_order_of_name() {
+    let config = load(&[
+        ("config.toml", b"[shutdown]\ndeadline = '1m'\nmode = 'observe'"),
+        ("config.d/20.toml", b"[shutdown]\ndeadline = '3m'"),
+        ("config.d/10.toml", b"[shutdown]\ndeadline = '2m'"),
+        ("config.d/30.toml.bak", b"not toml"),
+    ])
+    .unwrap();
+    assert_eq!((config.deadline.as_secs(), config.mode), (180, Mode::Observe));
+    assert!(config.origins["shutdown.deadline"].to_string().ends_with("config.d/20.toml:2"));
+}
+
+#[test]
+fn files_as_people_write_them_give_the_clean_result() {
+    let text = "\u{feff}[shutdown]\r\ndeadline = '5 min'\r\n[volumes]\r\ninclude = ['/srv//data/']\r\n\
+                [standalone]\r\nunits = ['app']\r\n";
+    let config = load(&[("config.toml", text.as_bytes())]).unwrap();
+    assert_eq!(config.deadline.as_secs(), 300);
+    assert_eq!(config.include, ["/srv/data".into()]);
+    assert_eq!(config.units, ["app.service".into()]);
+}
+
+#[test]
+fn a_file_that_was_named_must_exist() {
+    assert!(load(&[]).unwrap_err().starts_with("config.toml: No such file"));
+}
+
+#[test]
+fn the_manual_lists_every_key() {
+    let manual =
+        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md"));
+    let manual = manual.unwrap();
+    for key in KEYS {
+        assert!(manual.contains(&format!("`{}`", key.name)), "{} is not documented", key.name);
+    }
+}

@@ -1,0 +1,168 @@
+//! Answers the operator's questions and commands.
+
+use tokio::sync::oneshot;
+
+use super::protocol::{ProcessList, Question, Reply};
+use super::{Daemon, Input};
+use crate::host::clock;
+use crate::model::Command;
+use crate::model::drain::Trigger;
+use crate::model::event::{Event, EventKind};
+use crate::model::role::selects;
+use crate::model::settings::Mode;
+use crate::model::storage::VolumeId;
+use crate::model::task::{Key, Survey};
+use crate::model::time::{BootTime, seconds};
+use crate::model::volume::Volume;
+use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
+use crate::text::{Text, one_line};
+
+/// A `check` that waits for a proof no older than itself.
+pub struct Check {
+    volume: VolumeId,
+    asked: BootTime,
+    answer: oneshot::Sender<Reply>,
+}
+
+impl Daemon {
+    pub(super) fn answer(&mut self, question: Question, answer: oneshot::Sender<Reply>) {
+        let reply = match question {
+            Question::Status => Reply::Status(Box::new(self.status())),
+            Question::Processes => Reply::Processes(ProcessList {
+                source: self.source(),
+                processes: self.model.world.processes.iter().cloned().collect(),
+            }),
+            Question::Check(volume) => {
+                self.model.world.now = clock::now();
+                return self.checks.push(Check { volume, asked: self.model.world.now, answer });
+            }
+            Question::Plan => return self.rehearse(Trigger::Command, Some(answer)),
+            Question::Command(command) => self.obey(command),
+        };
+        let _ = answer.send(reply);
+    }
+
+    fn obey(&mut self, command: Command) -> Reply {
+        let resuming = matches!(command, Command::Resume);
+        let message = match self.model.command(command, clock::now()) {
+            Ok(message) => message,
+            Err(refusal) => return Reply::Refused(refusal.to_string()),
+        };
+        match resuming.then(|| self.runtime.lift_bypass()) {
+            Some(Err(error)) => Reply::Refused(format!("the bypass would return: {error}")),
+            _ => Reply::Done(message),
+        }
+    }
+
+    pub(super) fn pursue_checks(&mut self) {
+        let world = &mut self.model.world;
+        for check in std::mem::take(&mut self.checks) {
+            let settled = |volume: &Volume| {
+                volume.judged_at >= check.asked && !world.is_proving(&check.volume)
+            };
+            let reply = match world.volumes.get(&check.volume) {
+                None => Reply::Refused(format!("{} is not a volume any more", check.volume)),
+                Some(volume) if volume.is_mounted() || settled(volume) => {
+                    Reply::Volume(volume.report())
+                }
+                Some(_) if check.answer.is_closed() => continue,
+                Some(_) => {
+                    world.tasks.clear(&Key::Prove(check.volume.clone()));
+                    world.prove(&check.volume);
+                    self.checks.push(check);
+                    continue;
+                }
+            };
+            let _ = check.answer.send(reply);
+        }
+    }
+
+    pub(super) fn rehearse(&mut self, trigger: Trigger, answer: Option<oneshot::Sender<Reply>>) {
+        let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
+        self.performer.spawn(async move {
+            Input::Rehearsed(trigger, host.survey(subjects).await.map_err(one_line), answer)
+        });
+    }
+
+    pub(super) fn rehearsed(
+        &mut self,
+        trigger: Trigger,
+        survey: Result<Survey, String>,
+        answer: Option<oneshot::Sender<Reply>>,
+    ) {
+        let plan = survey.map(|survey| self.model.plan(trigger, survey));
+        if self.model.world.settings.mode == Mode::Observe {
+            let message = match &plan {
+                Ok(plan) => format!("Only observing. For this {trigger} the daemon would {plan}"),
+                Err(error) => {
+                    format!("Only observing, and cannot tell what a drain would do: {error}")
+                }
+            };
+            self.report(Event::new(EventKind::WouldDrain, message));
+        }
+        if let Some(answer) = answer {
+            let _ = answer.send(plan.map_or_else(Reply::Refused, Reply::Plan));
+        }
+    }
+
+    pub(super) fn hold_state(&self) -> HoldState {
+        let shutdown = self.model.drain.as_ref().is_some_and(|drain| drain.is_shutdown());
+        match (self.hold.is_locked(), shutdown) {
+            (true, true) => HoldState::Holding,
+            _ if self.model.world.settings.mode == Mode::Observe => HoldState::Observing,
+            _ if self.model.bypass.is_some() => HoldState::Bypassed,
+            (true, false) => HoldState::Armed,
+            (false, true) => HoldState::Released,
+            (false, false) => HoldState::Unarmed,
+        }
+    }
+
+    fn source(&self) -> Source {
+        if self.processes.is_live() { Source::Ebpf } else { Source::Proc }
+    }
+
+    fn status(&self) -> Status {
+        let (world, drain) = (&self.model.world, self.model.drain.as_ref());
+        let probes = &self.processes.probes;
+        let probes = [
+            ("process", probes.processes.is_ok()),
+            ("superblock", probes.superblocks.is_ok()),
+            ("openers", probes.openers.is_ok()),
+        ];
+        let idle =
+            |entry: &&Text| !world.volumes.iter().any(|it| selects(entry, &it.storage, &it.points));
+        let idle = world.settings.selection.include.iter().filter(idle);
+        let idle =
+            idle.map(|entry| format!("volumes.include has {entry}, where no volume is mounted"));
+        Status {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            node: self.node.clone(),
+            boot_id: self.runtime.boot_id.clone(),
+            mode: world.settings.mode,
+            orchestrator: world.settings.orchestrator,
+            listen: self.listen,
+            hold: Hold {
+                state: self.hold_state(),
+                deadline_seconds: seconds(self.fitted_deadline()),
+                logind_limit_seconds: self.hold.limit.map(seconds),
+                bypass_reason: self.model.bypass.clone(),
+            },
+            drain: drain.map(|drain| DrainStatus::of(drain, clock::now())),
+            volumes: world
+                .volumes
+                .iter()
+                .map(|it| drain.map_or_else(|| it.report(), |drain| drain.report(it)))
+                .collect(),
+            processes: Processes {
+                source: self.source(),
+                count: world.processes.iter().len(),
+                counts: self.processes.counts,
+            },
+            probes: probes.into_iter().map(|(name, up)| (name.to_owned(), up)).collect(),
+            problems: self.problems.values().cloned().chain(idle).collect(),
+            last_fact: self.handle.facts.borrow().facts.last().map_or(0, |fact| fact.seq),
+            previous_shutdown: self.previous_shutdown.clone(),
+            events: self.event_counts.clone(),
+        }
+    }
+}

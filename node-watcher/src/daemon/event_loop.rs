@@ -1,0 +1,175 @@
+//! The event loop: wait, sense, take the input, act.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+use super::problems::Topic;
+use super::protocol::Question;
+use super::{Daemon, Input};
+use crate::host::clock;
+use crate::host::worker::Job;
+use crate::model::drain::{Drain, Phase};
+use crate::model::event::{Event, EventKind};
+use crate::model::time::BootTime;
+use crate::model::{Action, Observation};
+use crate::text::one_line;
+
+/// Process events gather for this long, so that a storm is handled in batches.
+const GATHER: Duration = Duration::from_millis(20);
+/// How often to look where nothing would wake us: without probes, or after a torn read.
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
+/// How long a daemon that is told to stop waits to record a shutdown that it could not hold.
+const LAST_WORDS: Duration = Duration::from_secs(3);
+
+impl Daemon {
+    pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let watchdog = sd_notify::watchdog_enabled().map(|limit| limit / 3);
+        let mut feed_at = watchdog.map(|_| clock::now());
+        let mut gather_until = clock::now();
+        let mut told = String::new();
+        self.turn(None);
+        loop {
+            let wake = [self.next_wake(), feed_at].into_iter().flatten().min();
+            let processes = async {
+                clock::sleep_until(Some(gather_until)).await;
+                self.processes.readable().await;
+            };
+            let input = tokio::select! {
+                input = inputs.recv() => input,
+                () = self.mounts.changed() => None,
+                () = clock::sleep_until(wake) => None,
+                () = processes => {
+                    gather_until = clock::now() + GATHER;
+                    None
+                }
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            };
+            self.turn(input);
+
+            // Fed from here, the watchdog starves when this loop does.
+            if feed_at.is_some_and(|at| at <= clock::now()) {
+                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+                feed_at = watchdog.map(|period| clock::now() + period);
+            }
+            // Not ready until the lock has been tried for, so that `systemctl start` means armed.
+            let line = self.status_line();
+            if self.ready && line != told {
+                let _ = sd_notify::notify(&[NotifyState::Ready, NotifyState::Status(&line)]);
+                told = line;
+            }
+        }
+        // The lock stays in the fd store: this may be a restart, and drains nothing.
+        let _ = sd_notify::notify(&[NotifyState::Stopping]);
+        let _ = tokio::time::timeout(LAST_WORDS, self.last_words(&mut inputs)).await;
+        Ok(())
+    }
+
+    fn turn(&mut self, input: Option<Input>) {
+        // Whatever the input, it is judged against the mount table as it is now.
+        self.sense_mounts();
+        self.sense_processes(input.is_some() || self.is_draining());
+        match input {
+            Some(Input::Question(question, answer)) => {
+                if matches!(question, Question::Status) {
+                    // logind says nothing when a reload changes its limit.
+                    self.prompt_bus.notify_one();
+                }
+                self.answer(question, answer);
+            }
+            Some(Input::Bus(news)) => self.hear(news),
+            Some(Input::Finished(ticket, result)) => {
+                self.performer.running.remove(&ticket);
+                self.model.observe(Observation::Finished(ticket, result), clock::now());
+            }
+            Some(Input::Rehearsed(trigger, survey, answer)) => {
+                self.rehearsed(trigger, survey, answer)
+            }
+            Some(Input::Problem(topic, problem)) => self.note(topic, problem),
+            None => {}
+        }
+        self.pursue_checks();
+        self.act();
+    }
+
+    fn act(&mut self) {
+        let actions = self.model.actions(clock::now());
+        // Stored before it is done, so that the next daemon knows what there is to undo.
+        if let Some(memory) = self.model.memory_if_changed() {
+            let stored = self.runtime.remember(&memory);
+            self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
+        }
+        for action in actions {
+            match action {
+                Action::Start(ticket, task) => self.performer.start(ticket, *task),
+                Action::Cancel(ticket) => self.performer.cancel(ticket),
+                Action::Report(event) => self.report(event),
+                Action::Rehearse(trigger) => self.rehearse(trigger, None),
+            }
+        }
+        let (failure, damage) = {
+            let shelf = self.handle.facts.borrow();
+            (shelf.failure.clone(), shelf.damage.clone())
+        };
+        self.note(
+            Topic::FactLog,
+            failure.map(|it| format!("no volume can be declared gone: {it}")),
+        );
+        self.note(Topic::FactDamage, damage);
+
+        match self.hold.want(self.model.wants_lock()) {
+            Ok(true) => self.report(Event::new(EventKind::Released, "Released the hold")),
+            Ok(false) => {}
+            Err(error) => {
+                self.note(Topic::FdStore, Some(format!("cannot release the lock: {error}")))
+            }
+        }
+        if let Some(notice) = self.crier.cry(self.model.drain.as_ref(), clock::now()) {
+            let workers = self.performer.workers.clone();
+            self.performer.spawn(async move {
+                let failure = workers.run::<()>(Job::Wall(notice)).await.err().map(one_line);
+                Input::Problem(Topic::Wall, failure.map(|it| format!("cannot write to wall: {it}")))
+            });
+        }
+    }
+
+    fn is_draining(&self) -> bool {
+        self.model.drain.as_ref().is_some_and(Drain::is_draining)
+    }
+
+    fn next_wake(&self) -> Option<BootTime> {
+        let blind =
+            !self.model.world.volumes.in_sync || self.is_draining() && !self.processes.is_live();
+        let again = blind.then(|| clock::now() + LOOK_AGAIN);
+        let notice = self.crier.next(self.model.drain.as_ref());
+        [self.model.next_wake(), notice, again].into_iter().flatten().min()
+    }
+
+    fn status_line(&self) -> String {
+        let state = self.hold_state();
+        match &self.model.drain {
+            Some(drain) => format!("{state}; {}: {}", drain.trigger, drain.phase.word()),
+            None => state.to_string(),
+        }
+    }
+
+    /// A shutdown that skips logind may stop the daemon before it has heard of the job.
+    async fn last_words(&mut self, inputs: &mut mpsc::Receiver<Input>) {
+        if let Some(systemd) = &self.performer.systemd
+            && let Ok(Some(kind)) = systemd.shutdown_job().await
+        {
+            self.model.observe(Observation::ShutdownJob(kind), clock::now());
+            self.act();
+        }
+        let publishing = |drain: &Drain| matches!(drain.phase, Phase::Publishing { .. });
+        while self.model.drain.as_ref().is_some_and(publishing) {
+            self.turn(inputs.recv().await);
+        }
+    }
+}

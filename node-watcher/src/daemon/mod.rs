@@ -1,0 +1,101 @@
+//! The daemon: one task owns the model, feeds it observations, and performs its actions.
+
+mod answers;
+mod bus;
+mod control;
+mod event_loop;
+mod hold;
+mod perform;
+mod problems;
+pub mod protocol;
+pub mod runtime;
+mod senses;
+mod start;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
+
+pub use start::run;
+
+use crate::config::Config;
+use crate::facts::{PreviousShutdown, Shelf};
+use crate::host::mounts::MountWatch;
+use crate::host::processes::ProcessFeed;
+use crate::model::Model;
+use crate::model::drain::Trigger;
+use crate::model::event::{Event, EventKind};
+use crate::model::task::{Done, Survey, Ticket};
+use crate::report::status::Status;
+use crate::report::{journal, wall::Crier};
+use crate::text::Text;
+use protocol::{Question, Reply};
+
+enum Input {
+    Question(Question, oneshot::Sender<Reply>),
+    Bus(bus::News),
+    Finished(Ticket, Result<Done, String>),
+    /// A survey for a plan, which goes to whoever asked, or else to the journal.
+    Rehearsed(Trigger, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
+    Problem(problems::Topic, Option<String>),
+}
+
+struct Daemon {
+    config: Config,
+    node: Text,
+    listen: Option<SocketAddr>,
+    model: Model,
+    mounts: MountWatch,
+    processes: ProcessFeed,
+    hold: hold::Hold,
+    /// Has the bus follower look again.
+    prompt_bus: Arc<Notify>,
+    performer: perform::Performer,
+    runtime: runtime::RuntimeDir,
+    handle: Handle,
+    problems: problems::Problems,
+    checks: Vec<answers::Check>,
+    crier: Crier,
+    event_counts: BTreeMap<EventKind, u64>,
+    previous_shutdown: Option<PreviousShutdown>,
+    /// Whether systemd has been told that start-up is over.
+    ready: bool,
+}
+
+/// What the control socket and HTTP reach the daemon by.
+#[derive(Clone)]
+pub struct Handle {
+    inputs: mpsc::Sender<Input>,
+    events: broadcast::Sender<Arc<Event>>,
+    /// The same with every mount change, which is worked out only while somebody listens.
+    all_events: broadcast::Sender<Arc<Event>>,
+    pub facts: watch::Receiver<Shelf>,
+}
+
+impl Handle {
+    async fn ask(&self, question: Question) -> Result<Reply> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.inputs.send(Input::Question(question, answer)).await;
+        answered.await.context("the daemon is stopping")
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        match self.ask(Question::Status).await? {
+            Reply::Status(status) => Ok(*status),
+            other => bail!("an unexpected answer: {other:?}"),
+        }
+    }
+}
+
+impl Daemon {
+    fn report(&mut self, event: Event) {
+        journal::write(&event);
+        *self.event_counts.entry(event.event).or_default() += 1;
+        let event = Arc::new(event);
+        let _ = self.handle.events.send(event.clone());
+        let _ = self.handle.all_events.send(event);
+    }
+}

@@ -1,0 +1,56 @@
+//! What passes over the control socket: one request, then lines of replies, all JSON. It is
+//! private to this program; the verbs' `--json` is the public form.
+
+use serde::{Deserialize, Serialize};
+
+use crate::facts::Fact;
+use crate::model::Command;
+use crate::model::drain::Plan;
+use crate::model::event::Event;
+use crate::model::process::Process;
+use crate::model::storage::VolumeId;
+use crate::model::volume::VolumeReport;
+use crate::report::status::{Source, Status};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    Ask(Question),
+    Events { all: bool },
+    Facts { since: u64, follow: bool },
+}
+
+/// A request that the event loop answers, once.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Question {
+    Status,
+    Processes,
+    /// Prove a volume now, and record the result.
+    Check(VolumeId),
+    Plan,
+    Command(Command),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply {
+    Status(Box<Status>),
+    Processes(ProcessList),
+    Volume(VolumeReport),
+    Plan(Plan),
+    Done(String),
+    Refused(String),
+    Event(Event),
+    Fact(Box<Fact>),
+    /// A stream is complete. Without this, it was cut off.
+    End {
+        damage: Option<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ProcessList {
+    pub source: Source,
+    pub processes: Vec<Process>,
+}

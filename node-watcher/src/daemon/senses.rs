@@ -1,0 +1,166 @@
+//! Turns what the kernel, logind and systemd say into the model's observations.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::bus::{News, Shutdown};
+use super::problems::Topic;
+use super::{Daemon, Input};
+use crate::host::{clock, processes};
+use crate::model::Observation;
+use crate::model::drain::Budget;
+use crate::model::event::{Event, EventKind};
+use crate::model::settings::Mode;
+use crate::model::storage::Mount;
+use crate::model::time::spoken;
+use crate::text::{Text, listed};
+
+impl Daemon {
+    pub(super) fn sense_mounts(&mut self) {
+        let read = self.mounts.read_if_changed();
+        match self.note_failure(Topic::MountTable, "cannot read the mount table", read) {
+            Some(Some(table)) => {
+                if self.handle.all_events.receiver_count() > 0 {
+                    self.stream_mount_changes(&table.mounts);
+                }
+                self.model.observe(Observation::Mounts(table), clock::now());
+            }
+            Some(None) => {}
+            None => self.model.world.volumes.in_sync = false,
+        }
+    }
+
+    /// Without probes this reads all of /proc, and so does nothing unless the tree is `needed`.
+    pub(super) fn sense_processes(&mut self, needed: bool) {
+        if needed && !self.processes.is_live() {
+            self.processes.stale = true;
+        }
+        let lost_before = self.processes.counts.lost;
+        let mut others = Vec::new();
+        let result = self.processes.catch_up(&mut self.model.world.processes, &mut others);
+        self.note_failure(Topic::ProcessTree, "cannot read /proc", result);
+        for observation in others {
+            self.model.observe(observation, clock::now());
+        }
+        if std::mem::take(&mut self.processes.agent_hint) {
+            self.sense_agent();
+        }
+        let lost = self.processes.counts.lost.saturating_sub(lost_before);
+        if lost > 0 {
+            let message = format!("The probes lost {lost} events, so /proc is read again");
+            self.report(Event::new(EventKind::EventsLost, message));
+        }
+    }
+
+    /// Stopping a cluster's workloads behind its agent's back is no safe default.
+    pub(super) fn sense_agent(&mut self) {
+        let chosen = self.config.orchestrator.is_some() || self.config.mode == Mode::Observe;
+        if chosen || self.model.drain.is_some() {
+            return;
+        }
+        let agent = processes::orchestrator_agent(&self.model.world.processes);
+        self.model.world.settings.mode =
+            if agent.is_some() { Mode::Observe } else { Mode::Enforce };
+        let problem = agent.map(|agent| {
+            format!(
+                "{agent} runs here and orchestrator.kind is not set, so THIS NODE IS NOT PROTECTED: \
+                 the daemon only observes"
+            )
+        });
+        self.note(Topic::Agent, problem);
+    }
+
+    pub(super) fn hear(&mut self, news: News) {
+        match news {
+            News::Systemd(systemd) => {
+                self.performer.systemd = systemd;
+                self.check_units();
+            }
+            News::Lock(lock) => {
+                let renewed = self.hold.is_locked();
+                let stored = self.hold.keep(lock);
+                self.note_failure(Topic::FdStore, "the lock would not survive a crash", stored);
+                if !renewed && self.model.wants_lock() {
+                    self.report(Event::new(
+                        EventKind::Armed,
+                        "Armed: a shutdown will wait for the drain",
+                    ));
+                }
+            }
+            News::Looked { limit, shutdown, trouble } => {
+                self.hold.limit = limit.or(self.hold.limit);
+                self.note(Topic::Bus, trouble);
+                self.check_limit();
+                self.ready = true;
+                let observation = match (shutdown, limit) {
+                    (Shutdown::None, _) => Observation::NoShutdown,
+                    (Shutdown::Running(kind), _) => Observation::ShutdownJob(kind),
+                    (Shutdown::Delayed(kind), Some(limit)) => {
+                        Observation::ShutdownBegan { kind, held: self.hold.is_locked(), limit }
+                    }
+                    (Shutdown::Delayed(_) | Shutdown::Unknown, _) => return,
+                };
+                self.model.observe(observation, clock::now());
+            }
+        }
+    }
+
+    pub(super) fn fitted_deadline(&self) -> Duration {
+        Budget::fitted(self.config.deadline, self.hold.limit)
+    }
+
+    fn check_limit(&mut self) {
+        let (wanted, fitted) = (self.config.deadline, self.fitted_deadline());
+        let problem = self.hold.limit.filter(|_| fitted < wanted).map(|limit| {
+            format!(
+                "logind waits only {}, so the deadline is {} and not {}; raise InhibitDelayMaxSec in \
+                 logind.conf.d/zz-node-watcher.conf, then send logind SIGHUP",
+                spoken(limit),
+                spoken(fitted),
+                spoken(wanted)
+            )
+        });
+        self.note(Topic::Limit, problem);
+    }
+
+    /// A misspelt unit would otherwise pass its gate at once, and leave the real one running.
+    fn check_units(&self) {
+        let Some(systemd) = self.performer.systemd.clone() else { return };
+        let units = self.config.units.clone();
+        self.performer.spawn(async move {
+            let mut missing: Vec<Text> = Vec::new();
+            for unit in units {
+                if systemd.exists(&unit).await.is_ok_and(|exists| !exists) {
+                    missing.push(unit);
+                }
+            }
+            let problem = format!(
+                "standalone.units names {}, which systemd did not know at start-up",
+                listed(&missing)
+            );
+            Input::Problem(Topic::Units, (!missing.is_empty()).then_some(problem))
+        });
+    }
+
+    fn stream_mount_changes(&self, now: &[Mount]) {
+        let before = self.model.world.volumes.mounts.as_slice();
+        let changes = [
+            (EventKind::MountRemoved, "Unmounted", before, now),
+            (EventKind::MountAdded, "Mounted", now, before),
+        ];
+        for (kind, verb, these, others) in changes {
+            let others: BTreeSet<_> =
+                others.iter().map(|it| (it.id, it.filesystem, &it.point)).collect();
+            for mount in
+                these.iter().filter(|it| !others.contains(&(it.id, it.filesystem, &it.point)))
+            {
+                let Mount { point, fstype, source, .. } = mount;
+                let event = Event::new(kind, format!("{verb} {point} ({fstype} from {source})"));
+                let event =
+                    Event { path: Some(point.clone()), device: Some(source.to_string()), ..event };
+                let _ = self.handle.all_events.send(Arc::new(event));
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Start-up. Only a second daemon or an unusable socket stops it; whatever else is missing is
+//! reported, and done without.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, broadcast, mpsc};
+
+use super::bus::Follower;
+use super::hold::Hold;
+use super::perform::Performer;
+use super::problems::Topic;
+use super::runtime::RuntimeDir;
+use super::{Daemon, Handle, control};
+use crate::config::Config;
+use crate::facts::{PreviousShutdown, Recorder};
+use crate::host::ebpf::Probes;
+use crate::host::mounts::MountWatch;
+use crate::host::processes::ProcessFeed;
+use crate::host::worker::{Job, Workers};
+use crate::host::{clock, fdstore};
+use crate::model::event::{Event, EventKind};
+use crate::model::fact::Statement;
+use crate::model::role::Selection;
+use crate::model::settings::{OrchestratorKind, Settings};
+use crate::model::{Command, Memory, Model};
+use crate::orchestrator::External;
+use crate::report::{http, journal};
+use crate::text::Text;
+
+pub fn run(config: Config) -> Result<()> {
+    let inherited = fdstore::inherit();
+    journal::init();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(start(config, inherited));
+    // Dropping it would wait for a webhook, and end a hook command that the next daemon can use.
+    std::mem::forget(runtime);
+    result
+}
+
+async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
+    let runtime = RuntimeDir::open(config.runtime_dir())?;
+    let node = Text::new(nix::unistd::gethostname()?.as_encoded_bytes());
+    let recorder = Recorder::start(&config.state_dir, node.clone(), runtime.boot_id.clone())?;
+    let socket = control::bind(&config.socket)?;
+    config.state_dir = config.state_dir.canonicalize().unwrap_or(config.state_dir);
+    let own =
+        [std::env::current_exe()?, config.state_dir.clone(), config.runtime_dir().canonicalize()?];
+    // A working directory on a volume would make the daemon its holder.
+    std::env::set_current_dir("/")?;
+
+    let workers = Workers::default();
+    let settings = settings(&config, own.map(Text::from).into(), &workers).await;
+    let probes = if config.ebpf { Probes::attach() } else { Probes::none("daemon.ebpf is false") };
+    let recalled = runtime.recall();
+    let unrecalled = recalled.as_ref().err().map(crate::text::one_line);
+    let (inputs, queue) = mpsc::channel(256);
+    let (hold, wants_lock) = Hold::new(inherited);
+    let handle = Handle {
+        inputs: inputs.clone(),
+        events: broadcast::Sender::new(1024),
+        all_events: broadcast::Sender::new(4096),
+        facts: recorder.shelf.clone(),
+    };
+    let external = External {
+        hook: config.hook.clone(),
+        node: node.clone(),
+        boot_id: runtime.boot_id.clone(),
+    };
+    let mut daemon = Daemon {
+        model: Model::new(settings, recalled.unwrap_or_else(|_| Memory::default()), clock::now()),
+        mounts: MountWatch::new().context("watching the mount table")?,
+        performer: Performer {
+            inputs: inputs.clone(),
+            workers,
+            systemd: None,
+            external: Arc::new(external),
+            recorder,
+            counter: probes.openers.clone().ok(),
+            running: Default::default(),
+        },
+        processes: ProcessFeed::new(probes),
+        prompt_bus: Arc::new(Notify::new()),
+        handle: handle.clone(),
+        config,
+        node,
+        hold,
+        runtime,
+        listen: None,
+        problems: Default::default(),
+        checks: Vec::new(),
+        crier: Default::default(),
+        event_counts: Default::default(),
+        previous_shutdown: None,
+        ready: false,
+    };
+    daemon.introduce();
+    daemon
+        .note(Topic::Recall, unrecalled.map(|it| format!("the last daemon's state is lost: {it}")));
+    daemon.listen().await;
+    daemon.take_over();
+    tokio::spawn(control::serve(socket, handle));
+    tokio::spawn(Follower { inputs, wants_lock, prompt: daemon.prompt_bus.clone() }.run());
+    daemon.run(queue).await
+}
+
+async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Settings {
+    // The mount table has paths with their links resolved. One that does not exist yet stays.
+    let resolve = async |paths: &[Text]| {
+        let resolved = paths.iter().map(async |path| {
+            workers.run(Job::Resolve(path.clone())).await.unwrap_or_else(|_| path.clone())
+        });
+        futures_util::future::join_all(resolved).await
+    };
+    let (include, exclude) = tokio::join!(resolve(&config.include), resolve(&config.exclude));
+    Settings {
+        mode: config.mode,
+        orchestrator: config.orchestrator.unwrap_or(OrchestratorKind::Standalone),
+        deadline: config.deadline,
+        selection: Selection { include, exclude, own },
+        units: Some(config.units.clone()).filter(|units| !units.is_empty()),
+    }
+}
+
+impl Daemon {
+    fn introduce(&mut self) {
+        let Settings { mode, orchestrator, .. } = self.model.world.settings;
+        let version = env!("CARGO_PKG_VERSION");
+        let message =
+            format!("node-watcher {version} started: {orchestrator} orchestrator, {mode} mode");
+        self.report(Event::new(EventKind::Started, message));
+
+        let probes = &self.processes.probes;
+        let missing = [
+            (
+                Topic::ProcessProbes,
+                "no process probes, so /proc is read on demand",
+                probes.processes.clone(),
+            ),
+            (
+                Topic::SuperblockProbe,
+                "no superblock probe, so sysfs is read instead",
+                probes.superblocks.clone(),
+            ),
+            (
+                Topic::OpenerProbe,
+                "no opener probe, so /proc is scanned instead",
+                probes.openers.clone().map(drop),
+            ),
+        ];
+        for (topic, what, result) in missing {
+            self.note_failure(topic, what, result);
+        }
+        let namespace =
+            |pid: &str| std::fs::metadata(format!("/proc/{pid}/ns/mnt")).map(|it| it.ino()).ok();
+        if namespace("1").is_some_and(|host| Some(host) != namespace("self")) {
+            let problem =
+                "the daemon has a mount namespace of its own, and sees only that one's mounts";
+            self.note(Topic::Namespace, Some(problem.to_owned()));
+        }
+    }
+
+    async fn listen(&mut self) {
+        let Some(address) = self.config.listen else { return };
+        let bound = TcpListener::bind(address).await;
+        if let Some(listener) =
+            self.note_failure(Topic::Http, &format!("no HTTP on {address}"), bound)
+        {
+            self.listen = listener.local_addr().ok();
+            tokio::spawn(http::serve(listener, self.handle.clone()));
+        }
+    }
+
+    /// Picks up from the previous boot, or from the previous daemon of this one.
+    fn take_over(&mut self) {
+        let boot_id = &self.runtime.boot_id;
+        let (previous, first) = {
+            let facts = &self.handle.facts.borrow().facts;
+            (
+                PreviousShutdown::find(facts, boot_id),
+                facts.last().is_none_or(|it| it.boot_id != *boot_id),
+            )
+        };
+        if first {
+            self.model.world.record(Statement::BootStarted);
+            if let Some(previous) = &previous {
+                self.report(Event::new(
+                    EventKind::PreviousShutdown,
+                    format!("The previous boot's end: {previous}"),
+                ));
+            }
+        }
+        self.previous_shutdown = previous;
+        // A mark that cannot be read still means that an operator wants out.
+        let bypass =
+            self.runtime.bypass().unwrap_or_else(|error| Some(crate::text::one_line(error)));
+        if let Some(reason) = bypass {
+            let _ = self.model.command(Command::Bypass { reason }, clock::now());
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Block devices as sysfs describes them. Nothing here opens a device.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use nix::sys::stat::{major, minor};
+
+use crate::model::storage::{BlockDevice, DeviceNumber, Storage, StorageKind, VolumeId};
+use crate::text::Text;
+
+/// Filesystems that keep a directory in /sys/fs/TYPE, named for the device, while they live.
+const LISTED_IN_SYSFS: [&str; 3] = ["ext4", "xfs", "f2fs"];
+
+pub fn number(raw: u64) -> DeviceNumber {
+    DeviceNumber { major: major(raw) as u32, minor: minor(raw) as u32 }
+}
+
+pub fn sysfs(number: DeviceNumber) -> PathBuf {
+    PathBuf::from(format!("/sys/dev/block/{number}"))
+}
+
+fn attribute(dir: &Path, name: &str) -> Option<String> {
+    Some(fs::read_to_string(dir.join(name)).ok()?.trim().to_owned())
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn at(dir: &Path) -> Option<BlockDevice> {
+    let dir = fs::canonicalize(dir).ok()?;
+    // sysfs writes "!" where the node's name has a "/".
+    let name = dir.file_name()?.to_str()?.replace('!', "/");
+    let diskseq = attribute(&dir, "diskseq").or_else(|| attribute(&dir, "../diskseq"));
+    Some(BlockDevice {
+        path: Text::new(format!("/dev/{name}")),
+        number: DeviceNumber::parse(&attribute(&dir, "dev")?)?,
+        diskseq: diskseq.and_then(|text| text.parse().ok()),
+    })
+}
+
+pub fn by_number(number: DeviceNumber) -> Option<BlockDevice> {
+    at(&sysfs(number))
+}
+
+/// The device that a node, or a link to one, stands for.
+pub fn by_node(path: &Path) -> Option<BlockDevice> {
+    let node = fs::metadata(path).ok().filter(|node| node.file_type().is_block_device())?;
+    by_number(number(node.rdev()))
+}
+
+/// Whether this instance of the device still exists. An unreadable sysfs is an error, not a no.
+pub fn exists(device: &BlockDevice) -> io::Result<bool> {
+    fs::metadata("/sys/dev/block")?;
+    if !sysfs(device.number).try_exists()? {
+        return Ok(false);
+    }
+    let unreadable = || io::Error::other(format!("cannot read {} in sysfs", device.path));
+    let now = by_number(device.number).ok_or_else(unreadable)?;
+    if now.diskseq.is_some() != device.diskseq.is_some() {
+        return Err(unreadable());
+    }
+    Ok(now == *device)
+}
+
+/// The disk that a partition is on.
+pub fn disk_of(device: &BlockDevice) -> Option<BlockDevice> {
+    let dir = sysfs(device.number);
+    dir.join("partition").exists().then(|| at(&dir.join("..")))?
+}
+
+pub fn partitions(disk: &BlockDevice) -> Vec<BlockDevice> {
+    let dirs = entries(&sysfs(disk.number)).filter(|dir| dir.join("partition").exists());
+    dirs.filter_map(|dir| at(&dir)).collect()
+}
+
+/// The device-mapper and md devices directly on top.
+pub fn stacked_on(device: &BlockDevice) -> Vec<BlockDevice> {
+    entries(&sysfs(device.number).join("holders")).filter_map(|dir| at(&dir)).collect()
+}
+
+/// Each loop device that is set up, with the path of what backs it.
+pub fn loops() -> Vec<(BlockDevice, Text)> {
+    let read = |dir: PathBuf| {
+        let backing = fs::read(dir.join("loop/backing_file")).ok()?;
+        Some((at(&dir)?, Text::new(backing.strip_suffix(b"\n").unwrap_or(&backing))))
+    };
+    entries(Path::new("/sys/block")).filter_map(read).collect()
+}
+
+pub fn raw(device: BlockDevice) -> Storage {
+    let name = device.path.as_str().trim_start_matches("/dev/");
+    let id = device.diskseq.map_or_else(|| name.to_owned(), |diskseq| format!("{name}@{diskseq}"));
+    Storage {
+        id: VolumeId(Text::new(id)),
+        kind: StorageKind::Raw,
+        filesystem: None,
+        fstype: None,
+        source: device.path.clone(),
+        devices: vec![device],
+        witness: None,
+    }
+}
+
+pub fn filesystem_on(device: BlockDevice, fstype: &str) -> Storage {
+    let driver = if matches!(fstype, "ext2" | "ext3") { "ext4" } else { fstype };
+    let name = device.path.as_str().trim_start_matches("/dev/").replace('/', "!");
+    let witness = Path::new("/sys/fs").join(driver).join(name);
+    Storage {
+        kind: StorageKind::Block,
+        filesystem: Some(device.number),
+        fstype: Some(fstype.into()),
+        witness: witness.exists().then(|| witness.into()),
+        ..raw(device)
+    }
+}
+
+/// btrfs mounts carry an anonymous device number, so the way to its devices is the source.
+pub fn btrfs_of(source: &Text) -> Option<Storage> {
+    let member = by_node(Some(source.as_path()).filter(|path| path.starts_with("/dev"))?)?;
+    live_btrfs().find(|storage| storage.devices.contains(&member))
+}
+
+fn live_btrfs() -> impl Iterator<Item = Storage> {
+    entries(Path::new("/sys/fs/btrfs")).filter_map(|dir| {
+        let mut devices: Vec<BlockDevice> =
+            entries(&dir.join("devices")).filter_map(|member| at(&member)).collect();
+        devices.sort_by_key(|device| device.number);
+        Some(Storage {
+            id: VolumeId(Text::new(format!("btrfs-{}", dir.file_name()?.to_str()?))),
+            kind: StorageKind::Block,
+            filesystem: None,
+            fstype: Some("btrfs".into()),
+            source: devices.first()?.path.clone(),
+            devices,
+            witness: Some(dir.into()),
+        })
+    })
+}
+
+/// The filesystems that sysfs shows to be alive, whether or not they are mounted anywhere.
+pub fn live_filesystems() -> Vec<Storage> {
+    let of_type = |fstype: &'static str| {
+        entries(&Path::new("/sys/fs").join(fstype)).filter_map(move |dir| {
+            let device = at(&Path::new("/sys/class/block").join(dir.file_name()?))?;
+            Some(filesystem_on(device, fstype))
+        })
+    };
+    LISTED_IN_SYSFS.into_iter().flat_map(of_type).chain(live_btrfs()).collect()
+}

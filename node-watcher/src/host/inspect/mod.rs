@@ -1,0 +1,11 @@
+//! Finding a volume's holders, and proving that it has none. All of it can block in the kernel,
+//! so it runs only in a worker.
+
+mod holders;
+mod proof;
+mod scan;
+mod survey;
+
+pub use proof::prove;
+pub use scan::locate;
+pub use survey::survey;

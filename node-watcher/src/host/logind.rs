@@ -1,0 +1,62 @@
+//! logind over D-Bus: the delay lock, its limit, and whether a shutdown is under way.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use zbus::Connection;
+use zbus::proxy::CacheProperties;
+
+use crate::model::drain::ShutdownKind;
+
+#[zbus::proxy(
+    interface = "org.freedesktop.login1.Manager",
+    default_service = "org.freedesktop.login1",
+    default_path = "/org/freedesktop/login1"
+)]
+pub trait Login {
+    fn inhibit(&self, what: &str, who: &str, why: &str, mode: &str) -> zbus::Result<zbus::OwnedFd>;
+
+    #[zbus(signal)]
+    fn prepare_for_shutdown(&self, start: bool) -> zbus::Result<()>;
+
+    #[zbus(property, name = "InhibitDelayMaxUSec")]
+    fn inhibit_delay_max(&self) -> zbus::Result<u64>;
+
+    #[zbus(property)]
+    fn preparing_for_shutdown(&self) -> zbus::Result<bool>;
+
+    #[zbus(property)]
+    fn scheduled_shutdown(&self) -> zbus::Result<(String, u64)>;
+}
+
+pub struct Logind(pub LoginProxy<'static>);
+
+impl Logind {
+    pub async fn new(bus: &Connection) -> zbus::Result<Self> {
+        // logind declares its limit constant, and yet changes it on a reload.
+        LoginProxy::builder(bus).cache_properties(CacheProperties::No).build().await.map(Self)
+    }
+
+    /// Fails once a shutdown has begun.
+    pub async fn lock(&self) -> zbus::Result<OwnedFd> {
+        let why = "Draining workloads and freeing their volumes";
+        self.0.inhibit("shutdown", "node-watcher", why, "delay").await.map(Into::into)
+    }
+
+    /// How long logind will wait for delay locks, after every drop-in has had its say.
+    pub async fn limit(&self) -> zbus::Result<Duration> {
+        self.0.inhibit_delay_max().await.map(Duration::from_micros)
+    }
+
+    pub async fn is_shutting_down(&self) -> zbus::Result<bool> {
+        self.0.preparing_for_shutdown().await
+    }
+
+    /// logind files even an immediate shutdown as its scheduled one, which tells the kind before
+    /// systemd has any job for it.
+    pub async fn kind(&self) -> ShutdownKind {
+        let (action, _) = self.0.scheduled_shutdown().await.unwrap_or_default();
+        let kind = ShutdownKind::ALL.iter().find(|kind| kind.word() == action);
+        kind.copied().unwrap_or(ShutdownKind::Unknown)
+    }
+}

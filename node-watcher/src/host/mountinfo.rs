@@ -1,0 +1,91 @@
+//! Parses /proc/PID/mountinfo, in which every path is bytes.
+
+use std::io;
+use std::path::Path;
+
+use crate::model::storage::{DeviceNumber, Mount, MountId};
+use crate::text::Text;
+
+pub fn read(file: impl AsRef<Path>) -> io::Result<Vec<Mount>> {
+    parse(&std::fs::read(file)?)
+}
+
+/// One bad line fails the whole table: a mount that was skipped would look unmounted.
+pub fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
+    let lines = table.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+    let malformed =
+        |line: &[u8]| io::Error::other(format!("bad mountinfo line: {}", Text::new(line)));
+    lines.map(|line| parse_line(line).ok_or_else(|| malformed(line))).collect()
+}
+
+fn parse_line(line: &[u8]) -> Option<Mount> {
+    let mut fields = line.split(|byte| *byte == b' ');
+    let mut word = || str::from_utf8(fields.next()?).ok();
+    let id = MountId(word()?.parse().ok()?);
+    let parent = MountId(word()?.parse().ok()?);
+    let filesystem = DeviceNumber::parse(word()?)?;
+    let [root, point, options] = [(); 3].map(|()| fields.next().map(unescape));
+    fields.find(|field| *field == b"-")?;
+    let [fstype, source, filesystem_options] = [(); 3].map(|()| fields.next().map(unescape));
+    Some(Mount {
+        id,
+        parent,
+        filesystem,
+        root: root?,
+        point: point?,
+        options: options?,
+        fstype: fstype?,
+        source: source?,
+        filesystem_options: filesystem_options?,
+    })
+}
+
+/// Undoes the kernel's `\ooo`.
+pub fn unescape(mut field: &[u8]) -> Text {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return Text::new(bytes),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn escape(path: &[u8]) -> Vec<u8> {
+        let byte = |byte: &u8| match byte {
+            b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+            _ => vec![*byte],
+        };
+        path.iter().flat_map(byte).collect()
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_path_and_source_come_back_whole(point: Vec<u8>, source: Vec<u8>) {
+            let line = [
+                b"31 1 8:16 / ", &escape(&point)[..], b" rw shared:1 master:2 - ext4 ",
+                &escape(&source), b" rw\n",
+            ];
+            let mounts = parse(&line.concat()).unwrap();
+            assert_eq!(mounts[0].point, Text::new(point));
+            assert_eq!(mounts[0].source, Text::new(source));
+            assert_eq!(mounts[0].filesystem, DeviceNumber { major: 8, minor: 16 });
+        }
+    }
+
+    #[test]
+    fn a_cut_line_fails_the_table() {
+        assert!(parse(b"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 8:2 / /srv rw - ex").is_err());
+    }
+}

@@ -1,0 +1,116 @@
+//! Watches the mount table, and works out what storage is behind each mount.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::io::Interest;
+
+use super::readiness::Readiness;
+use super::{clock, devices, mountinfo};
+use crate::model::storage::{Mount, MountTable, Storage, StorageKind, VolumeId};
+use crate::text::Text;
+
+pub const OWN_TABLE: &str = "/proc/self/mountinfo";
+
+const NETWORK: &[&str] =
+    &["9p", "afs", "beegfs", "ceph", "cifs", "lustre", "nfs", "nfs4", "smb3", "virtiofs"];
+/// Most FUSE filesystems are local conveniences; these keep data elsewhere.
+const NETWORK_FUSE: &[&str] = &[
+    "blobfuse2",
+    "ceph",
+    "ceph-fuse",
+    "gcsfuse",
+    "glusterfs",
+    "juicefs",
+    "rclone",
+    "s3fs",
+    "seaweedfs",
+    "sshfs",
+];
+
+pub struct MountWatch {
+    /// Polling this file consumes its change mark, so waking and asking each have their own.
+    waker: Readiness,
+    mark: File,
+    unread: bool,
+}
+
+impl MountWatch {
+    pub fn new() -> io::Result<Self> {
+        let waker = Readiness::new(File::open(OWN_TABLE)?, Interest::PRIORITY)?;
+        Ok(Self { waker, mark: File::open(OWN_TABLE)?, unread: true })
+    }
+
+    /// Returns when the table may have changed.
+    pub async fn changed(&self) {
+        self.waker.wait().await;
+    }
+
+    /// The table, if it has changed since it was last read whole.
+    pub fn read_if_changed(&mut self) -> io::Result<Option<MountTable>> {
+        self.unread |= has_changed(&self.mark)?;
+        if !self.unread {
+            return Ok(None);
+        }
+        let table = read(Path::new(OWN_TABLE))?;
+        self.unread = !table.complete;
+        Ok(Some(table))
+    }
+}
+
+fn has_changed(table: &File) -> io::Result<bool> {
+    Ok(poll(&mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO)? > 0)
+}
+
+/// Reads a mount table, and again if it changed meanwhile, up to three times.
+pub fn read(file: &Path) -> io::Result<MountTable> {
+    let mut table = MountTable::default();
+    for _ in 0..3 {
+        let (mut file, mut bytes) = (File::open(file)?, Vec::new());
+        file.read_to_end(&mut bytes)?;
+        let mounts = mountinfo::parse(&bytes)?;
+        let mut seen = BTreeSet::new();
+        let first = mounts.iter().filter(|mount| seen.insert(mount.filesystem));
+        let storage = first.filter_map(identify).collect();
+        table =
+            MountTable { mounts, storage, read_at: clock::now(), complete: !has_changed(&file)? };
+        if table.complete {
+            break;
+        }
+    }
+    Ok(table)
+}
+
+/// Reads only sysfs and /dev: touching the mount itself could hang, or make an unmount fail.
+pub fn identify(mount: &Mount) -> Option<Storage> {
+    let fstype = mount.fstype.as_str();
+    let number = mount.filesystem;
+    let bare = Storage {
+        id: VolumeId(Text::new(format!("{fstype}-{number}"))),
+        kind: StorageKind::Block,
+        filesystem: Some(number),
+        fstype: Some(mount.fstype.clone()),
+        source: mount.source.clone(),
+        devices: Vec::new(),
+        witness: None,
+    };
+    let found = if number.major != 0 {
+        devices::by_number(number).map(|device| devices::filesystem_on(device, fstype))
+    } else if fstype == "btrfs" {
+        devices::btrfs_of(&mount.source)
+    } else {
+        let fuse = fstype.strip_prefix("fuse.").is_some_and(|name| NETWORK_FUSE.contains(&name));
+        let kind = if fuse { StorageKind::Fuse } else { StorageKind::Network };
+        let witness = PathBuf::from(format!("/sys/class/bdi/{number}"));
+        let witness = witness.exists().then(|| witness.into());
+        return (fuse || NETWORK.contains(&fstype)).then_some(Storage { kind, witness, ..bare });
+    };
+    Some(match found {
+        Some(Storage { id, devices, witness, .. }) => Storage { id, devices, witness, ..bare },
+        None => bare,
+    })
+}

@@ -1,0 +1,130 @@
+//! Runs what can block in the kernel in a child process, under a deadline.
+//!
+//! A thread that is stuck in the kernel would keep the daemon from exiting, and so from being
+//! replaced. A child can be abandoned. It is this same program, and inherits no descriptors.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, Command};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::ebpf::OpenerCounter;
+use super::{inspect, mounting};
+use crate::model::task::Subject;
+use crate::model::teardown::Step;
+use crate::model::time::spoken;
+use crate::text::{Text, one_line};
+
+/// Stuck workers count against this until the kernel lets them go.
+const MOST_WORKERS: usize = 32;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Job {
+    Survey(Vec<Subject>),
+    Prove(Box<Subject>, Option<OpenerCounter>),
+    Unmount(Vec<Step>),
+    Remount(Box<Step>),
+    /// A path with its symbolic links resolved.
+    Resolve(Text),
+    /// A notice for the console and for everyone logged in.
+    Wall(String),
+}
+
+impl Job {
+    fn patience(&self) -> Duration {
+        Duration::from_secs(match self {
+            // Writing back a large cache takes minutes, and killing the worker does not end it.
+            Self::Unmount(_) | Self::Remount(_) => 300,
+            Self::Survey(_) | Self::Prove(..) => 30,
+            Self::Resolve(_) | Self::Wall(_) => 5,
+        })
+    }
+
+    fn perform(self) -> Result<Value> {
+        Ok(match self {
+            Self::Survey(subjects) => to_value(inspect::survey(&subjects)?)?,
+            Self::Prove(subject, counter) => to_value(inspect::prove(&subject, counter))?,
+            Self::Unmount(steps) => to_value(mounting::unmount(&steps)?)?,
+            Self::Remount(step) => to_value(mounting::remount(&step)?)?,
+            Self::Resolve(path) => to_value(Text::from(Path::canonicalize(path.as_path())?))?,
+            Self::Wall(notice) => to_value(crate::report::wall::broadcast(&notice)?)?,
+        })
+    }
+}
+
+/// The worker's side: one job from standard input, its result to standard output.
+pub fn serve() -> Result<()> {
+    nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
+    // Started as /proc/self/exe, it would show in `ps` as "exe".
+    nix::sys::prctl::set_name(c"node-watcher")?;
+    let mut job = Vec::new();
+    std::io::stdin().read_to_end(&mut job)?;
+    let result = serde_json::from_slice::<Job>(&job)?.perform().map_err(one_line);
+    Ok(std::io::stdout().write_all(&serde_json::to_vec(&result)?)?)
+}
+
+#[derive(Clone)]
+pub struct Workers(Arc<Semaphore>);
+
+impl Default for Workers {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MOST_WORKERS)))
+    }
+}
+
+impl Workers {
+    pub async fn run<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
+        let patience = job.patience();
+        let answer = tokio::time::timeout(patience, self.ask(&job)).await;
+        answer.map_err(|_| anyhow!("the kernel gave no answer in {}", spoken(patience)))?
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, job: &Job) -> Result<T> {
+        let permit = self.0.clone().acquire_owned().await?;
+        // This path leads to the running program even after an upgrade has replaced the file.
+        let mut child = Command::new("/proc/self/exe")
+            .arg0("node-watcher")
+            .arg("worker")
+            .current_dir("/")
+            .env_remove("NOTIFY_SOCKET")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .context("starting a worker")?;
+        let pipes = child.stdin.take().zip(child.stdout.take());
+        let _running = Running(Some((child, permit)));
+        let (mut input, mut output) = pipes.context("a worker has no pipes")?;
+        input.write_all(&serde_json::to_vec(job)?).await?;
+        drop(input);
+        let mut answer = Vec::new();
+        output.read_to_end(&mut answer).await?;
+        ensure!(!answer.is_empty(), "a worker died without an answer");
+        serde_json::from_slice::<Result<T, String>>(&answer)?.map_err(anyhow::Error::msg)
+    }
+}
+
+/// Kills a worker that is no longer waited for, and keeps its place taken until it has exited.
+struct Running(Option<(Child, OwnedSemaphorePermit)>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Some((mut child, permit)) = self.0.take() else { return };
+        let _ = child.start_kill();
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move {
+                let _ = child.wait().await;
+                drop(permit);
+            });
+        }
+    }
+}

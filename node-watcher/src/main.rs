@@ -1,0 +1,16 @@
+//! node-watcher holds a node's shutdown until its workloads are drained and its volumes are
+//! proven free. docs/architecture.md is the map of these modules.
+
+mod cli;
+mod config;
+mod daemon;
+mod facts;
+mod host;
+mod model;
+mod orchestrator;
+mod report;
+mod text;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

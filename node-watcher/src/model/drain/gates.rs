@@ -1,0 +1,187 @@
+//! The gates, and the pass over them that moves a drain forward.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Drain, Outcome};
+use crate::model::event::{Event, EventKind};
+use crate::model::settings::OrchestratorKind;
+use crate::model::task::{Key, Task};
+use crate::model::word::words;
+use crate::model::world::World;
+
+words! {
+    GateState {
+        Waiting = "waiting",
+        Passed = "passed",
+        /// It cannot pass, and waiting would not help.
+        Failed = "failed",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gate {
+    /// `cordon`, `confirm`, `stop:UNIT`, `volume:ID` or `publish`.
+    pub name: String,
+    pub state: GateState,
+    /// What it waits for, or how it ended.
+    pub detail: String,
+}
+
+impl Gate {
+    pub(super) fn new(name: impl Into<String>, (state, detail): (GateState, String)) -> Self {
+        Self { name: name.into(), state, detail }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.state == GateState::Waiting
+    }
+
+    /// Whether it is itself a reason for the drain not having finished.
+    pub fn blocks(&self) -> bool {
+        self.state != GateState::Passed && self.name != PUBLISH
+    }
+}
+
+impl fmt::Display for Gate {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.name, self.detail)
+    }
+}
+
+pub(super) const PUBLISH: &str = "publish";
+
+pub(super) fn waiting(detail: impl Into<String>) -> (GateState, String) {
+    (GateState::Waiting, detail.into())
+}
+
+pub(super) fn passed(detail: impl Into<String>) -> (GateState, String) {
+    (GateState::Passed, detail.into())
+}
+
+pub(super) fn failed(detail: impl Into<String>) -> (GateState, String) {
+    (GateState::Failed, detail.into())
+}
+
+impl Drain {
+    /// Starts what each gate needs. Returns the outcome once there is one.
+    pub(super) fn pass_gates(&mut self, world: &mut World) -> Option<Outcome> {
+        let mut gates = self.look(world);
+        if self.closing_since.is_none() && !gates.iter().any(Gate::is_waiting) {
+            // An early volume may have been taken up again, out of sight, while a late one was
+            // waited for. Looking again proves the early ones afresh.
+            self.closing_since = Some(world.now);
+            gates = self.look(world);
+        }
+        let outcome = if gates.iter().any(Gate::is_waiting) || !world.volumes.in_sync {
+            (world.now >= self.budget.deadline).then_some(Outcome::Deadline)
+        } else if gates.iter().any(Gate::blocks) {
+            Some(Outcome::Incomplete)
+        } else {
+            Some(Outcome::Drained)
+        };
+        // A gate that is really waiting again, not just for that proof, starts the closing over.
+        if self.has_work_left(world) {
+            self.closing_since = None;
+        }
+        for gate in &gates {
+            if !self.gates.contains(gate) {
+                announce(gate, world);
+            }
+        }
+        gates.push(Gate::new(PUBLISH, waiting("waits for the other gates")));
+        self.gates = gates;
+        outcome
+    }
+
+    pub(super) fn set_publish_gate(&mut self, state: (GateState, String)) {
+        self.gates.retain(|gate| gate.name != PUBLISH);
+        self.gates.push(Gate::new(PUBLISH, state));
+    }
+
+    /// Whether the daemon stops workloads and unmounts volumes itself.
+    pub(super) fn acts(&self, world: &World) -> bool {
+        world.settings.orchestrator == OrchestratorKind::Standalone || self.budget.is_hurried()
+    }
+
+    fn look(&mut self, world: &mut World) -> Vec<Gate> {
+        let cordon = Gate::new("cordon", self.cordon(world));
+        let mut ready = !cordon.is_waiting();
+        let mut gates = vec![cordon];
+        if world.settings.orchestrator == OrchestratorKind::External {
+            let confirm = Gate::new("confirm", self.confirmation());
+            ready &= !confirm.is_waiting();
+            gates.push(confirm);
+        }
+        if ready && self.acts(world) {
+            gates.extend(self.stop_gates(world));
+        }
+        gates.extend(self.volume_gates(ready, world));
+        gates
+    }
+
+    fn cordon(&mut self, world: &mut World) -> (GateState, String) {
+        if world.tasks.is_running(&Key::Restore) {
+            return waiting("a resume is still putting things back");
+        }
+        if !world.volumes.in_sync && !self.surveyed {
+            return waiting("the mount table keeps changing while it is read");
+        }
+        // Without a survey, the drain can still free what nobody uses.
+        let given_up = !self.surveyed && world.tasks.setbacks(&Key::Survey) >= 2;
+        if !self.surveyed || self.survey_again {
+            world.start(Task::Survey(world.subjects()));
+        }
+        if !self.surveyed && !given_up {
+            return waiting("looking for the volumes' users");
+        }
+        let external = world.settings.orchestrator == OrchestratorKind::External;
+        if external && !self.announced {
+            self.undo.announced = true;
+            let (volumes, _) = self.reports(world);
+            let left = self.budget.deadline.since(world.now);
+            world.start(Task::Announce { trigger: self.trigger, left, volumes });
+            if !self.confirmed && !self.budget.is_hurried() {
+                return waiting(match world.tasks.error(&Key::Announce) {
+                    Some(error) => format!("cannot tell the orchestrator, trying again: {error}"),
+                    None => "telling the orchestrator".to_owned(),
+                });
+            }
+        }
+        match world.tasks.error(&Key::Survey).filter(|_| given_up) {
+            Some(error) => failed(format!("cannot look for the volumes' users: {error}")),
+            None => passed(match self.volumes(world).count() {
+                1 => "1 volume to free".to_owned(),
+                count => format!("{count} volumes to free"),
+            }),
+        }
+    }
+
+    fn confirmation(&self) -> (GateState, String) {
+        if self.confirmed {
+            passed("the orchestrator has confirmed")
+        } else if self.budget.is_hurried() {
+            passed("skipped by hurry")
+        } else {
+            waiting("waiting for the orchestrator to run `node-watcher confirm`")
+        }
+    }
+}
+
+fn announce(gate: &Gate, world: &mut World) {
+    let kind = match gate.state {
+        GateState::Waiting => EventKind::GateWaiting,
+        GateState::Passed => EventKind::GatePassed,
+        GateState::Failed => EventKind::GateFailed,
+    };
+    let Gate { name, state, detail } = gate;
+    let mut event = Event::new(kind, format!("Gate {name} {state}: {detail}"));
+    let id = name.strip_prefix("volume:");
+    let mut volumes = world.volumes.iter();
+    if let Some(volume) = id.and_then(|id| volumes.find(|it| it.storage.id.to_string() == id)) {
+        event = event.about(&volume.report());
+    }
+    drop(volumes);
+    world.report(Event { gate: Some(name.clone()), ..event });
+}

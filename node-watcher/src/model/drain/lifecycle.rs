@@ -1,0 +1,194 @@
+//! How a drain begins, ends, and is undone.
+
+use std::time::Duration;
+
+use super::gates::{failed, passed, waiting};
+use super::{Budget, Drain, Gate, Outcome, Phase, Progress, Trigger};
+use crate::model::event::{Event, EventKind};
+use crate::model::fact::{Statement, Summary};
+use crate::model::role::Role;
+use crate::model::task::{Key, Task};
+use crate::model::time::{seconds, spoken};
+use crate::model::volume::{Volume, VolumeReport};
+use crate::model::world::World;
+use crate::text::{Text, listed};
+
+impl Drain {
+    pub(super) fn new(trigger: Trigger, budget: Budget) -> Self {
+        Self {
+            trigger,
+            phase: Phase::Draining,
+            budget,
+            gates: Vec::new(),
+            confirmed: false,
+            commanded: trigger == Trigger::Command,
+            announced: false,
+            surveyed: false,
+            survey_again: false,
+            closing_since: None,
+            detach_authorised: false,
+            retract: None,
+            units: Default::default(),
+            users: Default::default(),
+            holders: Default::default(),
+            resident: Default::default(),
+            undo: Default::default(),
+        }
+    }
+
+    /// Begins at the first gate. What an `earlier` drain took away stays on the list to undo.
+    pub fn begin(
+        trigger: Trigger,
+        budget: Budget,
+        earlier: Option<Self>,
+        world: &mut World,
+    ) -> Self {
+        let mut drain = Self::new(trigger, budget);
+        world.abandon(|key| matches!(key, Key::Survey | Key::Announce | Key::NodeFact(_)));
+        if let Some(earlier) = earlier {
+            if earlier.is_in_force() {
+                drain.commanded |= earlier.commanded;
+                drain.confirmed = earlier.confirmed;
+                // A unit that is slow to stop may have closed its files already.
+                drain.users = earlier.users;
+                let again = |unit: Text| (unit, Progress::Found);
+                drain.units = earlier.units.into_keys().map(again).collect();
+            }
+            drain.detach_authorised = earlier.detach_authorised;
+            drain.retract = earlier.retract;
+            drain.undo = earlier.undo;
+        }
+        drain
+    }
+
+    pub fn is_in_force(&self) -> bool {
+        !matches!(self.phase, Phase::Resuming | Phase::ResumeFailed { .. })
+    }
+
+    pub fn advance(&mut self, world: &mut World) {
+        if self.detach_authorised && self.retract.is_none() {
+            let back = self.volumes(world).find(|volume| !volume.verdict.is_gone());
+            self.retract = back.map(|it| format!("{} is {}", it.report(), it.verdict.word()));
+        }
+        if let Some(reason) = self.retract.clone() {
+            world.record(Statement::Retraction { reason });
+        }
+        if self.is_draining()
+            && let Some(outcome) = self.pass_gates(world)
+        {
+            self.conclude(outcome, world);
+        }
+        match self.phase {
+            Phase::Publishing { outcome } => self.publish(outcome, world),
+            Phase::Resuming => {
+                let busy =
+                    world.tasks.any_running(|key| matches!(key, Key::Unmount(_) | Key::Prove(_)));
+                // Someone may be detaching a disk on the strength of the final fact.
+                if !self.detach_authorised && !busy {
+                    world.start(Task::Restore(self.undo.clone()));
+                }
+            }
+            Phase::Draining | Phase::Ended { .. } | Phase::ResumeFailed { .. } => {}
+        }
+    }
+
+    /// Settles the outcome, and stops working on the gates.
+    pub fn conclude(&mut self, outcome: Outcome, world: &mut World) {
+        world.abandon(|key| *key == Key::Survey);
+        // A slow disk may have some more time for a fact that somebody is waiting for.
+        let grace = if outcome == Outcome::Drained { 10 } else { 0 };
+        self.budget.shorten(world.now, Duration::from_secs(grace));
+        self.phase = Phase::Publishing { outcome };
+        self.set_publish_gate(waiting("writing the final fact"));
+    }
+
+    pub fn final_recorded(&mut self, result: Result<u64, String>, world: &mut World) {
+        let Phase::Publishing { outcome } = self.phase else { return };
+        self.set_publish_gate(match result {
+            Ok(seq) => passed(format!("the final fact is number {seq}")),
+            Err(error) => failed(format!("the final fact is not recorded: {error}")),
+        });
+        self.phase = Phase::Ended { outcome };
+        let took = spoken(world.now.since(self.budget.started));
+        let mut message = format!("The {} ends as {outcome} after {took}", self.trigger);
+        let unfinished = self.unfinished();
+        if !unfinished.is_empty() {
+            message += &format!("; unfinished: {}", listed(unfinished));
+        }
+        let kind = match outcome {
+            Outcome::Drained | Outcome::Observed => EventKind::DrainFinished,
+            _ => EventKind::DrainUnfinished,
+        };
+        world.report(Event { outcome: Some(outcome), ..Event::new(kind, message) });
+    }
+
+    pub fn retraction_recorded(&mut self) {
+        self.retract = None;
+        self.detach_authorised = false;
+    }
+
+    pub fn announcement_made(&mut self) {
+        self.announced = true;
+    }
+
+    pub fn resume(&mut self, world: &mut World) {
+        world.abandon(|key| {
+            matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Signal(..))
+                || *key == Key::NodeFact("final")
+        });
+        self.phase = Phase::Resuming;
+    }
+
+    /// The shutdown is off. A drain that an operator had asked for goes on; any other is undone.
+    pub fn cancel(mut self, world: &mut World) -> Self {
+        if !self.is_draining() {
+            self.retract = Some("the shutdown was cancelled".to_owned());
+        }
+        if self.commanded {
+            let budget = Budget::new(world.now, world.settings.deadline, None);
+            return Self::begin(Trigger::Command, budget, Some(self), world);
+        }
+        self.trigger = Trigger::Command;
+        self.resume(world);
+        self
+    }
+
+    /// The volumes that the drain is to free, and the exceptions.
+    pub(super) fn reports(&self, world: &World) -> (Vec<VolumeReport>, Vec<VolumeReport>) {
+        world.volumes.iter().map(|it| self.report(it)).partition(|it| it.role == Role::Managed)
+    }
+
+    /// The volume, in the role that this drain has found it to have.
+    pub fn report(&self, volume: &Volume) -> VolumeReport {
+        VolumeReport { role: self.role(volume), ..volume.report() }
+    }
+
+    fn unfinished(&self) -> Vec<Gate> {
+        self.gates.iter().filter(|gate| gate.blocks()).cloned().collect()
+    }
+
+    fn publish(&mut self, outcome: Outcome, world: &mut World) {
+        if world.now >= self.budget.release {
+            return self.final_recorded(Err("the fact log did not answer in time".into()), world);
+        }
+        // A retraction that landed after the new final fact would take that back too.
+        if self.retract.is_some() || world.tasks.is_running(&Key::NodeFact("final")) {
+            return;
+        }
+        let (volumes, exceptions) = self.reports(world);
+        let detach = self.is_shutdown()
+            && outcome == Outcome::Drained
+            && volumes.iter().all(|volume| volume.verdict.is_gone());
+        self.detach_authorised |= detach;
+        world.record(Statement::Final(Summary {
+            trigger: self.trigger,
+            outcome,
+            detach,
+            hurried: self.budget.is_hurried(),
+            seconds: seconds(world.now.since(self.budget.started)),
+            volumes,
+            exceptions,
+            unfinished: self.unfinished(),
+        }));
+    }
+}

@@ -1,0 +1,163 @@
+//! The drain: one state machine for a real shutdown and for `node-watcher drain`.
+//!
+//! It is level-triggered. After every observation, [`Drain::advance`] looks at what is true now
+//! and asks for whatever is missing, so a lost task or a restarted daemon needs no special path.
+
+mod budget;
+mod gates;
+mod lifecycle;
+mod plan;
+mod units;
+mod volumes;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub use budget::Budget;
+pub use gates::{Gate, GateState};
+pub use plan::Plan;
+
+use super::storage::VolumeId;
+use super::task::Unit;
+use super::teardown::Step;
+use super::time::BootTime;
+use super::verdict::Holder;
+use super::word::words;
+use crate::text::Text;
+
+words! {
+    ShutdownKind {
+        Poweroff = "poweroff",
+        Reboot = "reboot",
+        Halt = "halt",
+        Kexec = "kexec",
+        SoftReboot = "soft-reboot",
+        Unknown = "unknown",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "trigger", content = "shutdown", rename_all = "lowercase")]
+pub enum Trigger {
+    Command,
+    Shutdown(ShutdownKind),
+}
+
+words! {
+    Outcome {
+        /// Every gate passed.
+        Drained = "drained",
+        /// Nothing was left to wait for, but some gate had failed.
+        Incomplete = "incomplete",
+        Deadline = "deadline",
+        Bypassed = "bypassed",
+        Observed = "observed",
+        /// The machine went down without the daemon being able to delay it.
+        Unheld = "unheld",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "phase", rename_all = "kebab-case")]
+pub enum Phase {
+    Draining,
+    /// The outcome is settled, and the final fact is on its way to the log.
+    Publishing {
+        outcome: Outcome,
+    },
+    Ended {
+        outcome: Outcome,
+    },
+    Resuming,
+    ResumeFailed {
+        reason: String,
+    },
+}
+
+/// What the drain has taken away. Each entry is stored before the act.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Undo {
+    /// In the order that they were unmounted.
+    pub mounts: Vec<Step>,
+    pub units: BTreeMap<Text, Unit>,
+    /// Whether the outside orchestrator may have been told.
+    pub announced: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Progress {
+    Found,
+    Stopping,
+    Stopped,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drain {
+    pub trigger: Trigger,
+    pub phase: Phase,
+    pub budget: Budget,
+    pub gates: Vec<Gate>,
+    pub confirmed: bool,
+    /// An operator asked for this drain, so it outlasts a cancelled shutdown.
+    commanded: bool,
+    announced: bool,
+    surveyed: bool,
+    /// An unmount has failed since the last survey.
+    survey_again: bool,
+    /// When the gates first had all passed. The final fact rests on no older proof.
+    #[serde(skip)]
+    closing_since: Option<BootTime>,
+    /// A final fact that authorises a detach may be in the log, and not retracted.
+    detach_authorised: bool,
+    /// Why the last final fact has to be retracted.
+    retract: Option<String>,
+    units: BTreeMap<Text, Progress>,
+    /// The units that each volume waits for.
+    users: BTreeMap<VolumeId, BTreeSet<Text>>,
+    holders: BTreeMap<VolumeId, Vec<Holder>>,
+    /// Volumes that an essential service was found to live on.
+    resident: BTreeSet<VolumeId>,
+    undo: Undo,
+}
+
+impl Drain {
+    pub fn is_shutdown(&self) -> bool {
+        self.trigger != Trigger::Command
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.phase == Phase::Draining
+    }
+
+    /// Whether a shutdown is under way and has been let go.
+    pub fn has_released(&self) -> bool {
+        self.is_shutdown() && matches!(self.phase, Phase::Ended { .. })
+    }
+}
+
+impl Phase {
+    pub const WORDS: [&str; 5] = ["draining", "publishing", "ended", "resuming", "resume-failed"];
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Draining => "draining",
+            Self::Publishing { .. } => "publishing",
+            Self::Ended { .. } => "ended",
+            Self::Resuming => "resuming",
+            Self::ResumeFailed { .. } => "resume-failed",
+        }
+    }
+}
+
+impl fmt::Display for Trigger {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Command => write!(out, "drain"),
+            Self::Shutdown(ShutdownKind::Unknown) => write!(out, "shutdown"),
+            Self::Shutdown(kind) => kind.fmt(out),
+        }
+    }
+}

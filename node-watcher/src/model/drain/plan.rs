@@ -1,0 +1,69 @@
+//! What a drain would do: the answer to `drain --dry-run`, and all that observe mode gives.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Budget, Drain, Trigger};
+use crate::model::settings::OrchestratorKind;
+use crate::model::task::Survey;
+use crate::model::verdict::Holder;
+use crate::model::volume::VolumeReport;
+use crate::model::world::World;
+use crate::text::{Text, listed};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub orchestrator: OrchestratorKind,
+    /// The units that would be stopped.
+    pub stop: Vec<Text>,
+    pub volumes: Vec<VolumeReport>,
+    pub exceptions: Vec<VolumeReport>,
+    /// Holders that the drain would not stop, and so would wait for.
+    pub blockers: Vec<Holder>,
+}
+
+impl Plan {
+    /// Runs a real drain's reasoning on a survey, and leaves `world` as it was.
+    pub fn new(trigger: Trigger, survey: Survey, world: &mut World) -> Self {
+        let before = world.volumes.clone();
+        let mut drain = Drain::new(trigger, Budget::new(world.now, world.settings.deadline, None));
+        drain.take_survey(survey, world);
+        let (volumes, exceptions) = drain.reports(world);
+        let mut plan = Self {
+            orchestrator: world.settings.orchestrator,
+            stop: Vec::new(),
+            volumes,
+            exceptions,
+            blockers: Vec::new(),
+        };
+        if drain.acts(world) {
+            let found = || drain.units.keys().cloned().collect();
+            plan.stop = world.settings.units.clone().unwrap_or_else(found);
+            let stays = |holder: &&Holder| {
+                holder.workload.as_ref().and_then(|it| drain.stoppable(it, world)).is_none()
+            };
+            plan.blockers = drain.holders.values().flatten().filter(stays).cloned().collect();
+        }
+        world.volumes = before;
+        plan
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.orchestrator {
+            OrchestratorKind::External => write!(out, "wait for the orchestrator to confirm")?,
+            OrchestratorKind::Standalone if self.stop.is_empty() => write!(out, "stop nothing")?,
+            OrchestratorKind::Standalone => write!(out, "stop {}", listed(&self.stop))?,
+        }
+        match self.volumes.as_slice() {
+            [] => write!(out, "; free no volume")?,
+            volumes => write!(out, "; free {}", listed(volumes))?,
+        }
+        if !self.blockers.is_empty() {
+            write!(out, "; be blocked by {}", listed(&self.blockers))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! Which units a drain stops, and the `stop` gate of each.
+
+use super::gates::{passed, waiting};
+use super::{Drain, Gate, GateState, Progress};
+use crate::model::role::selects;
+use crate::model::storage::VolumeId;
+use crate::model::task::{Key, Survey, Task, Unit};
+use crate::model::verdict::{Grip, Holder};
+use crate::model::workload::{Workload, WorkloadKind, is_essential};
+use crate::model::world::World;
+use crate::text::{Text, listed};
+
+impl Drain {
+    pub fn take_survey(&mut self, mut survey: Survey, world: &mut World) {
+        for stray in survey.strays {
+            world.volumes.adopt(stray, &world.settings.selection);
+        }
+        let ids: Vec<VolumeId> = self.volumes(world).map(|it| it.storage.id.clone()).collect();
+        for id in ids {
+            let mut holders = survey.holders.remove(&id).unwrap_or_default();
+            world.attribute(&mut holders);
+            if !self.surveyed && lives_on(&id, &holders, world) {
+                self.resident.insert(id);
+                continue;
+            }
+            match &world.settings.units {
+                Some(units) => units.iter().for_each(|unit| self.add_user(&id, unit)),
+                None => {
+                    let dependents = survey.dependents.remove(&id).unwrap_or_default();
+                    for unit in dependents.iter().filter(|unit| !is_essential(unit)) {
+                        self.add_user(&id, unit);
+                    }
+                }
+            }
+            self.take_holders(&id, holders, world);
+        }
+        self.surveyed = true;
+        self.survey_again = false;
+    }
+
+    /// Marks the units behind `holders` to be stopped, again if they have come back.
+    pub fn take_holders(&mut self, id: &VolumeId, holders: Vec<Holder>, world: &World) {
+        let alive =
+            |holder: &&Holder| holder.pid.is_some_and(|pid| world.processes.get(pid).is_some());
+        for workload in holders.iter().filter(alive).filter_map(|it| it.workload.as_ref()) {
+            let Some(unit) = self.stoppable(workload, world) else { continue };
+            self.add_user(id, unit);
+            if self.units.get(unit) == Some(&Progress::Stopped) {
+                self.units.insert(unit.clone(), Progress::Found);
+            }
+        }
+        self.holders.insert(id.clone(), holders);
+    }
+
+    pub fn unit_inspected(&mut self, name: Text, unit: Unit) {
+        let undo = self.undo.units.entry(name.clone()).or_insert_with(|| unit.clone());
+        undo.active |= unit.active;
+        self.units.insert(name, Progress::Stopping);
+    }
+
+    pub fn unit_stopped(&mut self, name: Text) {
+        self.units.insert(name, Progress::Stopped);
+    }
+
+    pub(super) fn stoppable<'a>(&self, workload: &'a Workload, world: &World) -> Option<&'a Text> {
+        let unit = workload.unit.as_ref()?;
+        let allowed = match &world.settings.units {
+            Some(units) => units.contains(unit),
+            // The session may be that of the operator who asked for the drain.
+            None if workload.kind == WorkloadKind::Session => self.is_shutdown(),
+            None => !workload.is_essential(),
+        };
+        allowed.then_some(unit)
+    }
+
+    /// The units that a volume still waits for.
+    pub(super) fn users_running(&self, id: &VolumeId, world: &World) -> Vec<Text> {
+        let running = |unit: &&Text| {
+            self.units.get(*unit) != Some(&Progress::Stopped)
+                || world.processes.of_unit(unit).next().is_some()
+        };
+        let configured = world.settings.units.as_ref();
+        let found = self.users.get(id).filter(|_| configured.is_none());
+        let users = configured.into_iter().flatten().chain(found.into_iter().flatten());
+        users.filter(running).cloned().collect()
+    }
+
+    pub(super) fn stop_gates(&mut self, world: &mut World) -> Vec<Gate> {
+        for unit in world.settings.units.iter().flatten() {
+            self.units.entry(unit.clone()).or_insert(Progress::Found);
+        }
+        let gate = |(unit, progress): (&Text, &Progress)| {
+            Gate::new(format!("stop:{unit}"), self.stop(unit, *progress, world))
+        };
+        self.units.iter().map(gate).collect()
+    }
+
+    fn add_user(&mut self, id: &VolumeId, unit: &Text) {
+        self.users.entry(id.clone()).or_default().insert(unit.clone());
+        self.units.entry(unit.clone()).or_insert(Progress::Found);
+    }
+
+    fn stop(&self, unit: &Text, progress: Progress, world: &mut World) -> (GateState, String) {
+        // Its children come and go; naming them would fill the journal.
+        let processes: Vec<_> = world.processes.of_unit(unit).collect();
+        let leaders = processes.iter().filter(|it| processes.iter().all(|p| p.pid != it.parent));
+        let leaders = listed(leaders.map(|process| format!("{}[{}]", process.name, process.pid)));
+        let alive = !processes.is_empty();
+        let signal = |kill: bool| Task::SignalUnit { unit: unit.clone(), kill };
+
+        if alive
+            && progress != Progress::Found
+            && self.budget.kill.is_some_and(|at| at <= world.now)
+        {
+            world.start(signal(true));
+        }
+        match progress {
+            Progress::Found => world.start(Task::InspectUnit(unit.clone())),
+            Progress::Stopping => {
+                let triggers = self.undo.units.get(unit).map(|it| it.triggers.clone());
+                let triggers = triggers.unwrap_or_default();
+                world.start(Task::StopUnit { unit: unit.clone(), triggers });
+            }
+            Progress::Stopped if !alive => return passed("stopped, and its processes are gone"),
+            Progress::Stopped => {
+                // KillMode=process leaves these on purpose, but no process outlasts a shutdown.
+                let once = world.tasks.setbacks(&signal(false).key()) == 0;
+                if once && (self.is_shutdown() || self.budget.is_hurried()) {
+                    world.start(signal(false));
+                }
+                return waiting(format!("the unit has stopped, but {leaders} lives on"));
+            }
+        }
+        waiting(match world.tasks.error(&Key::Unit(unit.clone())) {
+            Some(error) => format!("cannot stop it, trying again: {error}"),
+            None if alive => format!("stopping {leaders}"),
+            None => "stopping".to_owned(),
+        })
+    }
+}
+
+/// Whether an essential service keeps files on a mounted volume that nobody asked for by name.
+fn lives_on(id: &VolumeId, holders: &[Holder], world: &World) -> bool {
+    let Some(volume) = world.volumes.get(id).filter(|volume| volume.is_mounted()) else {
+        return false;
+    };
+    let include = &world.settings.selection.include;
+    let essential = |holder: &Holder| {
+        !matches!(holder.how, Grip::RawDevice | Grip::Namespace)
+            && holder.workload.as_ref().is_some_and(Workload::is_essential)
+    };
+    !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
+        && holders.iter().any(essential)
+}

@@ -1,0 +1,122 @@
+//! The `volume` gates: wait for the users, unmount, prove, record.
+
+use std::time::Duration;
+
+use super::gates::{failed, passed, waiting};
+use super::{Drain, Gate, GateState};
+use crate::model::role::Role;
+use crate::model::task::{Key, Task};
+use crate::model::teardown::{MountTree, Teardown};
+use crate::model::verdict::Verdict;
+use crate::model::volume::Volume;
+use crate::model::world::World;
+use crate::text::listed;
+
+/// A proof this recent when the last gate passes is not made again for the final fact.
+const FRESH: Duration = Duration::from_secs(1);
+
+impl Drain {
+    /// The volumes that this drain has to free.
+    pub(super) fn volumes<'a>(&'a self, world: &'a World) -> impl Iterator<Item = &'a Volume> {
+        world.volumes.iter().filter(|volume| self.role(volume) == Role::Managed)
+    }
+
+    pub(super) fn role(&self, volume: &Volume) -> Role {
+        if self.resident.contains(&volume.storage.id) { Role::Resident } else { volume.role }
+    }
+
+    pub fn unmount_failed(&mut self) {
+        self.survey_again = true;
+    }
+
+    pub(super) fn has_work_left(&self, world: &World) -> bool {
+        let in_use = |it: &Volume| matches!(it.verdict, Verdict::Mounted | Verdict::Held { .. });
+        self.volumes(world).any(in_use)
+    }
+
+    pub(super) fn volume_gates(&mut self, ready: bool, world: &mut World) -> Vec<Gate> {
+        let tree = MountTree::new(&world.volumes, |volume| self.role(volume));
+        let work: Vec<(Volume, Teardown)> =
+            self.volumes(world).map(|volume| (volume.clone(), tree.teardown(volume))).collect();
+        let gate = |(volume, teardown): (Volume, Teardown)| {
+            let (state, detail) = if !ready {
+                waiting(format!("is {}", volume.verdict.word()))
+            } else {
+                self.free(&volume, teardown, world)
+            };
+            let name = format!("volume:{}", volume.storage.id);
+            Gate::new(name, (state, format!("{} {detail}", volume.name())))
+        };
+        work.into_iter().map(gate).collect()
+    }
+
+    fn free(&mut self, volume: &Volume, plan: Teardown, world: &mut World) -> (GateState, String) {
+        let id = &volume.storage.id;
+        if self.acts(world) {
+            let users = self.users_running(id, world);
+            if !users.is_empty() {
+                return waiting(format!("waits for {}", listed(users)));
+            }
+        }
+        // It leaves the mount table long before a slow unmount has written everything back.
+        if world.tasks.is_running(&Key::Unmount(id.clone())) {
+            return self.unmounting(volume, world);
+        }
+        if !volume.is_mounted() {
+            return self.prove(volume, world);
+        }
+        if !self.acts(world) {
+            return waiting("is still mounted: the orchestrator has to unmount it");
+        }
+        if !plan.staying.is_empty() {
+            return failed(format!("cannot go: {} stays mounted inside it", listed(plan.staying)));
+        }
+        if plan.steps.is_empty() {
+            return waiting(format!("waits for {}, which is inside it", listed(plan.inner)));
+        }
+        if !self.users.contains_key(id) && !self.holders.contains_key(id) && self.surveyed {
+            // It was mounted after the survey.
+            self.survey_again = true;
+            world.start(Task::Survey(world.subjects()));
+            return waiting("is new: looking for its users");
+        }
+        for step in &plan.steps {
+            if !self.undo.mounts.contains(step) {
+                self.undo.mounts.push(step.clone());
+            }
+        }
+        world.start(Task::Unmount { volume: id.clone(), steps: plan.steps });
+        self.unmounting(volume, world)
+    }
+
+    fn unmounting(&self, volume: &Volume, world: &World) -> (GateState, String) {
+        let id = &volume.storage.id;
+        let Some(error) = world.tasks.error(&Key::Unmount(id.clone())) else {
+            return waiting("is being unmounted");
+        };
+        waiting(match self.holders.get(id).filter(|holders| !holders.is_empty()) {
+            Some(holders) => format!("will not unmount ({error}); end {}", listed(holders)),
+            None => format!("will not unmount ({error})"),
+        })
+    }
+
+    fn prove(&self, volume: &Volume, world: &mut World) -> (GateState, String) {
+        let current = volume.judged_at >= self.budget.started;
+        let fresh = self.closing_since.is_none_or(|since| volume.judged_at + FRESH >= since);
+        let verdict = format!("is {}", volume.verdict);
+        match &volume.verdict {
+            Verdict::Gone { .. } if current && fresh => return passed(verdict),
+            Verdict::Unknown { lasting: true, .. } if current => return failed(verdict),
+            _ => world.prove(&volume.storage.id),
+        }
+        match volume.verdict {
+            Verdict::Gone { .. } => waiting("is being proven free once more"),
+            _ if current
+                && !world.tasks.is_running(&Key::VolumeFact(volume.storage.id.clone())) =>
+            {
+                waiting(verdict)
+            }
+            _ => waiting("is being proven free"),
+        }
+    }
+}

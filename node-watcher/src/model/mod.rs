@@ -1,0 +1,191 @@
+//! The daemon's reasoning: (state, observation, now) -> actions. It does no I/O and reads no clock.
+
+mod command;
+pub mod drain;
+pub mod event;
+pub mod fact;
+pub mod process;
+mod results;
+pub mod role;
+pub mod settings;
+pub mod storage;
+pub mod task;
+pub mod teardown;
+#[cfg(test)]
+mod tests;
+pub mod time;
+pub mod verdict;
+pub mod volume;
+pub mod word;
+pub mod workload;
+pub mod world;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use command::Command;
+use drain::{Budget, Drain, Outcome, Plan, ShutdownKind, Trigger};
+use event::{Event, EventKind};
+use settings::{Mode, Settings};
+use storage::{DeviceNumber, MountTable};
+use task::{Done, Key, Survey, Task, Ticket};
+use time::{BootTime, spoken};
+use volume::Volumes;
+use world::World;
+
+#[derive(Debug)]
+pub enum Observation {
+    Mounts(MountTable),
+    SuperblockEnded {
+        filesystem: DeviceNumber,
+        at: BootTime,
+    },
+    /// logind is waiting for the delay locks, for `limit` at most. `held` says if ours is one.
+    ShutdownBegan {
+        kind: ShutdownKind,
+        held: bool,
+        limit: Duration,
+    },
+    /// systemd has queued the job that takes the machine down.
+    ShutdownJob(ShutdownKind),
+    /// Neither logind nor systemd has a shutdown under way.
+    NoShutdown,
+    Finished(Ticket, Result<Done, String>),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Start(Ticket, Box<Task>),
+    /// Its result is no longer wanted.
+    Cancel(Ticket),
+    Report(Event),
+    /// Survey the volumes, and report the [`Plan`] that comes of it.
+    Rehearse(Trigger),
+}
+
+/// What a daemon hands on to the next one in the same boot.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Memory {
+    volumes: Volumes,
+    drain: Option<Drain>,
+}
+
+pub struct Model {
+    pub world: World,
+    pub drain: Option<Drain>,
+    /// The operator's reason for disarming the hold in this boot.
+    pub bypass: Option<String>,
+    touched: bool,
+    job_seen: bool,
+}
+
+impl Model {
+    pub fn new(settings: Settings, memory: Memory, now: BootTime) -> Self {
+        let Memory { mut volumes, drain } = memory;
+        volumes.seen_until(now);
+        let (processes, tasks, actions) = Default::default();
+        let world = World { settings, volumes, processes, tasks, now, actions };
+        Self { world, drain, bypass: None, touched: true, job_seen: false }
+    }
+
+    /// None if nothing that is remembered can have changed, as after most process events.
+    pub fn memory_if_changed(&mut self) -> Option<Memory> {
+        let memory = || Memory { volumes: self.world.volumes.clone(), drain: self.drain.clone() };
+        std::mem::take(&mut self.touched).then(memory)
+    }
+
+    pub fn observe(&mut self, observation: Observation, now: BootTime) {
+        self.world.now = now;
+        self.touched = true;
+        match observation {
+            Observation::Mounts(table) => self.world.take_mounts(table),
+            Observation::SuperblockEnded { filesystem, at } => {
+                for id in self.world.volumes.superblock_ended(filesystem, at) {
+                    self.world.tasks.clear(&Key::Prove(id));
+                }
+            }
+            Observation::ShutdownBegan { kind, held, limit } => {
+                self.shutdown_began(kind, held.then_some(limit));
+            }
+            Observation::ShutdownJob(kind) => self.shutdown_job(kind),
+            Observation::NoShutdown => {
+                self.job_seen = false;
+                if let Some(drain) = self.drain.take_if(|drain| drain.is_shutdown()) {
+                    let message = format!("The {} was cancelled", drain.trigger);
+                    self.world.report(Event::new(EventKind::ShutdownCancelled, message));
+                    self.drain = Some(drain.cancel(&mut self.world));
+                }
+            }
+            Observation::Finished(ticket, result) => self.finished(ticket, result),
+        }
+    }
+
+    /// What to do, given everything observed so far.
+    pub fn actions(&mut self, now: BootTime) -> Vec<Action> {
+        self.world.now = now;
+        self.world.supersede_stale_facts();
+        if let Some(drain) = &mut self.drain {
+            drain.advance(&mut self.world);
+        }
+        self.touched |= !self.world.actions.is_empty();
+        std::mem::take(&mut self.world.actions)
+    }
+
+    /// When to ask for actions again if nothing is observed before.
+    pub fn next_wake(&self) -> Option<BootTime> {
+        let now = self.world.now;
+        let budget = self.drain.as_ref().and_then(|drain| drain.budget.next_moment(now));
+        budget.into_iter().chain(self.world.tasks.next_retry(now)).min()
+    }
+
+    /// Whether the inhibitor lock should be held.
+    pub fn wants_lock(&self) -> bool {
+        let over = |drain: &Drain| drain.has_released();
+        // A shutdown that is being held is let go only once its final fact has had its chance.
+        let holding = self.drain.as_ref().is_some_and(|drain| drain.is_shutdown() && !over(drain));
+        let armed = self.world.settings.mode == Mode::Enforce && self.bypass.is_none();
+        !self.drain.as_ref().is_some_and(over) && (armed || holding)
+    }
+
+    pub fn plan(&mut self, trigger: Trigger, survey: Survey) -> Plan {
+        Plan::new(trigger, survey, &mut self.world)
+    }
+
+    /// `limit` is None if the shutdown will not wait for us.
+    fn shutdown_began(&mut self, kind: ShutdownKind, limit: Option<Duration>) {
+        if self.drain.as_ref().is_some_and(Drain::is_shutdown) {
+            return;
+        }
+        let trigger = Trigger::Shutdown(kind);
+        let budget = Budget::new(self.world.now, self.world.settings.deadline, limit);
+        let mut drain = Drain::begin(trigger, budget, self.drain.take(), &mut self.world);
+        if self.world.settings.mode == Mode::Observe {
+            self.world.actions.push(Action::Rehearse(trigger));
+            drain.conclude(Outcome::Observed, &mut self.world);
+        } else if self.bypass.is_some() {
+            drain.conclude(Outcome::Bypassed, &mut self.world);
+        } else if limit.is_none() {
+            drain.conclude(Outcome::Unheld, &mut self.world);
+        } else {
+            let left = spoken(budget.deadline.since(budget.started));
+            let message = format!("Holding the {trigger} for up to {left} to drain this node");
+            self.world.report(Event::new(EventKind::DrainStarted, message));
+        }
+        self.drain = Some(drain);
+    }
+
+    fn shutdown_job(&mut self, kind: ShutdownKind) {
+        if !std::mem::replace(&mut self.job_seen, true) {
+            let message = format!("systemd has begun the {kind}");
+            self.world.report(Event::new(EventKind::ShutdownJob, message));
+        }
+        self.shutdown_began(kind, None);
+        if let Some(drain) = &mut self.drain {
+            drain.trigger = Trigger::Shutdown(kind);
+            if drain.is_draining() {
+                drain.conclude(Outcome::Unheld, &mut self.world);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Mounts, block devices, and the identity of what a volume is made of.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::time::BootTime;
+use super::word::words;
+use crate::text::Text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DeviceNumber {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl DeviceNumber {
+    /// Reads `MAJOR:MINOR`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.split_once(':')?;
+        Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+}
+
+impl fmt::Display for DeviceNumber {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.major, self.minor)
+    }
+}
+
+/// One instance of a block device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockDevice {
+    /// Its node in /dev, by the kernel's name.
+    pub path: Text,
+    #[serde(flatten)]
+    pub number: DeviceNumber,
+    /// The kernel's never-reused number for the disk (Linux 5.15 and later).
+    pub diskseq: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct MountId(pub u64);
+
+/// A line of mountinfo.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub id: MountId,
+    pub parent: MountId,
+    pub filesystem: DeviceNumber,
+    /// The directory of the filesystem that is mounted: `/` unless it is a bind or a subvolume.
+    pub root: Text,
+    pub point: Text,
+    pub options: Text,
+    pub fstype: Text,
+    pub source: Text,
+    pub filesystem_options: Text,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct VolumeId(pub Text);
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+words! {
+    StorageKind {
+        /// A filesystem on block devices.
+        Block = "block",
+        /// A block device that is used without a filesystem.
+        Raw = "raw",
+        Network = "network",
+        /// A network filesystem that a FUSE server provides.
+        Fuse = "fuse",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Storage {
+    pub id: VolumeId,
+    pub kind: StorageKind,
+    /// The superblock's device number.
+    pub filesystem: Option<DeviceNumber>,
+    pub fstype: Option<Text>,
+    pub source: Text,
+    pub devices: Vec<BlockDevice>,
+    /// A sysfs entry that was there while it was mounted, and that ends with the superblock.
+    pub witness: Option<Text>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct MountTable {
+    pub mounts: Vec<Mount>,
+    /// The block-backed and network filesystems among them.
+    pub storage: Vec<Storage>,
+    /// When the read ended.
+    pub read_at: BootTime,
+    /// False if the table changed during the read, which may then have skipped a mount.
+    pub complete: bool,
+}

@@ -1,0 +1,213 @@
+//! Work that the model asks for, what comes back, and the book of what is under way.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::drain::{Trigger, Undo};
+use super::fact::Statement;
+use super::storage::{MountId, Storage, VolumeId};
+use super::teardown::Step;
+use super::time::BootTime;
+use super::verdict::{Holder, Verdict};
+use super::volume::{Epoch, VolumeReport};
+use crate::text::Text;
+
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// Find who uses these volumes, and what else is in use without being mounted here.
+    Survey(Vec<Subject>),
+    /// Tell the outside orchestrator that a drain has begun.
+    Announce {
+        trigger: Trigger,
+        left: Duration,
+        volumes: Vec<VolumeReport>,
+    },
+    InspectUnit(Text),
+    /// Stop the unit and what would start it again; done when it is inactive.
+    StopUnit {
+        unit: Text,
+        triggers: Vec<Text>,
+    },
+    SignalUnit {
+        unit: Text,
+        kill: bool,
+    },
+    Unmount {
+        volume: VolumeId,
+        steps: Vec<Step>,
+    },
+    Prove {
+        subject: Subject,
+        epoch: Epoch,
+        began: BootTime,
+    },
+    /// Append to the fact log. `epoch` is that of the volume, for a fact about one.
+    Record {
+        statement: Statement,
+        epoch: Epoch,
+    },
+    /// Put back what a drain took away.
+    Restore(Undo),
+}
+
+/// A volume as an inspection needs it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subject {
+    pub storage: Storage,
+    /// Its mounts in the host's table, and those that ride on them.
+    pub mounts: Vec<MountId>,
+    pub points: Vec<Text>,
+    /// Only a managed volume is searched for holders.
+    pub managed: bool,
+    pub superblock_ended: bool,
+}
+
+impl Subject {
+    pub fn unmounted(storage: Storage) -> Self {
+        Self {
+            storage,
+            mounts: Vec::new(),
+            points: Vec::new(),
+            managed: true,
+            superblock_ended: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Done {
+    Surveyed(Survey),
+    Inspected(Unit),
+    Judged(Verdict),
+    /// The fact's sequence number.
+    Recorded(u64),
+    Finished,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub holders: BTreeMap<VolumeId, Vec<Holder>>,
+    /// Services that declare a need for one of the volume's mounts.
+    pub dependents: BTreeMap<VolumeId, Vec<Text>>,
+    /// Block storage that is in use, and in none of the host's mounts.
+    pub strays: Vec<Storage>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    pub active: bool,
+    /// False for a scope or a transient service, which is gone once it has stopped.
+    pub restartable: bool,
+    /// Active sockets, timers and paths that would start it again.
+    pub triggers: Vec<Text>,
+}
+
+/// At most one task runs under each key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Survey,
+    Announce,
+    Unit(Text),
+    Signal(Text, bool),
+    Unmount(VolumeId),
+    Prove(VolumeId),
+    VolumeFact(VolumeId),
+    NodeFact(&'static str),
+    Restore,
+}
+
+impl Task {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Survey(_) => Key::Survey,
+            Self::Announce { .. } => Key::Announce,
+            Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
+            Self::SignalUnit { unit, kill } => Key::Signal(unit.clone(), *kill),
+            Self::Unmount { volume, .. } => Key::Unmount(volume.clone()),
+            Self::Prove { subject, .. } => Key::Prove(subject.storage.id.clone()),
+            Self::Record { statement: Statement::Volume { volume }, .. } => {
+                Key::VolumeFact(volume.id.clone())
+            }
+            Self::Record { statement, .. } => Key::NodeFact(statement.kind()),
+            Self::Restore(_) => Key::Restore,
+        }
+    }
+}
+
+/// Names one run of a task, so that the result of an abandoned run is recognised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+#[derive(Debug, Default)]
+struct Setback {
+    count: u32,
+    retry_at: BootTime,
+    error: Option<String>,
+}
+
+/// Not persisted: a restarted daemon finds nothing under way, and so asks for it all again.
+#[derive(Debug, Default)]
+pub struct Tasks {
+    running: BTreeMap<Key, (Ticket, Task)>,
+    setbacks: BTreeMap<Key, Setback>,
+    issued: u64,
+}
+
+impl Tasks {
+    pub fn is_running(&self, key: &Key) -> bool {
+        self.running.contains_key(key)
+    }
+
+    pub fn any_running(&self, which: impl Fn(&Key) -> bool) -> bool {
+        self.running.keys().any(which)
+    }
+
+    /// Starts the task, unless it is running or waiting for its retry.
+    pub fn start(&mut self, task: &Task, now: BootTime) -> Option<Ticket> {
+        let key = task.key();
+        let resting = self.setbacks.get(&key).is_some_and(|setback| now < setback.retry_at);
+        if resting || self.is_running(&key) {
+            return None;
+        }
+        self.issued += 1;
+        self.running.insert(key, (Ticket(self.issued), task.clone()));
+        Some(Ticket(self.issued))
+    }
+
+    pub fn finish(&mut self, ticket: Ticket) -> Option<Task> {
+        let key = self.running.iter().find(|(_, (running, _))| *running == ticket)?.0.clone();
+        self.running.remove(&key).map(|(_, task)| task)
+    }
+
+    /// Notes that a run did not get there. The pause doubles from 100 ms to 3.2 s.
+    pub fn set_back(&mut self, key: Key, error: Option<String>, now: BootTime) {
+        let setback = self.setbacks.entry(key).or_default();
+        setback.retry_at = now + Duration::from_millis(100 << setback.count.min(5));
+        setback.count += 1;
+        setback.error = error;
+    }
+
+    pub fn clear(&mut self, key: &Key) {
+        self.setbacks.remove(key);
+    }
+
+    pub fn error(&self, key: &Key) -> Option<&str> {
+        self.setbacks.get(key)?.error.as_deref()
+    }
+
+    pub fn setbacks(&self, key: &Key) -> u32 {
+        self.setbacks.get(key).map_or(0, |setback| setback.count)
+    }
+
+    /// Forgets every setback and the chosen runs. Returns the runs to cancel.
+    pub fn abandon(&mut self, which: impl Fn(&Key) -> bool) -> Vec<Ticket> {
+        self.setbacks.clear();
+        self.running.extract_if(.., |key, _| which(key)).map(|(_, (ticket, _))| ticket).collect()
+    }
+
+    pub fn next_retry(&self, now: BootTime) -> Option<BootTime> {
+        self.setbacks.values().map(|setback| setback.retry_at).filter(|at| *at > now).min()
+    }
+}

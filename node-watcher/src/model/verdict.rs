@@ -1,0 +1,120 @@
+//! Whether a volume is free, and if not, who has it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::process::Pid;
+use super::word::words;
+use super::workload::Workload;
+use crate::text::{Text, listed};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "verdict", rename_all = "lowercase")]
+pub enum Verdict {
+    Mounted,
+    /// An empty list means that it is in use and the holder is unknown.
+    Held {
+        holders: Vec<Holder>,
+    },
+    Gone {
+        proof: Proof,
+    },
+    Unknown {
+        reason: String,
+        /// Asking again will not help, so a drain does not wait for it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        lasting: bool,
+    },
+}
+
+words! {
+    /// In order of rising doubt: a volume on several devices gets the last of their proofs.
+    Proof {
+        /// The device no longer exists, and its superblock has ended.
+        DeviceRemoved = "device-removed",
+        SuperblockEnded = "superblock-ended",
+        /// An exclusive open was granted, and the kernel counted no other opener.
+        ExclusiveOpen = "exclusive-open",
+        /// An exclusive open was granted, and a scan of /proc found no other opener.
+        ExclusiveOpenAndScan = "exclusive-open-and-scan",
+    }
+}
+
+words! {
+    /// How something keeps a volume in use.
+    Grip {
+        OpenFile = "open-file",
+        WorkingDirectory = "working-directory",
+        RootDirectory = "root-directory",
+        Executable = "executable",
+        Mapping = "mapping",
+        RawDevice = "raw-device",
+        /// A mount in another mount namespace.
+        Namespace = "namespace",
+        /// A device-mapper or md device on top.
+        StackedDevice = "stacked-device",
+        LoopDevice = "loop-device",
+        Swap = "swap",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Holder {
+    pub how: Grip,
+    /// The file, mount point or device concerned.
+    pub what: Text,
+    pub pid: Option<Pid>,
+    pub name: Option<Text>,
+    pub workload: Option<Workload>,
+}
+
+impl Verdict {
+    pub const WORDS: [&str; 4] = ["mounted", "held", "gone", "unknown"];
+
+    pub fn unknown(reason: impl Into<String>) -> Self {
+        Self::Unknown { reason: reason.into(), lasting: false }
+    }
+
+    pub fn unknowable(reason: impl Into<String>) -> Self {
+        Self::Unknown { reason: reason.into(), lasting: true }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        matches!(self, Self::Gone { .. })
+    }
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Mounted => "mounted",
+            Self::Held { .. } => "held",
+            Self::Gone { .. } => "gone",
+            Self::Unknown { .. } => "unknown",
+        }
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mounted => write!(out, "mounted"),
+            Self::Held { holders } if holders.is_empty() => write!(out, "held, holder unknown"),
+            Self::Held { holders } => write!(out, "held by {}", listed(holders)),
+            Self::Gone { proof } => write!(out, "gone (proof: {proof})"),
+            Self::Unknown { reason, .. } => write!(out, "unknown: {reason}"),
+        }
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Some(pid), Some(name)) = (self.pid, &self.name) else {
+            return write!(out, "{} {}", self.how, self.what);
+        };
+        write!(out, "{name}[{pid}]")?;
+        if let Some(workload) = &self.workload {
+            write!(out, " of {workload}")?;
+        }
+        write!(out, " ({} {})", self.how, self.what)
+    }
+}

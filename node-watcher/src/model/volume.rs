@@ -1,0 +1,236 @@
+//! The volumes of this node, and what is known about each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::role::{Role, Selection};
+use super::storage::{BlockDevice, DeviceNumber, Mount, MountTable};
+use super::storage::{Storage, StorageKind, VolumeId};
+use super::time::BootTime;
+use super::verdict::Verdict;
+use crate::text::{Text, listed};
+
+/// Counts a volume's mounts and unmounts. A proof holds only for the epoch it was begun in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch(u64);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub storage: Storage,
+    pub role: Role,
+    /// Where it is mounted, or last was.
+    pub points: Vec<Text>,
+    /// Becomes `gone` only once that is in the fact log.
+    pub verdict: Verdict,
+    /// When the inspection that gave the verdict began.
+    pub judged_at: BootTime,
+    pub epoch: Epoch,
+    /// The fact log's latest word on it may be `gone`.
+    pub said_gone: bool,
+    pub superblock_ended: bool,
+    #[serde(skip)]
+    last_seen: BootTime,
+}
+
+/// A volume as facts and `--json` show it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct VolumeReport {
+    pub id: VolumeId,
+    #[serde(rename = "type")]
+    pub kind: StorageKind,
+    pub role: Role,
+    pub fstype: Option<Text>,
+    pub source: Text,
+    pub devices: Vec<BlockDevice>,
+    pub mount_points: Vec<Text>,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+}
+
+impl Volume {
+    pub fn new(storage: Storage, role: Role, points: Vec<Text>, verdict: Verdict) -> Self {
+        Self {
+            storage,
+            role,
+            points,
+            verdict,
+            judged_at: BootTime(0),
+            epoch: Epoch::default(),
+            said_gone: false,
+            superblock_ended: false,
+            last_seen: BootTime(0),
+        }
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.verdict == Verdict::Mounted
+    }
+
+    pub fn report(&self) -> VolumeReport {
+        let Storage { id, kind, fstype, source, devices, .. } = self.storage.clone();
+        let (mount_points, verdict) = (self.points.clone(), self.verdict.clone());
+        VolumeReport { id, kind, role: self.role, fstype, source, devices, mount_points, verdict }
+    }
+
+    /// What operators call it: its first mount point, or else its device.
+    pub fn name(&self) -> &Text {
+        self.points.first().unwrap_or(&self.storage.source)
+    }
+}
+
+impl VolumeReport {
+    pub fn name(&self) -> &Text {
+        self.mount_points.first().unwrap_or(&self.source)
+    }
+
+    /// Its devices, or for a network volume its source.
+    pub fn backing(&self) -> String {
+        match self.devices.as_slice() {
+            [] => self.source.to_string(),
+            devices => listed(devices.iter().map(|device| &device.path)),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Volumes {
+    known: BTreeMap<VolumeId, Volume>,
+    epochs: u64,
+    #[serde(skip)]
+    pub mounts: Vec<Mount>,
+    /// Whether `mounts` is the whole of the host's table.
+    #[serde(skip)]
+    pub in_sync: bool,
+}
+
+impl Volumes {
+    pub fn iter(&self) -> impl Iterator<Item = &Volume> {
+        self.known.values()
+    }
+
+    pub fn get(&self, id: &VolumeId) -> Option<&Volume> {
+        self.known.get(id)
+    }
+
+    pub fn get_mut(&mut self, id: &VolumeId) -> Option<&mut Volume> {
+        self.known.get_mut(id)
+    }
+
+    /// The volume, unless it has been mounted or unmounted since `epoch`.
+    pub fn unchanged(&mut self, id: &VolumeId, epoch: Epoch) -> Option<&mut Volume> {
+        self.get_mut(id).filter(|volume| volume.epoch == epoch && !volume.is_mounted())
+    }
+
+    /// Takes in a reading of the mount table. Returns the volumes that entered or left it.
+    pub fn update(&mut self, table: MountTable, selection: &Selection) -> Vec<Volume> {
+        let mut points: BTreeMap<DeviceNumber, Vec<Text>> = BTreeMap::new();
+        for mount in &table.mounts {
+            points.entry(mount.filesystem).or_default().push(mount.point.clone());
+        }
+        let mut changed = Vec::new();
+        let mut present = BTreeSet::new();
+        for storage in table.storage {
+            let storage = self.remembered(&storage).unwrap_or(storage);
+            let points = storage.filesystem.and_then(|at| points.remove(&at)).unwrap_or_default();
+            let role = selection.role(&storage, &points);
+            let id = storage.id.clone();
+            let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
+            volume.last_seen = table.read_at;
+            let before = self.known.get(&id);
+            volume.said_gone = before.is_some_and(|before| before.said_gone);
+            if let Some(before) = before.filter(|before| before.is_mounted()) {
+                volume.epoch = before.epoch;
+                // As its mounts go one by one, it keeps the name that it was first known by.
+                if before.role == role && volume.points.iter().all(|p| before.points.contains(p)) {
+                    volume.points.sort_by_key(|point| point != before.name());
+                }
+            } else {
+                volume.epoch = self.next_epoch();
+                self.forget_predecessors(&volume.storage);
+                changed.push(volume.clone());
+            }
+            present.insert(id.clone());
+            self.known.insert(id, volume);
+        }
+        if table.complete {
+            let epoch = self.next_epoch();
+            for volume in self.known.values_mut() {
+                if volume.is_mounted() && !present.contains(&volume.storage.id) {
+                    volume.verdict = Verdict::unknown("unmounted, and not yet proven free");
+                    volume.epoch = epoch;
+                    volume.judged_at = BootTime(0);
+                    changed.push(volume.clone());
+                }
+            }
+            self.known.retain(|_, volume| volume.is_mounted() || volume.role == Role::Managed);
+        }
+        self.mounts = table.mounts;
+        self.in_sync = table.complete;
+        changed
+    }
+
+    /// Takes in storage that is in use without being in the host's mount table.
+    pub fn adopt(&mut self, storage: Storage, selection: &Selection) {
+        let role = selection.role(&storage, &[]);
+        if role == Role::Managed && !self.known.contains_key(&storage.id) {
+            let verdict = Verdict::Held { holders: Vec::new() };
+            let epoch = self.next_epoch();
+            let volume = Volume { epoch, ..Volume::new(storage, role, Vec::new(), verdict) };
+            self.known.insert(volume.storage.id.clone(), volume);
+        }
+    }
+
+    /// For volumes that an earlier daemon knew: they may have been mounted up to this moment.
+    pub fn seen_until(&mut self, now: BootTime) {
+        self.known.values_mut().for_each(|volume| volume.last_seen = now);
+    }
+
+    /// Returns the volumes that this concerns.
+    pub fn superblock_ended(&mut self, filesystem: DeviceNumber, at: BootTime) -> Vec<VolumeId> {
+        // Device numbers are reused. Only an end that came after we last saw the volume mounted
+        // can be its own.
+        let concerned = self.known.values_mut().filter(|volume| {
+            volume.storage.filesystem == Some(filesystem) && volume.last_seen < at
+        });
+        let mark = |volume: &mut Volume| {
+            volume.superblock_ended = true;
+            volume.storage.id.clone()
+        };
+        concerned.map(mark).collect()
+    }
+
+    fn next_epoch(&mut self) -> Epoch {
+        self.epochs += 1;
+        Epoch(self.epochs)
+    }
+
+    /// A device that vanishes under a live mount leaves sysfs; the volume keeps its identity.
+    fn remembered(&self, storage: &Storage) -> Option<Storage> {
+        if storage.kind != StorageKind::Block || !storage.devices.is_empty() {
+            return None;
+        }
+        let same = |known: &&Volume| {
+            known.is_mounted()
+                && known.storage.filesystem == storage.filesystem
+                && known.storage.source == storage.source
+        };
+        self.iter().find(same).map(|known| known.storage.clone())
+    }
+
+    /// Drops unmounted volumes whose device name now belongs to something else, which keeps the
+    /// list as short as the list of device names.
+    fn forget_predecessors(&mut self, storage: &Storage) {
+        let reused = |old: &BlockDevice| storage.devices.iter().any(|new| new.path == old.path);
+        self.known.retain(|_, volume| {
+            let devices = &volume.storage.devices;
+            volume.is_mounted() || devices.is_empty() || !devices.iter().all(reused)
+        });
+    }
+}
+
+impl std::fmt::Display for VolumeReport {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "volume {} ({})", self.name(), self.backing())
+    }
+}

@@ -1,0 +1,109 @@
+//! Plain systemd: the daemon stops units and unmounts volumes itself, and puts both back.
+
+use anyhow::{Context, Result, bail};
+use futures_util::future::join_all;
+use nix::sys::signal::Signal;
+
+use crate::host::systemd::{Systemd, mount_unit};
+use crate::host::worker::{Job, Workers};
+use crate::model::drain::Undo;
+use crate::model::storage::StorageKind;
+use crate::model::task::{Subject, Survey, Unit};
+use crate::model::teardown::Step;
+use crate::text::{Text, listed, one_line};
+
+pub struct Standalone {
+    pub systemd: Option<Systemd>,
+    pub workers: Workers,
+}
+
+impl Standalone {
+    pub async fn survey(&self, subjects: Vec<Subject>) -> Result<Survey> {
+        let mut survey: Survey = self.workers.run(Job::Survey(subjects.clone())).await?;
+        let Some(systemd) = &self.systemd else { return Ok(survey) };
+        // A service that opens its files only now and then is invisible to a scan.
+        for subject in subjects.iter().filter(|subject| subject.managed) {
+            let dependents = survey.dependents.entry(subject.storage.id.clone()).or_default();
+            // systemd has no unit for a path whose name would be longer than this.
+            for unit in subject.points.iter().map(mount_unit).filter(|it| it.as_bytes().len() < 256)
+            {
+                dependents.extend(systemd.dependents(&unit).await?);
+            }
+        }
+        Ok(survey)
+    }
+
+    pub async fn inspect(&self, unit: &Text) -> Result<Unit> {
+        self.systemd()?.inspect(unit).await
+    }
+
+    pub async fn stop(&self, unit: &Text, triggers: &[Text]) -> Result<()> {
+        for unit in triggers.iter().chain([unit]) {
+            self.systemd()?.stop(unit).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn signal(&self, unit: &Text, kill: bool) -> Result<()> {
+        self.systemd()?.signal(unit, if kill { Signal::SIGKILL } else { Signal::SIGTERM }).await
+    }
+
+    pub async fn restore(&self, undo: &Undo) -> Result<()> {
+        // Every mount first: a workload started without its volume would write to the bare
+        // directory underneath.
+        let mut waiting: Vec<&Step> = undo.mounts.iter().rev().collect();
+        while !waiting.is_empty() {
+            waiting = self.remount_round(&waiting).await?;
+        }
+        let mut starts = Vec::new();
+        for (name, unit) in &undo.units {
+            starts.extend(&unit.triggers);
+            if unit.active && unit.restartable {
+                starts.push(name);
+            } else if unit.active {
+                tracing::warn!("{name} was transient, so only its owner can start it again");
+            }
+        }
+        // All at once, so that systemd orders them.
+        let results =
+            join_all(starts.iter().map(|unit| async { self.systemd()?.start(unit).await }));
+        let errors: Vec<String> =
+            results.await.into_iter().filter_map(Result::err).map(one_line).collect();
+        if !errors.is_empty() {
+            bail!("{}", listed(errors));
+        }
+        Ok(())
+    }
+
+    /// A bind needs its origin, which may come later in the list. Returns what is left to do,
+    /// or an error if a whole round has got nowhere.
+    async fn remount_round<'a>(&self, steps: &[&'a Step]) -> Result<Vec<&'a Step>> {
+        let (mut left, mut failure): (Vec<&Step>, Result<()>) = (Vec::new(), Ok(()));
+        for step in steps {
+            let point = &step.mount.point;
+            if left.iter().any(|outer| point.as_path().starts_with(outer.mount.point.as_path())) {
+                left.push(step);
+            } else if let Err(error) = self.remount(step).await {
+                failure = failure.and(Err(error.context(format!("mounting {point}"))));
+                left.push(step);
+            }
+        }
+        if left.len() == steps.len() { failure.map(|()| left) } else { Ok(left) }
+    }
+
+    async fn remount(&self, step: &Step) -> Result<()> {
+        // The mount table shows neither a network mount's credentials nor a FUSE server's command.
+        let remote = step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Block);
+        let unit = mount_unit(&step.mount.point);
+        match &self.systemd {
+            Some(systemd) if remote && systemd.is_defined(&unit).await? => {
+                systemd.start(&unit).await
+            }
+            _ => self.workers.run(Job::Remount(Box::new(step.clone()))).await,
+        }
+    }
+
+    fn systemd(&self) -> Result<&Systemd> {
+        self.systemd.as_ref().context("systemd cannot be reached over D-Bus")
+    }
+}
