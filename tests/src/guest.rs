@@ -1,0 +1,142 @@
+//! A Debian guest with node-watcher installed and a data disk: what a scenario talks to.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::disk::Disk;
+use crate::image::Payload;
+use crate::journal::Journal;
+use crate::qemu::Qemu;
+use crate::{Lab, wait_for};
+
+pub struct Guest {
+    qemu: Qemu,
+    kernel: PathBuf,
+    dir: PathBuf,
+    /// /dev/vda in the guest: ext4, and empty at first.
+    pub disk: Disk,
+}
+
+impl Guest {
+    pub(crate) fn create(lab: &Lab, dir: &Path) -> Result<Self> {
+        let shipped = |from: &str, to: &str| Payload {
+            from: lab.checkout.join(from),
+            to: format!("{to}/{}", from.rsplit('/').next().unwrap_or(from)),
+        };
+        let files = [
+            Payload { from: lab.binary.clone(), to: "/usr/bin/node-watcher".into() },
+            shipped("systemd/node-watcher.service", "/etc/systemd/system"),
+            shipped("systemd/zz-node-watcher.conf", "/etc/systemd/logind.conf.d"),
+            shipped("tests/guest/lab-agent.service", "/etc/systemd/system"),
+            shipped("tests/guest/lab-journal.service", "/etc/systemd/system"),
+            shipped("tests/guest/lab-agent", "/usr/local/bin"),
+            shipped("tests/guest/slow-writer", "/usr/local/bin"),
+        ];
+        let units = ["node-watcher.service", "lab-agent.service", "lab-journal.service"];
+        lab.image.instantiate(&dir.join("root.img"), &files, &units)?;
+        let disk = Disk::format(dir.join("data.img"))?;
+        let kernel = lab.image.kernel();
+        Ok(Self { qemu: Qemu::boot(&kernel, dir)?, kernel, dir: dir.to_owned(), disk })
+    }
+
+    /// Runs a bash script, which must succeed.
+    pub fn sh(&mut self, script: &str) -> Result<String> {
+        self.sh_exits(0, script)
+    }
+
+    /// Runs a bash script, which must end with `expected`.
+    pub fn sh_exits(&mut self, expected: i32, script: &str) -> Result<String> {
+        let (status, output) = self.qemu.execute(script)?;
+        ensure!(status == expected, "`{script}` exited {status}, not {expected}:\n{output}");
+        Ok(output)
+    }
+
+    /// Repeats a script until it succeeds.
+    pub fn until(&mut self, script: &str) -> Result<String> {
+        wait_for(&format!("`{script}`"), || {
+            let (status, output) = self.qemu.execute(script)?;
+            Ok((status == 0).then_some(output))
+        })
+    }
+
+    /// Runs a node-watcher verb with `--json`. A stream comes back as an array.
+    pub fn ask(&mut self, verb: &str) -> Result<Value> {
+        let (_, output) = self.qemu.execute(&format!("node-watcher {verb} --json"))?;
+        let parsed = if verb.starts_with("facts") {
+            output.lines().map(serde_json::from_str::<Value>).collect()
+        } else {
+            serde_json::from_str(&output)
+        };
+        parsed.with_context(|| format!("`node-watcher {verb}` printed:\n{output}"))
+    }
+
+    /// Waits until `node-watcher status` satisfies `holds`.
+    pub fn until_status(&mut self, what: &str, holds: impl Fn(&Value) -> bool) -> Result<Value> {
+        wait_for(what, || {
+            let (status, output) = self.qemu.execute("node-watcher status --json")?;
+            Ok(serde_json::from_str(&output).ok().filter(|json| status == 0 && holds(json)))
+        })
+    }
+
+    pub fn write(&mut self, path: &str, content: &str) -> Result<()> {
+        self.sh(&format!("cat >{path} <<'END OF FILE'\n{content}\nEND OF FILE")).map(drop)
+    }
+
+    /// Replaces the configuration and restarts the daemon.
+    pub fn configure(&mut self, toml: &str) -> Result<()> {
+        self.write("/etc/node-watcher/config.toml", toml)?;
+        self.sh("systemctl restart node-watcher").map(drop)
+    }
+
+    /// Mounts the data disk at /srv/data.
+    pub fn mount_data(&mut self) -> Result<()> {
+        self.until("mount /dev/vda /srv/data").map(drop)
+    }
+
+    /// Starts writer.service, which appends to /srv/data/log and needs `to_stop` seconds (or
+    /// "forever") to stop. systemd kills it after `patience`.
+    pub fn start_writer(&mut self, to_stop: &str, patience: &str) -> Result<()> {
+        let unit = format!(
+            "[Service]\nExecStart=/usr/local/bin/slow-writer /srv/data/log {to_stop}\n\
+             KillMode=mixed\nTimeoutStopSec={patience}"
+        );
+        self.write("/etc/systemd/system/writer.service", &unit)?;
+        self.sh("rm -f /srv/data/log; systemctl daemon-reload; systemctl start writer")?;
+        self.until("test -s /srv/data/log").map(drop)
+    }
+
+    pub fn journal(&self) -> Journal {
+        Journal::read(&self.dir.join("journal.json"))
+    }
+
+    pub fn console(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(self.dir.join("console.log"))?).into_owned())
+    }
+
+    /// Waits until the journal has `count` node-watcher events of a kind.
+    pub fn until_events(&self, name: &str, count: usize) -> Result<Journal> {
+        wait_for(&format!("{name} in the journal"), || {
+            Ok(Some(self.journal()).filter(|journal| journal.events(name).len() >= count))
+        })
+    }
+
+    pub fn is_off(&mut self) -> Result<bool> {
+        self.qemu.is_off()
+    }
+
+    pub fn until_off(&mut self) -> Result<Journal> {
+        wait_for("the guest to go down", || Ok(self.is_off()?.then(|| self.journal())))
+    }
+
+    /// Powers the guest on again, with its disks as they were left.
+    pub fn power_on(&mut self) -> Result<()> {
+        ensure!(self.is_off()?, "the guest is still running");
+        let boot = fs::read_dir(&self.dir)?.count();
+        fs::write(self.dir.join(format!("earlier-{boot}.txt")), self.journal().as_text())?;
+        self.qemu = Qemu::boot(&self.kernel, &self.dir)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! A shutdown that does not happen.
+
+use anyhow::{Result, ensure};
+
+use super::{is_locked, items, start_hold};
+use crate::guest::Guest;
+
+pub fn resumes(guest: &mut Guest) -> Result<()> {
+    guest.mount_data()?;
+    guest.start_writer("5", "90s")?;
+
+    // A logind that is restarted forgets the shutdown, and says nothing.
+    start_hold(guest)?;
+    guest.sh("systemctl restart systemd-logind")?;
+    back_in_service(guest, 1)?;
+
+    // This one is called off after the final fact: systemd refuses the job that logind asks for.
+    guest.sh("mkdir /run/systemd/system/poweroff.target.d")?;
+    guest.write(
+        "/run/systemd/system/poweroff.target.d/no.conf",
+        "[Unit]\nRequires=absent.service",
+    )?;
+    guest.sh("systemctl daemon-reload")?;
+    start_hold(guest)?;
+    back_in_service(guest, 2)?;
+    let facts = guest.ask("facts")?;
+    let story: Vec<String> = items(&facts)
+        .iter()
+        .skip_while(|fact| fact["detach"] != true)
+        .map(|fact| format!("{} {}", fact["kind"], fact["volume"]["verdict"]))
+        .collect();
+    ensure!(
+        story == ["\"final\" null", "\"retraction\" null", "\"volume\" \"mounted\""],
+        "{story:?}"
+    );
+
+    guest.sh("rm -r /run/systemd/system/poweroff.target.d; systemctl daemon-reload")?;
+    start_hold(guest)?;
+    guest.until_off()?;
+    super::has_last_write(&guest.disk)
+}
+
+fn back_in_service(guest: &mut Guest, times: usize) -> Result<()> {
+    guest.until_events("resumed", times)?;
+    guest.until_status("the lock", |status| status["hold"]["state"] == "armed")?;
+    guest.sh("systemctl is-active writer; mountpoint /srv/data")?;
+    ensure!(is_locked(guest)?, "logind does not know of the lock");
+    Ok(())
+}

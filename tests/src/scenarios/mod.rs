@@ -1,0 +1,85 @@
+//! Each scenario gets a fresh guest in which the daemon runs with no configuration, and tells
+//! what an operator did there and what they saw.
+
+mod cancelled;
+mod command;
+mod exits;
+mod external;
+mod hold;
+mod processes;
+mod restart;
+mod volumes;
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::Scenario;
+use crate::guest::Guest;
+
+const fn scenario(
+    name: &'static str,
+    story: fn(&mut Guest) -> Result<()>,
+    shows: &'static str,
+) -> Scenario {
+    Scenario { name, shows, core: true, story }
+}
+
+/// Left to `cargo xtask lab`, to keep `cargo xtask test` short.
+const fn longer(scenario: Scenario) -> Scenario {
+    Scenario { core: false, ..scenario }
+}
+
+#[rustfmt::skip]
+pub const SCENARIOS: &[Scenario] = &[
+    scenario("slow-writer", hold::slow_writer, "a power-off waits for the writer, and the fact comes first"),
+    scenario("without-daemon", hold::without_daemon, "the same story fails when no daemon runs"),
+    scenario("never-stops", hold::never_stops, "the deadline ends the hold; the next boot reports it"),
+    scenario("restart", restart::idle, "restart, stop and kill -9 drain nothing and keep the lock"),
+    scenario("external", external::command, "no power-off before confirm, nor while mounted"),
+    scenario("process-storm", processes::storm, "after a storm and an overflow, ps equals /proc"),
+    scenario("observe", exits::observe, "observe mode delays and changes nothing"),
+    scenario("hurry", exits::hurry, "hurry kills the straggler and still frees the volume"),
+    scenario("bypass", exits::bypass, "bypass ends a hold, and works on a frozen daemon"),
+    scenario("drain-resume", command::drain_and_resume, "a commanded drain, nested mounts, its undoing, and metrics"),
+    longer(scenario("cancelled", cancelled::resumes, "a cancelled shutdown is undone, and the hold is armed again")),
+    longer(scenario("restart-mid-drain", restart::mid_drain, "kill -9 during a hold neither drops nor lengthens it")),
+    longer(scenario("short-limit", hold::short_limit, "the deadline is fitted inside logind's limit")),
+    longer(scenario("unheld", hold::unheld, "a shutdown that skips logind is recorded as unheld")),
+    longer(scenario("hidden-holders", volumes::hidden, "volumes outside the host's mount table are found and freed")),
+    longer(scenario("other-storage", volumes::other_storage, "NFS, xfs, btrfs and a partition are proven gone")),
+];
+
+fn says(text: &str, expected: &str) -> Result<()> {
+    ensure!(text.contains(expected), "expected {expected:?} in:\n{text}");
+    Ok(())
+}
+
+fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// Whether a status has a gate whose name starts with `name` and whose detail contains `detail`.
+fn gate_says(status: &Value, name: &str, detail: &str) -> bool {
+    items(&status["drain"]["gates"]).iter().any(|gate| {
+        gate["name"].as_str().is_some_and(|it| it.starts_with(name))
+            && gate["detail"].as_str().is_some_and(|it| it.contains(detail))
+    })
+}
+
+/// Whether logind itself lists our lock.
+fn is_locked(guest: &mut Guest) -> Result<bool> {
+    Ok(guest.sh("systemd-inhibit --list --no-legend --mode=delay")?.contains("node-watcher"))
+}
+
+/// Powers off, and waits until the daemon is waiting for the writer.
+fn start_hold(guest: &mut Guest) -> Result<Value> {
+    guest.sh("systemctl poweroff")?;
+    guest
+        .until_status("the hold", |status| gate_says(status, "stop:writer", "stopping slow-writer"))
+}
+
+fn has_last_write(disk: &crate::disk::Disk) -> Result<()> {
+    ensure!(disk.is_clean()?, "the disk was not cleanly unmounted");
+    ensure!(disk.read("/log")?.ends_with("last write"), "the last write is not on the disk");
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! Development commands. Each installs what it lacks, and says so first.
+
+mod ebpf;
+mod setup;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use clap::Parser;
+use lab::shell::run;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Boot a throwaway guest, power it off, and watch the hold.
+    Demo,
+    /// Run the unit tests, the tests on this kernel, and the core guest scenarios.
+    Test,
+    /// Run guest scenarios.
+    Lab {
+        /// Scenarios to run.
+        #[arg(required_unless_present_any = ["list", "all"])]
+        names: Vec<String>,
+        /// List the scenarios.
+        #[arg(long, conflicts_with_all = ["names", "all"])]
+        list: bool,
+        /// Run every scenario.
+        #[arg(long, conflicts_with = "names")]
+        all: bool,
+    },
+    /// Rebuild the committed eBPF object.
+    Ebpf {
+        /// Lint the probes, and fail if the committed object is stale. Changes nothing.
+        #[arg(long)]
+        check: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let Err(error) = perform(Task::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
+        Task::Demo => lab::demo(&prepare_lab()?),
+        Task::Test => test(),
+        Task::Lab { list: true, .. } => {
+            for scenario in lab::SCENARIOS {
+                println!("{:<20} {}", scenario.name, scenario.shows);
+            }
+            Ok(())
+        }
+        Task::Lab { all: true, .. } => lab::run(&prepare_lab()?, lab::SCENARIOS.iter()),
+        Task::Lab { names, .. } => {
+            let chosen = lab::named(&names)?;
+            lab::run(&prepare_lab()?, chosen)
+        }
+        Task::Ebpf { check } => ebpf::build(check),
+    }
+}
+
+fn test() -> Result<()> {
+    let lab = prepare_lab()?;
+    let mut tests = cargo();
+    tests.args(["test", "--workspace", "--locked"]);
+    if !setup::is_root() {
+        println!("The tests on this kernel need root, so the test binaries run under sudo.");
+        tests.args(["--config", "target.'cfg(unix)'.runner = 'sudo -E'"]);
+    }
+    run(&mut tests)?;
+    lab::run(&lab, lab::SCENARIOS.iter().filter(|scenario| scenario.core))
+}
+
+fn prepare_lab() -> Result<lab::Lab> {
+    setup::packages(lab::HOST_PACKAGES)?;
+    run(cargo().args(["build", "--locked", "--profile", "lab", "-p", "node-watcher"]))?;
+    let binary = target_dir().join("lab/node-watcher");
+    lab::Lab::prepare(checkout(), &binary, &setup::cache_dir()?)
+}
+
+fn cargo() -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(checkout());
+    command
+}
+
+fn checkout() -> &'static Path {
+    let manifest = Path::new(env!("CARGO_MANIFEST_DIR"));
+    manifest.parent().unwrap_or(manifest)
+}
+
+fn target_dir() -> PathBuf {
+    checkout().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
