@@ -23,7 +23,7 @@ pub use scenarios::SCENARIOS;
 
 /// Debian packages that the lab and the tests on this kernel need.
 pub const HOST_PACKAGES: &[&str] =
-    &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "util-linux"];
+    &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "python3"];
 
 pub struct Scenario {
     pub name: &'static str,

@@ -39,5 +39,9 @@ for _ in range(30000): os.write(name, b\"flood\")'
     says(guest.until_events("degraded", 1)?.event("degraded")?.message(), "no process probes")?;
     let metrics = guest.sh("curl -sf http://127.0.0.1:9917/metrics")?;
     says(&metrics, "node_watcher_probe_up{probe=\"process\"} 0")?;
-    guest.sh("python3 /run/compare.py").map(drop)
+    guest.sh("python3 /run/compare.py")?;
+    guest.mount_data()?;
+    let verdict =
+        guest.sh("node-watcher volumes; umount /srv/data; node-watcher check /srv/data")?;
+    says(&verdict, "gone (proof: exclusive-open-and-scan)")
 }
