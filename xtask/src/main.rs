@@ -76,7 +76,19 @@ fn test() -> Result<()> {
 
 fn prepare_lab() -> Result<lab::Lab> {
     setup::packages(lab::HOST_PACKAGES)?;
-    run(cargo().args(["build", "--locked", "--profile", "lab", "-p", "node-watcher"]))?;
+    // Static, because this machine's C library may be newer than the guest's.
+    run(cargo()
+        .args([
+            "rustc",
+            "--locked",
+            "--profile",
+            "lab",
+            "-p",
+            "node-watcher",
+            "--bin",
+            "node-watcher",
+        ])
+        .args(["--", "-Ctarget-feature=+crt-static"]))?;
     let binary = target_dir().join("lab/node-watcher");
     lab::Lab::prepare(checkout(), &binary, &setup::cache_dir()?)
 }

@@ -66,30 +66,31 @@ impl Follower {
 
     async fn follow(&mut self, bus: &zbus::Connection) -> zbus::Result<std::convert::Infallible> {
         let logind = Logind::new(bus).await?;
-        let systemd = Systemd::new(bus).await.ok();
-        self.tell(News::Systemd(systemd.clone())).await;
+        let mut systemd = None;
 
         // Subscribe first and look afterwards, so that nothing falls between the two.
         let replaced = Arc::new(Notify::new());
         let mut streams = JoinSet::new();
         streams.spawn(relay(logind.0.receive_prepare_for_shutdown().await?, self.prompt.clone()));
         streams.spawn(relay(logind.0.inner().receive_owner_changed().await?, replaced.clone()));
-        if let Some(systemd) = &systemd {
-            let jobs = systemd.0.receive_job_new().await?.filter(|job| {
-                std::future::ready(
-                    job.args().is_ok_and(|it| systemd::shutdown_kind(&it.unit).is_some()),
-                )
-            });
-            streams.spawn(relay(jobs, self.prompt.clone()));
-        }
 
         // A lock from an earlier daemon or an earlier logind may be dead; a new one is certain.
         let mut has_fresh_lock = false;
         loop {
+            let mut trouble = None;
+            if systemd.is_none() {
+                let reached = self.reach_systemd(bus, &mut streams).await;
+                trouble = reached
+                    .as_ref()
+                    .err()
+                    .map(|it| format!("systemd does not answer: {}", one_line(it)));
+                systemd = reached.ok();
+            }
             let looked = look(&logind, systemd.as_ref()).await;
             let (limit, shutdown) = *looked.as_ref().unwrap_or(&(None, Shutdown::Unknown));
-            let mut trouble =
-                looked.err().map(|it| format!("logind does not answer: {}", one_line(it)));
+            if let Err(error) = looked {
+                trouble = Some(format!("logind does not answer: {}", one_line(error)));
+            }
             if shutdown == Shutdown::None && !has_fresh_lock && *self.wants_lock.borrow_and_update()
             {
                 match logind.lock().await {
@@ -113,6 +114,22 @@ impl Follower {
                 _ = streams.join_next() => return Err(zbus::Error::Failure("the bus went away".into())),
             }
         }
+    }
+
+    async fn reach_systemd(
+        &self,
+        bus: &zbus::Connection,
+        streams: &mut JoinSet<()>,
+    ) -> zbus::Result<Systemd> {
+        let systemd = Systemd::new(bus).await?;
+        let jobs = systemd.0.receive_job_new().await?.filter(|job| {
+            std::future::ready(
+                job.args().is_ok_and(|it| systemd::shutdown_kind(&it.unit).is_some()),
+            )
+        });
+        streams.spawn(relay(jobs, self.prompt.clone()));
+        self.tell(News::Systemd(Some(systemd.clone()))).await;
+        Ok(systemd)
     }
 
     async fn tell(&self, news: News) {

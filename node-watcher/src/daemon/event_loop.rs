@@ -99,7 +99,8 @@ impl Daemon {
     }
 
     fn act(&mut self) {
-        let actions = self.model.actions(clock::now());
+        // A drain that is taken over needs systemd, and may have been cancelled meanwhile.
+        let actions = if self.ready { self.model.actions(clock::now()) } else { Vec::new() };
         // Stored before it is done, so that the next daemon knows what there is to undo.
         if let Some(memory) = self.model.memory_if_changed() {
             let stored = self.runtime.remember(&memory);
@@ -148,7 +149,7 @@ impl Daemon {
             !self.model.world.volumes.in_sync || self.is_draining() && !self.processes.is_live();
         let again = blind.then(|| clock::now() + LOOK_AGAIN);
         let notice = self.crier.next(self.model.drain.as_ref());
-        [self.model.next_wake(), notice, again].into_iter().flatten().min()
+        [self.model.next_wake().filter(|_| self.ready), notice, again].into_iter().flatten().min()
     }
 
     fn status_line(&self) -> String {

@@ -43,11 +43,12 @@ impl Daemon {
         for observation in others {
             self.model.observe(observation, clock::now());
         }
-        if std::mem::take(&mut self.processes.agent_hint) {
+        if self.model.drain.is_none() && std::mem::take(&mut self.processes.agent_hint) {
             self.sense_agent();
         }
         let lost = self.processes.counts.lost.saturating_sub(lost_before);
         if lost > 0 {
+            self.model.world.volumes.events_lost();
             let message = format!("The probes lost {lost} events, so /proc is read again");
             self.report(Event::new(EventKind::EventsLost, message));
         }
@@ -56,7 +57,7 @@ impl Daemon {
     /// Stopping a cluster's workloads behind its agent's back is no safe default.
     pub(super) fn sense_agent(&mut self) {
         let chosen = self.config.orchestrator.is_some() || self.config.mode == Mode::Observe;
-        if chosen || self.model.drain.is_some() {
+        if chosen {
             return;
         }
         let agent = processes::orchestrator_agent(&self.model.world.processes);

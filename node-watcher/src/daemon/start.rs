@@ -97,6 +97,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         previous_shutdown: None,
         ready: false,
     };
+    daemon.model.world.volumes.watching = daemon.processes.probes.superblocks.is_ok();
     daemon.introduce();
     daemon
         .note(Topic::Recall, unrecalled.map(|it| format!("the last daemon's state is lost: {it}")));

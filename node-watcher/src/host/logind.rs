@@ -1,7 +1,7 @@
 //! logind over D-Bus: the delay lock, its limit, and whether a shutdown is under way.
 
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use zbus::Connection;
 use zbus::proxy::CacheProperties;
@@ -55,8 +55,10 @@ impl Logind {
     /// logind files even an immediate shutdown as its scheduled one, which tells the kind before
     /// systemd has any job for it.
     pub async fn kind(&self) -> ShutdownKind {
-        let (action, _) = self.0.scheduled_shutdown().await.unwrap_or_default();
+        let (action, due) = self.0.scheduled_shutdown().await.unwrap_or_default();
         let kind = ShutdownKind::ALL.iter().find(|kind| kind.word() == action);
-        kind.copied().unwrap_or(ShutdownKind::Unknown)
+        // The power key does not replace a shutdown that is scheduled for later.
+        let is_this_one = UNIX_EPOCH + Duration::from_micros(due) <= SystemTime::now();
+        kind.copied().filter(|_| is_this_one).unwrap_or(ShutdownKind::Unknown)
     }
 }

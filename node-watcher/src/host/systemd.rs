@@ -12,6 +12,8 @@ use crate::model::drain::ShutdownKind;
 use crate::model::task::Unit;
 use crate::text::Text;
 
+const PATIENCE: Duration = Duration::from_secs(10);
+
 type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
 
 #[zbus::proxy(
@@ -59,13 +61,19 @@ trait UnitObject {
     fn required_by(&self) -> zbus::Result<Vec<String>>;
     #[zbus(property)]
     fn bound_by(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn consists_of(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn before(&self) -> zbus::Result<Vec<String>>;
 }
 
 #[derive(Clone)]
 pub struct Systemd(pub ManagerProxy<'static>);
 
 pub async fn system_bus() -> zbus::Result<Connection> {
-    zbus::connection::Builder::system().method_timeout(Duration::from_secs(10)).build().await
+    let connect = zbus::connection::Builder::system().method_timeout(PATIENCE).build();
+    let connected = tokio::time::timeout(PATIENCE, connect).await;
+    connected.unwrap_or_else(|_| Err(zbus::Error::Failure("it does not answer".into())))
 }
 
 /// The kind of shutdown that starting this unit means, if any.
@@ -111,7 +119,17 @@ impl Systemd {
             }
         }
         let restartable = !name.as_str().ends_with(".scope") && !unit.transient().await?;
-        Ok(Unit { active: self.is_active(name).await?, restartable, triggers })
+        let before = unit.before().await?.into_iter().map(Text::new).collect();
+        let (mut dependents, mut next) = (Vec::new(), vec![name.clone()]);
+        while let Some(unit) = next.pop() {
+            for dependent in self.dependents(&unit).await? {
+                if dependent != *name && !dependents.contains(&dependent) {
+                    dependents.push(dependent.clone());
+                    next.push(dependent);
+                }
+            }
+        }
+        Ok(Unit { active: self.is_active(name).await?, restartable, triggers, dependents, before })
     }
 
     pub async fn exists(&self, name: &Text) -> Result<bool> {
@@ -123,12 +141,14 @@ impl Systemd {
         Ok(!self.unit(name).await?.fragment_path().await?.is_empty())
     }
 
-    /// The running services that require a unit, as `RequiresMountsFor=` makes them do.
+    /// The active units that systemd stops along with this one.
     pub async fn dependents(&self, name: &Text) -> Result<Vec<Text>> {
         let unit = self.unit(name).await?;
         let mut running = Vec::new();
-        for name in [unit.required_by().await?, unit.bound_by().await?].concat() {
-            if name.ends_with(".service") && self.is_active(&Text::new(&name)).await? {
+        for name in
+            [unit.required_by().await?, unit.bound_by().await?, unit.consists_of().await?].concat()
+        {
+            if self.is_active(&Text::new(&name)).await? {
                 running.push(Text::new(name));
             }
         }

@@ -49,6 +49,10 @@ impl Model {
             (Task::SignalUnit { .. } | Task::Unmount { .. }, Ok(_), _) => {
                 world.tasks.set_back(key, None, world.now);
             }
+            (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
+                world.tasks.set_back(key, None, world.now);
+                drain.unit_stopped(unit);
+            }
             (task, Ok(done), Some(drain)) => {
                 world.tasks.clear(&key);
                 match (task, done) {
@@ -57,7 +61,6 @@ impl Model {
                     (Task::InspectUnit(name), Done::Inspected(unit)) => {
                         drain.unit_inspected(name, unit);
                     }
-                    (Task::StopUnit { unit, .. }, _) => drain.unit_stopped(unit),
                     _ => {}
                 }
             }
@@ -101,7 +104,6 @@ impl Model {
     }
 
     fn restored(&mut self, error: Option<String>) {
-        // A new drain may have begun meanwhile; it keeps the list of things to undo.
         let Some(drain) = self.drain.as_mut().filter(|it| it.phase == Phase::Resuming) else {
             return;
         };

@@ -62,6 +62,8 @@ pub struct Subject {
     /// Only a managed volume is searched for holders.
     pub managed: bool,
     pub superblock_ended: bool,
+    /// If the superblock ends, `superblock_ended` will say so.
+    pub watched: bool,
 }
 
 impl Subject {
@@ -72,6 +74,7 @@ impl Subject {
             points: Vec::new(),
             managed: true,
             superblock_ended: false,
+            watched: false,
         }
     }
 }
@@ -102,6 +105,10 @@ pub struct Unit {
     pub restartable: bool,
     /// Active sockets, timers and paths that would start it again.
     pub triggers: Vec<Text>,
+    /// Active units that systemd stops along with it.
+    pub dependents: Vec<Text>,
+    /// Units that start after it, and so have to stop before it.
+    pub before: Vec<Text>,
 }
 
 /// At most one task runs under each key.

@@ -423,3 +423,49 @@ fn a_shutdown_that_is_not_held_touches_nothing() {
     assert_eq!((last.outcome, last.detach), (Outcome::Unheld, false));
     assert!(node.tasks.is_empty());
 }
+
+#[test]
+fn a_volume_stays_in_the_drain_when_its_included_mount_goes_first() {
+    let selection = Selection { include: vec!["/data".into()], ..Selection::default() };
+    let mut node = Node::with(&[("/data", 1), ("/bind", 1)], selection);
+    node.power_off();
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.unmounted(1, &[("/bind", 1)]);
+    node.wait(1);
+    assert_eq!(node.to_unmount(1), ["/bind"]);
+}
+
+#[test]
+fn units_stop_in_the_reverse_of_their_order_and_again_if_they_come_back() {
+    let mut node = Node::with(&[], Selection::default());
+    node.model.world.settings.units = Some(vec!["db.service".into(), "app.service".into()]);
+    node.power_off();
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    let (db, app) = (Key::Unit("db.service".into()), Key::Unit("app.service".into()));
+    node.finish(
+        &db,
+        Ok(Done::Inspected(Unit { before: vec!["app.service".into()], ..Unit::default() })),
+    );
+    node.finish(&app, Ok(Done::Inspected(Unit::default())));
+    assert!(node.task(&db).is_none());
+    node.finish(&app, Ok(Done::Finished));
+    node.wait(1);
+    assert!(matches!(node.task(&db), Some(Task::StopUnit { .. })));
+    assert!(matches!(node.task(&app), Some(Task::StopUnit { .. })));
+}
+
+#[test]
+fn the_confirmation_of_a_finished_drain_does_not_release_a_later_shutdown() {
+    let mut node = Node::with(&[], Selection::default());
+    node.model.world.settings.orchestrator = OrchestratorKind::External;
+    node.model.command(Command::Drain { deadline: None, force: false }, node.now).unwrap();
+    node.model.command(Command::Confirm, node.now).unwrap();
+    node.wait(0);
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    assert_eq!(node.final_fact().outcome, Outcome::Drained);
+    node.power_off();
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Announce, Ok(Done::Finished));
+    node.sync_facts();
+    assert!(node.model.wants_lock());
+}

@@ -29,6 +29,11 @@ pub struct Volume {
     /// The fact log's latest word on it may be `gone`.
     pub said_gone: bool,
     pub superblock_ended: bool,
+    /// The probe has been listening for the end of its superblock ever since it was mounted.
+    #[serde(skip)]
+    pub watched: bool,
+    /// Its mount points before they began to go, one by one.
+    known_at: Vec<Text>,
     #[serde(skip)]
     last_seen: BootTime,
 }
@@ -53,7 +58,9 @@ impl Volume {
         Self {
             storage,
             role,
+            known_at: points.clone(),
             points,
+            watched: false,
             verdict,
             judged_at: BootTime(0),
             epoch: Epoch::default(),
@@ -102,6 +109,9 @@ pub struct Volumes {
     /// Whether `mounts` is the whole of the host's table.
     #[serde(skip)]
     pub in_sync: bool,
+    /// Whether the superblock probe runs.
+    #[serde(skip)]
+    pub watching: bool,
 }
 
 impl Volumes {
@@ -137,13 +147,19 @@ impl Volumes {
             let id = storage.id.clone();
             let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
             volume.last_seen = table.read_at;
+            volume.watched = self.watching;
             let before = self.known.get(&id);
             volume.said_gone = before.is_some_and(|before| before.said_gone);
             if let Some(before) = before.filter(|before| before.is_mounted()) {
                 volume.epoch = before.epoch;
-                // As its mounts go one by one, it keeps the name that it was first known by.
-                if before.role == role && volume.points.iter().all(|p| before.points.contains(p)) {
+                // As its mounts go it keeps its name, and must not slip out of a drain.
+                let known: BTreeSet<&Text> = before.known_at.iter().collect();
+                if volume.points.iter().all(|point| known.contains(point)) {
+                    volume.known_at.clone_from(&before.known_at);
                     volume.points.sort_by_key(|point| point != before.name());
+                    if selection.role(&volume.storage, &volume.known_at) == Role::Managed {
+                        volume.role = Role::Managed;
+                    }
                 }
             } else {
                 volume.epoch = self.next_epoch();
@@ -155,15 +171,36 @@ impl Volumes {
         }
         if table.complete {
             let epoch = self.next_epoch();
+            let fstypes: BTreeMap<DeviceNumber, &Text> =
+                table.mounts.iter().map(|it| (it.filesystem, &it.fstype)).collect();
             for volume in self.known.values_mut() {
                 if volume.is_mounted() && !present.contains(&volume.storage.id) {
                     volume.verdict = Verdict::unknown("unmounted, and not yet proven free");
                     volume.epoch = epoch;
                     volume.judged_at = BootTime(0);
                     changed.push(volume.clone());
+                    if volume.role == Role::Managed {
+                        volume.points.clone_from(&volume.known_at);
+                    }
+                }
+                // An anonymous number is given to another filesystem only once this one has ended.
+                let anonymous = volume.storage.filesystem.filter(|number| number.major == 0);
+                if !volume.is_mounted()
+                    && anonymous.is_some_and(|it| {
+                        fstypes
+                            .get(&it)
+                            .is_some_and(|now| Some(*now) != volume.storage.fstype.as_ref())
+                    })
+                {
+                    volume.superblock_ended = true;
                 }
             }
-            self.known.retain(|_, volume| volume.is_mounted() || volume.role == Role::Managed);
+            // The role is worked out again, because a restart may have changed the configuration.
+            self.known.retain(|_, it| {
+                it.is_mounted()
+                    || it.role == Role::Managed
+                        && selection.role(&it.storage, &it.points) == Role::Managed
+            });
         }
         self.mounts = table.mounts;
         self.in_sync = table.complete;
@@ -184,6 +221,10 @@ impl Volumes {
     /// For volumes that an earlier daemon knew: they may have been mounted up to this moment.
     pub fn seen_until(&mut self, now: BootTime) {
         self.known.values_mut().for_each(|volume| volume.last_seen = now);
+    }
+
+    pub fn events_lost(&mut self) {
+        self.known.values_mut().for_each(|volume| volume.watched &= volume.is_mounted());
     }
 
     /// Returns the volumes that this concerns.

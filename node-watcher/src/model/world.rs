@@ -165,5 +165,6 @@ fn subject(volume: &Volume) -> Subject {
         points: if volume.is_mounted() { volume.points.clone() } else { Vec::new() },
         managed: volume.role == Role::Managed,
         superblock_ended: volume.superblock_ended,
+        watched: volume.watched,
     }
 }

@@ -27,7 +27,8 @@ impl Standalone {
             // systemd has no unit for a path whose name would be longer than this.
             for unit in subject.points.iter().map(mount_unit).filter(|it| it.as_bytes().len() < 256)
             {
-                dependents.extend(systemd.dependents(&unit).await?);
+                let units = systemd.dependents(&unit).await?.into_iter();
+                dependents.extend(units.filter(|unit| unit.as_str().ends_with(".service")));
             }
         }
         Ok(survey)
@@ -58,6 +59,12 @@ impl Standalone {
         let mut starts = Vec::new();
         for (name, unit) in &undo.units {
             starts.extend(&unit.triggers);
+            for dependent in &unit.dependents {
+                // A transient one has ceased to exist.
+                if self.systemd()?.is_defined(dependent).await? {
+                    starts.push(dependent);
+                }
+            }
             if unit.active && unit.restartable {
                 starts.push(name);
             } else if unit.active {

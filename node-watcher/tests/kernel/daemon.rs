@@ -126,12 +126,13 @@ fn a_webhook_is_retried_until_it_answers_and_hears_of_the_resume() {
 fn the_probes_follow_a_double_forked_orphan_on_this_kernel() {
     let machine = Machine::new();
     let _daemon = machine.daemon();
-    let orphan = machine.sh("mkfifo end; (cat end >/dev/null 2>&1 & echo $!)");
+    let orphan: u64 =
+        machine.sh("mkfifo end; (cat end >/dev/null 2>&1 & echo $!)").parse().unwrap();
     let find = || {
         let list = machine.json("nw ps").1;
         assert_eq!(list["source"], "ebpf", "{}", machine.sh("nw status"));
         let processes = list["processes"].as_array().unwrap();
-        processes.iter().find(|it| it["pid"].to_string() == orphan).cloned()
+        processes.iter().find(|it| it["pid"] == orphan).cloned()
     };
     let found = until("the exec", || find().filter(|process| process["name"] == "cat"));
     let status = fs::read_to_string(format!("/proc/{orphan}/status")).unwrap();

@@ -18,9 +18,12 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     // This one has no file open. Only its declared need shows that it uses the volume.
     let unit = "[Unit]\nRequiresMountsFor=/srv/data\n[Service]\nExecStart=sleep infinity";
     guest.write("/etc/systemd/system/sleeper.service", unit)?;
+    // And this one goes down with the writer, so it has to come back with it.
+    let unit = "[Unit]\nRequires=writer.service\n[Service]\nExecStart=sleep infinity";
+    guest.write("/etc/systemd/system/follower.service", unit)?;
     guest.write("/etc/systemd/system/sleeper.socket", "[Socket]\nListenStream=/run/sleeper")?;
     guest.sh("echo '/dev/vda /srv/data ext4 noauto' >/etc/fstab; systemctl daemon-reload")?;
-    guest.sh("systemctl start sleeper.socket sleeper")?;
+    guest.sh("systemctl start sleeper.socket sleeper follower")?;
     let mounts = guest.sh(MOUNTS)?;
 
     let plan = guest.sh("node-watcher drain --dry-run")?;
@@ -29,7 +32,7 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
 
     // Ctrl-C on a terminal stops the watching only.
     guest
-        .sh("script -qec 'timeout --foreground -s INT 3 node-watcher drain' /run/screen || true")?;
+        .sh("TERM=xterm script -qec 'timeout --foreground -s INT 3 node-watcher drain' /run/screen || true")?;
     says(&guest.sh("cat /run/screen")?, "drain under way")?;
     guest.until_status("the drain to go on", |status| status["drain"]["outcome"] == "drained")?;
     guest.sh("! systemctl is-active writer sleeper sleeper.socket")?;
@@ -44,7 +47,8 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     guest.sh("systemctl restart node-watcher; node-watcher resume")?;
     let restored = guest.sh(MOUNTS)?;
     ensure!(restored == mounts, "the mounts were\n{mounts}\nand are now\n{restored}");
-    guest.sh("for unit in writer sleeper sleeper.socket; do systemctl is-active $unit; done")?;
+    guest
+        .sh("for unit in writer follower sleeper{,.socket}; do systemctl is-active $unit; done")?;
 
     // An operator's own shell is named, and left alone.
     guest

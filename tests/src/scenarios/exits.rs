@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::{is_locked, says, start_hold};
 use crate::guest::Guest;
+use crate::journal::Journal;
 
 pub fn observe(guest: &mut Guest) -> Result<()> {
     // An agent that nobody has configured the daemon for makes it observe by itself.
@@ -49,9 +50,7 @@ pub fn hurry(guest: &mut Guest) -> Result<()> {
     says(journal.event("hurried")?.message(), "ends within 8s")?;
     ensure!(journal.event("drain-finished")?.field("NW_OUTCOME") == "drained");
     ensure!(guest.disk.is_clean()?, "the disk was not cleanly unmounted");
-    let took = journal.going_down()?.at() - journal.event("hurried")?.at();
-    println!("  hurry to release: {took:.1} s");
-    Ok(())
+    ended_promptly(&journal, journal.event("hurried")?.at())
 }
 
 pub fn bypass(guest: &mut Guest) -> Result<()> {
@@ -68,7 +67,7 @@ pub fn bypass(guest: &mut Guest) -> Result<()> {
     let journal = guest.until_off()?;
     ensure!(journal.event("drain-unfinished")?.field("NW_OUTCOME") == "bypassed");
     let asked = journal.events("bypassed").last().map_or(f64::NAN, |entry| entry.at());
-    println!("  bypass to release: {:.1} s", journal.going_down()?.at() - asked);
+    ended_promptly(&journal, asked)?;
 
     // The next boot is armed again. This time the daemon is frozen, with no watchdog to help.
     guest.power_on()?;
@@ -80,6 +79,15 @@ pub fn bypass(guest: &mut Guest) -> Result<()> {
     guest.start_writer("forever", "15s")?;
     start_hold(guest)?;
     guest.sh("kill -STOP $(systemctl show -P MainPID node-watcher)")?;
+    let asked: f64 = guest.sh("cut -d ' ' -f 1 /proc/uptime")?.parse()?;
     says(&guest.sh("node-watcher bypass --reason frozen")?, "did not answer")?;
-    guest.until_off()?.going_down().map(drop)
+    ended_promptly(&guest.until_off()?, asked)
+}
+
+/// The hold had five minutes left.
+fn ended_promptly(journal: &Journal, asked: f64) -> Result<()> {
+    let took = journal.going_down()?.at() - asked;
+    println!("  released {took:.1} s after the operator asked");
+    ensure!(took < 20.0, "the way out did not end the hold");
+    Ok(())
 }

@@ -68,7 +68,8 @@ pub fn never_stops(guest: &mut Guest) -> Result<()> {
     ensure!(end.field("NW_OUTCOME") == "deadline");
     says(end.message(), "stop:writer.service: stopping slow-writer[")?;
     let began = journal.event("drain-started")?.at();
-    ensure!(journal.going_down()?.at() - began > 11.0, "the hold ended before its deadline");
+    let held = journal.going_down()?.at() - began;
+    ensure!((11.0..21.0).contains(&held), "a deadline of 12 s held for {held:.1} s");
 
     guest.power_on()?;
     let facts = guest.ask("facts")?;

@@ -31,7 +31,8 @@ impl Footprint {
         let numbers = || inner.iter().map(|device| device.number);
         let disks = own.iter().filter_map(devices::disk_of).map(|disk| disk.number);
         // An anonymous number is given to the next filesystem as soon as this one has ended.
-        let lives = subject.storage.witness.as_ref().is_some_and(|it| it.as_path().exists());
+        let lives = !subject.superblock_ended
+            && subject.storage.witness.as_ref().map_or(subject.watched, |it| it.as_path().exists());
         let anonymous = subject.storage.filesystem.filter(|_| lives || !subject.points.is_empty());
         Self {
             raw: numbers().chain(disks).collect(),

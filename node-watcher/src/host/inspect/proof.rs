@@ -43,7 +43,10 @@ fn by_superblock(subject: &Subject, proof: Proof) -> io::Result<Verdict> {
         return Ok(Verdict::Gone { proof });
     }
     let Some(witness) = &subject.storage.witness else {
-        return Ok(Verdict::unknown("the end of its superblock has not been seen"));
+        return Ok(match subject.watched {
+            true => held(subject),
+            false => Verdict::unknowable("no probe was there to see its superblock end"),
+        });
     };
     // Without sysfs, every witness would look as if it had ended.
     std::fs::metadata("/sys/class/bdi")?;
@@ -58,7 +61,6 @@ fn prove_devices(subject: &Subject, counter: Option<OpenerCounter>) -> io::Resul
     // The claims are kept to the end, so that nothing can mount it while it is looked at.
     let mut claims = Vec::new();
     let mut counted = true;
-    let mut partition = false;
     for device in all {
         if !devices::exists(device)? {
             continue;
@@ -75,7 +77,9 @@ fn prove_devices(subject: &Subject, counter: Option<OpenerCounter>) -> io::Resul
             }
             Some(Err(_)) | None => counted = false,
         }
-        partition |= devices::disk_of(device).is_some();
+        if let (Some(disk), Some(counter)) = (devices::disk_of(device), counter) {
+            counted &= disk_is_idle(&disk, counter);
+        }
         claims.push(claim);
     }
     if claims.len() < all.len() && subject.storage.kind == StorageKind::Block {
@@ -88,8 +92,7 @@ fn prove_devices(subject: &Subject, counter: Option<OpenerCounter>) -> io::Resul
     if claims.is_empty() {
         return Ok(Verdict::Gone { proof: Proof::DeviceRemoved });
     }
-    // A partition's count leaves out those who have its whole disk open.
-    if !counted || partition {
+    if !counted {
         let scan = Scan::run()?;
         let holders = holders(subject, &scan);
         if !holders.is_empty() {
@@ -101,6 +104,14 @@ fn prove_devices(subject: &Subject, counter: Option<OpenerCounter>) -> io::Resul
     }
     let proof = if counted { Proof::ExclusiveOpen } else { Proof::ExclusiveOpenAndScan };
     Ok(Verdict::Gone { proof })
+}
+
+/// A partition's count leaves out those who have its whole disk open, and the disk's count takes
+/// in every open partition. So the count settles it only at two: our partition, and this open.
+fn disk_is_idle(disk: &BlockDevice, counter: OpenerCounter) -> bool {
+    let open =
+        File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(disk.path.as_path());
+    open.and_then(|file| counter.count(file.as_fd(), disk.number)).is_ok_and(|count| count == 2)
 }
 
 /// None if a filesystem, a stacked device, swap or another exclusive opener has the device.

@@ -82,7 +82,8 @@ impl Drain {
             Some(Outcome::Drained)
         };
         // A gate that is really waiting again, not just for that proof, starts the closing over.
-        if self.has_work_left(world) {
+        let stopping = |gate: &Gate| gate.is_waiting() && !gate.name.starts_with("volume:");
+        if self.has_work_left(world) || gates.iter().any(stopping) || !world.volumes.in_sync {
             self.closing_since = None;
         }
         for gate in &gates {
@@ -122,9 +123,6 @@ impl Drain {
     }
 
     fn cordon(&mut self, world: &mut World) -> (GateState, String) {
-        if world.tasks.is_running(&Key::Restore) {
-            return waiting("a resume is still putting things back");
-        }
         if !world.volumes.in_sync && !self.surveyed {
             return waiting("the mount table keeps changing while it is read");
         }

@@ -44,16 +44,17 @@ impl Drain {
         world: &mut World,
     ) -> Self {
         let mut drain = Self::new(trigger, budget);
-        world.abandon(|key| matches!(key, Key::Survey | Key::Announce | Key::NodeFact(_)));
+        world.abandon(|key| {
+            matches!(key, Key::Survey | Key::Announce | Key::NodeFact(_) | Key::Restore)
+        });
         if let Some(earlier) = earlier {
-            if earlier.is_in_force() {
-                drain.commanded |= earlier.commanded;
-                drain.confirmed = earlier.confirmed;
-                // A unit that is slow to stop may have closed its files already.
-                drain.users = earlier.users;
-                let again = |unit: Text| (unit, Progress::Found);
-                drain.units = earlier.units.into_keys().map(again).collect();
-            }
+            drain.commanded |= earlier.commanded && earlier.is_in_force();
+            // After a drain has ended, the orchestrator may put work back without telling us.
+            drain.confirmed = earlier.confirmed && earlier.is_draining();
+            // A unit that is slow to stop, or about to start, may have no file open.
+            drain.users = earlier.users;
+            let again = |unit: Text| (unit, Progress::Found);
+            drain.units = earlier.units.into_keys().map(again).collect();
             drain.detach_authorised = earlier.detach_authorised;
             drain.retract = earlier.retract;
             drain.undo = earlier.undo;

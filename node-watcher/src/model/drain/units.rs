@@ -95,6 +95,16 @@ impl Drain {
         self.units.iter().map(gate).collect()
     }
 
+    /// systemd orders only jobs that are queued together, so the order is kept here.
+    fn running_after(&self, unit: &Text) -> Vec<&Text> {
+        let before = |unit: &Text| self.undo.units.get(unit).map_or(&[][..], |it| &it.before);
+        let running = |other: &&Text| {
+            self.units.get(*other).is_some_and(|progress| *progress != Progress::Stopped)
+                && !before(other).contains(unit)
+        };
+        before(unit).iter().filter(running).collect()
+    }
+
     fn add_user(&mut self, id: &VolumeId, unit: &Text) {
         self.users.entry(id.clone()).or_default().insert(unit.clone());
         self.units.entry(unit.clone()).or_insert(Progress::Found);
@@ -106,6 +116,10 @@ impl Drain {
         let leaders = processes.iter().filter(|it| processes.iter().all(|p| p.pid != it.parent));
         let leaders = listed(leaders.map(|process| format!("{}[{}]", process.name, process.pid)));
         let alive = !processes.is_empty();
+        let stop = || {
+            let triggers = self.undo.units.get(unit).map(|it| it.triggers.clone());
+            Task::StopUnit { unit: unit.clone(), triggers: triggers.unwrap_or_default() }
+        };
         let signal = |kill: bool| Task::SignalUnit { unit: unit.clone(), kill };
 
         if alive
@@ -117,12 +131,16 @@ impl Drain {
         match progress {
             Progress::Found => world.start(Task::InspectUnit(unit.clone())),
             Progress::Stopping => {
-                let triggers = self.undo.units.get(unit).map(|it| it.triggers.clone());
-                let triggers = triggers.unwrap_or_default();
-                world.start(Task::StopUnit { unit: unit.clone(), triggers });
+                let later = self.running_after(unit);
+                if !later.is_empty() && !self.budget.is_hurried() {
+                    return waiting(format!("stops after {}", listed(later)));
+                }
+                world.start(stop());
             }
             Progress::Stopped if !alive => return passed("stopped, and its processes are gone"),
             Progress::Stopped => {
+                // Something may have started it again. If not, this does nothing.
+                world.start(stop());
                 // KillMode=process leaves these on purpose, but no process outlasts a shutdown.
                 let once = world.tasks.setbacks(&signal(false).key()) == 0;
                 if once && (self.is_shutdown() || self.budget.is_hurried()) {
@@ -139,15 +157,16 @@ impl Drain {
     }
 }
 
-/// Whether an essential service keeps files on a mounted volume that nobody asked for by name.
+/// Whether the system itself lives on a volume that nobody asked for by name.
 fn lives_on(id: &VolumeId, holders: &[Holder], world: &World) -> bool {
-    let Some(volume) = world.volumes.get(id).filter(|volume| volume.is_mounted()) else {
-        return false;
-    };
+    let Some(volume) = world.volumes.get(id) else { return false };
     let include = &world.settings.selection.include;
-    let essential = |holder: &Holder| {
-        !matches!(holder.how, Grip::RawDevice | Grip::Namespace)
-            && holder.workload.as_ref().is_some_and(Workload::is_essential)
+    let essential = |holder: &Holder| match holder.how {
+        Grip::Swap => true,
+        // What was once a volume has become part of something else.
+        Grip::StackedDevice => !volume.is_mounted(),
+        Grip::RawDevice | Grip::Namespace => false,
+        _ => volume.is_mounted() && holder.workload.as_ref().is_some_and(Workload::is_essential),
     };
     !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
         && holders.iter().any(essential)

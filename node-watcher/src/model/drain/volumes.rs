@@ -30,7 +30,13 @@ impl Drain {
     }
 
     pub(super) fn has_work_left(&self, world: &World) -> bool {
-        let in_use = |it: &Volume| matches!(it.verdict, Verdict::Mounted | Verdict::Held { .. });
+        let in_use = |it: &Volume| match it.verdict {
+            Verdict::Mounted | Verdict::Held { .. } => true,
+            Verdict::Unknown { lasting: false, .. } => {
+                !world.tasks.is_running(&Key::VolumeFact(it.storage.id.clone()))
+            }
+            Verdict::Unknown { .. } | Verdict::Gone { .. } => false,
+        };
         self.volumes(world).any(in_use)
     }
 
