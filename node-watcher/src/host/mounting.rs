@@ -66,7 +66,8 @@ pub fn remount(step: &Step) -> Result<()> {
         _ => other.filesystem == wanted.filesystem,
     };
     let relatives: Vec<&Mount> = table.iter().filter(same_filesystem).collect();
-    if relatives.iter().any(|it| (&it.point, &it.root) == (&wanted.point, &wanted.root)) {
+    // It may be on another device now, if an operator has mounted a replacement.
+    if table.iter().any(|it| (&it.point, &it.fstype) == (&wanted.point, &wanted.fstype)) {
         return Ok(());
     }
     for device in storage.iter().flat_map(|storage| &storage.devices) {

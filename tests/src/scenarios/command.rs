@@ -11,7 +11,7 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
     guest.sh("mkdir /srv/data/{'a b',dev,part} /srv/bind
          mount -t tmpfs -o size=1M scratch '/srv/data/a b'
-         mount --rbind /dev /srv/data/dev
+         mount --bind /dev /srv/data/dev
          mount --bind -o ro /srv/data/part /srv/bind
          systemd-run --unit=bystander -p PrivateTmp=yes sleep infinity")?;
     guest.start_writer("4", "90s")?;
@@ -36,7 +36,7 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     says(&guest.sh("cat /run/screen")?, "drain under way")?;
     guest.until_status("the drain to go on", |status| status["drain"]["outcome"] == "drained")?;
     guest.sh("! systemctl is-active writer sleeper sleeper.socket")?;
-    guest.sh("systemctl is-active bystander; mountpoint /dev/pts; node-watcher check /srv/data")?;
+    guest.sh("systemctl is-active bystander; node-watcher check /srv/data")?;
     has_last_write(&guest.disk.snapshot()?)?;
     says(
         &guest.sh("node-watcher facts")?,
@@ -58,5 +58,11 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     let lines = guest.sh_exits(1, "node-watcher drain --deadline 2s")?;
     says(&lines, "The drain ended: deadline")?;
     ensure!(!lines.contains('\u{1b}'), "control characters went down a pipe");
-    guest.sh("systemctl is-active login; node-watcher resume; systemctl is-active writer").map(drop)
+    guest.sh("systemctl is-active login; node-watcher resume; systemctl is-active writer")?;
+
+    // Taking down a copy of /dev must not take down what is in the real one.
+    guest.sh("systemctl stop login; umount /srv/data/dev; mount --rbind /dev /srv/data/dev")?;
+    guest.sh("node-watcher drain --detach")?;
+    guest.until("! mountpoint /srv/data")?;
+    guest.sh("mountpoint /dev/pts; mountpoint /dev/shm").map(drop)
 }
