@@ -66,7 +66,7 @@ def main() -> None:
             thread.start()
             thread.join()
         else:
-            os.waitpid(os.posix_spawn("/bin/true", ["true"], {}), 0)
+            os.waitpid(os.posix_spawn("/bin/true", ["true"], os.environ), 0)
     Path("/run/storm-done").touch()
 
 
