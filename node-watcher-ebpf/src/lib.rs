@@ -21,6 +21,10 @@ pub mod kind {
     pub const MOVE: u32 = 6;
     /// A superblock has been shut down.
     pub const SUPERBLOCK_END: u32 = 7;
+    /// A process has mounted a filesystem.
+    pub const MOUNT: u32 = 8;
+    /// A process is lazily unmounting a filesystem.
+    pub const LAZY_UNMOUNT: u32 = 9;
 }
 
 /// One record in the ring buffer.
@@ -31,11 +35,11 @@ pub struct Event {
     pub kind: u32,
     /// The process id, or a superblock's device number in the kernel's encoding.
     pub subject: u32,
-    /// Nanoseconds since boot: when the process started, or when the superblock ended.
+    /// Nanoseconds since boot: when the process started, or when the superblock's event was.
     pub time: u64,
     /// For a fork, the parent's process id.
     pub parent: u32,
-    /// For a fork, the process that called it. It is not the parent under `CLONE_PARENT`.
+    /// The process that mounted, unmounted or forked. It is not the parent under `CLONE_PARENT`.
     pub creator: u32,
     /// The process name, padded with zeros.
     pub name: [u8; 16],

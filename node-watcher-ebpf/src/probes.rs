@@ -6,9 +6,9 @@
 #![allow(unsafe_code)]
 
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_boot_ns, bpf_probe_read_kernel};
-use aya_ebpf::macros::{btf_tracepoint, fexit, map};
+use aya_ebpf::macros::{btf_tracepoint, fentry, fexit, map};
 use aya_ebpf::maps::{PerCpuArray, RingBuf};
-use aya_ebpf::programs::{BtfTracePointContext, FExitContext};
+use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, FExitContext};
 use aya_ebpf::{EbpfContext, Global};
 use aya_log_ebpf::warn;
 use node_watcher_ebpf::{Event, OpenerOffsets, TaskOffsets, kind};
@@ -26,6 +26,9 @@ static OPENER: Global<OpenerOffsets> = Global::new(unsafe { core::mem::zeroed() 
 
 #[unsafe(no_mangle)]
 static SUPERBLOCK_DEVICE: Global<u32> = Global::new(0);
+
+#[unsafe(no_mangle)]
+static MOUNT_SUPERBLOCK: Global<u32> = Global::new(0);
 
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
@@ -152,18 +155,36 @@ fn on_move(context: BtfTracePointContext) -> i32 {
 
 #[fexit(function = "generic_shutdown_super")]
 fn on_superblock_end(context: FExitContext) -> i32 {
-    let sent = read(context.arg(0), SUPERBLOCK_DEVICE.load()).map(|device: u32| {
-        send(&Event {
-            kind: kind::SUPERBLOCK_END,
-            subject: device,
-            // SAFETY: the helper takes no arguments.
-            time: unsafe { bpf_ktime_get_boot_ns() },
-            parent: 0,
-            creator: 0,
-            name: [0; 16],
-        });
+    finish(&context, superblock(kind::SUPERBLOCK_END, context.arg(0)))
+}
+
+#[fentry(function = "security_sb_kern_mount")]
+fn on_mount(context: FEntryContext) -> i32 {
+    finish(&context, superblock(kind::MOUNT, context.arg(0)))
+}
+
+#[fentry(function = "security_sb_umount")]
+fn on_unmount(context: FEntryContext) -> i32 {
+    const MNT_DETACH: u32 = 2;
+    if context.arg::<u32>(1) & MNT_DETACH == 0 {
+        return 0;
+    }
+    let detached = read(context.arg(0), MOUNT_SUPERBLOCK.load());
+    finish(&context, detached.and_then(|it| superblock(kind::LAZY_UNMOUNT, it)))
+}
+
+#[inline(always)]
+fn superblock(kind: u32, superblock: Address) -> Option<()> {
+    send(&Event {
+        kind,
+        subject: read(superblock, SUPERBLOCK_DEVICE.load())?,
+        // SAFETY: the helper takes no arguments.
+        time: unsafe { bpf_ktime_get_boot_ns() },
+        parent: 0,
+        creator: (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32,
+        name: [0; 16],
     });
-    finish(&context, sent)
+    Some(())
 }
 
 /// Never attached: a process that has a block device open runs this with `BPF_PROG_TEST_RUN`,

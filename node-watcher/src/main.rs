@@ -10,6 +10,7 @@ mod model;
 mod orchestrator;
 mod report;
 mod text;
+mod webhook;
 
 fn main() -> std::process::ExitCode {
     cli::main()

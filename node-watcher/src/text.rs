@@ -30,6 +30,16 @@ impl Text {
         std::str::from_utf8(&self.0).unwrap_or_default()
     }
 
+    /// As one word of a shell command.
+    pub fn quoted(&self) -> String {
+        let plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-@:+".contains(byte);
+        if self.0.iter().all(plain) && !self.0.is_empty() {
+            return self.to_string();
+        }
+        // Inside $'...', bash reads our escapes as we mean them.
+        format!("$'{}'", self.to_string().replace('\'', "\\x27"))
+    }
+
     fn unescape(escaped: &str) -> Option<Self> {
         let mut bytes = Vec::with_capacity(escaped.len());
         let mut rest = escaped;
@@ -136,6 +146,15 @@ mod tests {
     fn escapes_what_could_steer_a_terminal() {
         let text = Text::new(b"caf\xc3\xa9\n\x1b[2J\xff\\\xe2\x80\xae");
         assert_eq!(text.to_string(), r"café\x0a\x1b[2J\xff\\\xe2\x80\xae");
+    }
+
+    #[test]
+    fn a_shell_reads_a_quoted_word_back_whole() {
+        let word = Text::new(b"a b'; echo $(id) \\x41\n\xff1");
+        let echoed = std::process::Command::new("bash")
+            .args(["-c", &format!("printf %s {}", word.quoted())])
+            .output();
+        assert_eq!(echoed.unwrap().stdout, word.as_bytes());
     }
 
     proptest::proptest! {

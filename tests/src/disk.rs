@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use sha2::{Digest, Sha256};
 
 use crate::shell::{output, sbin};
 
@@ -28,6 +29,13 @@ impl Disk {
         let header = output(sbin("dumpe2fs").arg("-h").arg(&self.image))?;
         Ok(!header.contains("needs_recovery")
             && output(sbin("e2fsck").arg("-fn").arg(&self.image)).is_ok())
+    }
+
+    /// A file's SHA-256.
+    pub fn checksum(&self, path: &str) -> Result<String> {
+        let file =
+            sbin("debugfs").args(["-R", &format!("cat {path}")]).arg(&self.image).output()?;
+        Ok(format!("{:x}", Sha256::digest(file.stdout)))
     }
 
     /// A file's content, or nothing if it is not there.

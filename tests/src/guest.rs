@@ -13,7 +13,8 @@ use crate::qemu::Qemu;
 use crate::{Lab, wait_for};
 
 pub struct Guest {
-    qemu: Qemu,
+    /// For what is done to the machine from outside: its disk and its power.
+    pub qemu: Qemu,
     kernel: PathBuf,
     dir: PathBuf,
     /// /dev/vda in the guest: ext4, and empty at first.

@@ -22,8 +22,14 @@ use journal::Journal;
 pub use scenarios::SCENARIOS;
 
 /// Debian packages that the lab and the tests on this kernel need.
-pub const HOST_PACKAGES: &[&str] =
-    &["qemu-system-x86", "mmdebstrap", "debian-archive-keyring", "e2fsprogs", "python3"];
+pub const HOST_PACKAGES: &[&str] = &[
+    "qemu-system-x86",
+    "mmdebstrap",
+    "debian-archive-keyring",
+    "e2fsprogs",
+    "python3-jsonschema",
+    "openssl",
+];
 
 pub struct Scenario {
     pub name: &'static str,
@@ -94,7 +100,7 @@ pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> 
 
 /// Polls until `look` finds something. The limit only turns a hang into a failure.
 fn wait_for<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let limit = Instant::now() + Duration::from_secs(180);
+    let limit = Instant::now() + Duration::from_secs(120);
     loop {
         if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
             return Ok(found);

@@ -11,11 +11,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use serde_json::json;
+
 use crate::wait_for;
+
+const DATA_DRIVE: &str = "file=data.img,format=raw,if=none,id=data";
+const DATA_DEVICE: &str = "virtio-blk-pci,id=disk,drive=data,serial=data";
 
 pub struct Qemu {
     process: Process,
     agent: BufReader<UnixStream>,
+    monitor: SocketAddr,
 }
 
 struct Process(Child);
@@ -47,8 +53,13 @@ impl Qemu {
             .arg(kernel)
             .args(["-drive", "file=root.img,format=raw,if=none,id=root,cache=unsafe"])
             .args(["-device", "nvme,drive=root,serial=root"])
-            .args(["-drive", "file=data.img,format=raw,if=none,id=data"])
-            .args(["-device", "virtio-blk-pci,drive=data,serial=data"])
+            .args(["-drive", DATA_DRIVE])
+            .args(["-device", DATA_DEVICE])
+            .args([
+                "-chardev",
+                &format!("socket,id=qmp,path={socket}-qmp,abstract=on,server=on,wait=off"),
+            ])
+            .args(["-mon", "chardev=qmp,mode=control"])
             .args(["-device", "virtio-rng-pci", "-device", "virtio-serial-pci"])
             .args(["-chardev", &format!("socket,id=agent,path={socket},abstract=on")])
             .args(["-device", "virtserialport,chardev=agent,name=agent"])
@@ -64,8 +75,12 @@ impl Qemu {
             ensure!(process.0.try_wait()?.is_none(), "QEMU exited: {log}");
             Ok(listener.accept().ok().map(|(stream, _)| stream))
         })?;
-        stream.set_read_timeout(Some(Duration::from_secs(300)))?;
-        let mut qemu = Self { process, agent: BufReader::new(stream) };
+        stream.set_read_timeout(Some(Duration::from_secs(900)))?;
+        let mut qemu = Self {
+            process,
+            agent: BufReader::new(stream),
+            monitor: SocketAddr::from_abstract_name(format!("{socket}-qmp"))?,
+        };
         qemu.read_line().context("waiting for the guest to boot")?;
         Ok(qemu)
     }
@@ -77,6 +92,37 @@ impl Qemu {
         let (status, output) = line.split_once(' ').context("a garbled answer from the guest")?;
         let output = BASE64_STANDARD.decode(output.trim())?;
         Ok((status.parse()?, String::from_utf8_lossy(&output).trim().to_owned()))
+    }
+
+    /// Takes the image away at once, as a storage system would, and only then tells the guest.
+    pub fn unplug(&self) -> Result<()> {
+        self.order(&["drive_del data", "device_del disk"])
+    }
+
+    pub fn plug(&self) -> Result<()> {
+        self.order(&[&format!("drive_add 0 {DATA_DRIVE}"), &format!("device_add {DATA_DEVICE}")])
+    }
+
+    pub fn cut_power(&mut self) -> Result<()> {
+        self.process.0.kill()?;
+        Ok(self.process.0.wait().map(drop)?)
+    }
+
+    fn order(&self, commands: &[&str]) -> Result<()> {
+        let mut monitor = UnixStream::connect_addr(&self.monitor)?;
+        let mut answers = BufReader::new(monitor.try_clone()?).lines();
+        let human = |line: &&str| json!({"execute": "human-monitor-command", "arguments": {"command-line": line}});
+        for request in
+            [json!({"execute": "qmp_capabilities"})].into_iter().chain(commands.iter().map(human))
+        {
+            writeln!(monitor, "{request}")?;
+            let is_answer =
+                |line: &String| line.starts_with("{\"return\"") || line.starts_with("{\"error\"");
+            let answer =
+                answers.by_ref().map_while(Result::ok).find(is_answer).context("QEMU is gone")?;
+            ensure!(!answer.to_lowercase().contains("error"), "{request} gave {answer}");
+        }
+        Ok(())
     }
 
     pub fn is_off(&mut self) -> Result<bool> {

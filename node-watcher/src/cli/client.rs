@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use crate::daemon::protocol::{Question, Reply, Request};
 use crate::model::Command;
+use crate::model::volume::VolumeReport;
 use crate::report::status::Status;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Longer than a worker may take.
-const PATIENCE_FOR_THE_KERNEL: Duration = Duration::from_secs(90);
+const PATIENCE_FOR_THE_KERNEL: Duration = Duration::from_secs(330);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -65,7 +66,13 @@ impl Client {
     }
 
     pub fn ask(&self, question: Question) -> Result<Reply, ClientError> {
-        let slow = matches!(question, Question::Check(_) | Question::Plan);
+        let slow = !matches!(
+            question,
+            Question::Status
+                | Question::Processes
+                | Question::Command(_)
+                | Question::History { .. }
+        );
         let patience = if slow { PATIENCE_FOR_THE_KERNEL } else { PATIENCE };
         self.send(&Request::Ask(question), Some(patience))?.receive()
     }
@@ -89,6 +96,13 @@ impl Client {
                 }
                 result => return result,
             }
+        }
+    }
+
+    pub fn volume(&self, question: Question) -> Result<VolumeReport, ClientError> {
+        match self.ask(question)? {
+            Reply::Volume(volume) => Ok(*volume),
+            _ => Err(ClientError::Garbled),
         }
     }
 

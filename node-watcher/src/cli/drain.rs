@@ -29,8 +29,11 @@ pub fn run(client: &Client, options: &DrainOptions, out: Output) -> Result<ExitC
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let message =
-        client.command(Command::Drain { deadline: options.deadline, force: options.force })?;
+    let message = client.command(Command::Drain {
+        deadline: options.deadline,
+        force: options.force,
+        kill_holders: options.kill_holders,
+    })?;
     if options.detach {
         return out.done(&message).map(|()| ExitCode::SUCCESS);
     }

@@ -1,15 +1,15 @@
-//! `facts`
+//! `facts`, `facts key` and `facts rotate-key`
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::client::{Client, ClientError};
 use super::output::Output;
 use crate::config::Config;
-use crate::daemon::protocol::{Reply, Request};
-use crate::facts::{self, Fact};
+use crate::daemon::protocol::{Question, Reply, Request};
+use crate::facts::{self, Record};
 
 pub fn run(client: &Client, config: &Config, since: u64, follow: bool, out: Output) -> Result<()> {
-    let show = |fact: &Fact| {
+    let show = |fact: &Record| {
         out.show(fact, || format!("{:>5}  {}  {}", fact.seq, fact.time, fact.statement.sentence()))
     };
     // The daemon is asked first, because only it knows which lines of the file are synced yet.
@@ -29,4 +29,17 @@ pub fn run(client: &Client, config: &Config, since: u64, follow: bool, out: Outp
         Err(error) => bail!(error),
     };
     damage.map_or(Ok(()), |damage| bail!(damage))
+}
+
+/// The line that enrols this node.
+pub fn key(config: &Config, out: Output) -> Result<()> {
+    let facts = facts::read(&config.state_dir)?.facts;
+    let last = facts.last().context("there is no key until the daemon has run")?;
+    let (node, key) = (&last.node, last.next_key());
+    out.show(&serde_json::json!({ "node": node, "key": key }), || format!("{node} {key}"))
+}
+
+pub fn rotate_key(client: &Client, config: &Config, out: Output) -> Result<()> {
+    client.ask(Question::RotateKey)?;
+    key(config, out)
 }

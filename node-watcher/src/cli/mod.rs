@@ -7,10 +7,15 @@ mod config;
 mod drain;
 mod events;
 mod facts;
+mod finding;
 mod output;
 mod ps;
+mod release;
 mod resume;
 mod status;
+mod target;
+mod unfence;
+mod verify;
 mod volumes;
 
 use std::ffi::OsString;
@@ -19,11 +24,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::{Config, duration};
 use crate::model::Command;
-use crate::text::one_line;
+use crate::text::{Text, one_line};
 use client::Client;
 use output::Output;
 
@@ -55,15 +61,23 @@ enum Verb {
     Ps,
     /// Tell whether a volume is free. Exits 0 if gone, 1 if mounted or held, 3 if unknown
     Check {
-        /// A block device, a mount point, or an id from `volumes`
-        target: OsString,
+        /// A block device, UUID=..., LABEL=..., a mount point, or an id from `volumes`
+        #[arg(value_parser = target())]
+        target: Text,
         /// Keep checking for this long, until it is gone
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         wait: Option<Duration>,
     },
+    /// Unmount a volume, prove it free, fence it and publish that. Exits as `check` does
+    Release(ReleaseOptions),
+    /// Drop a volume's fence, so that it can be mounted again
+    Unfence {
+        #[arg(value_parser = target())]
+        target: Text,
+    },
     /// Stop the workloads, free the volumes, and wait until that is done
     Drain(DrainOptions),
-    /// Undo a drain, and lift a bypass
+    /// Undo a drain, drop every fence, and lift a bypass
     Resume,
     /// Say that the external orchestrator has finished its part of the drain
     Confirm,
@@ -81,8 +95,10 @@ enum Verb {
         #[arg(long)]
         all: bool,
     },
-    /// Print the fact log
+    /// Print the fact log, verify it, or manage its key
     Facts {
+        #[command(subcommand)]
+        action: Option<FactsAction>,
         /// Only facts with a higher sequence number
         #[arg(long, value_name = "N", default_value_t = 0)]
         since: u64,
@@ -95,6 +111,38 @@ enum Verb {
     Config(config::Action),
     #[command(hide = true)]
     Worker,
+    #[command(hide = true)]
+    Fence { devices: String },
+}
+
+#[derive(Subcommand)]
+enum FactsAction {
+    /// Check signatures, keys, order and gaps. Exits 1 if anything is wrong
+    Verify(verify::Options),
+    /// Print this node's name and public key, for enrolment
+    Key,
+    /// Change to a new key, with a fact that the old one signs
+    RotateKey,
+}
+
+#[derive(Args)]
+struct ReleaseOptions {
+    /// As for `check`
+    #[arg(value_parser = target())]
+    target: Text,
+    /// Leave it free to be mounted again; the fact then authorises no detach
+    #[arg(long)]
+    no_fence: bool,
+    /// Send SIGTERM, and then SIGKILL, to the processes that hold it
+    #[arg(long)]
+    kill_holders: bool,
+}
+
+fn target() -> impl TypedValueParser<Value = Text> {
+    OsStringValueParser::new().try_map(|given: OsString| match given.is_empty() {
+        true => Err("it is empty"),
+        false => Ok(Text::new(given.as_encoded_bytes())),
+    })
 }
 
 #[derive(Args)]
@@ -105,6 +153,9 @@ struct DrainOptions {
     /// Start as if `hurry` had been run
     #[arg(long)]
     force: bool,
+    /// Send SIGTERM, and then SIGKILL, to processes that are left holding a volume
+    #[arg(long)]
+    kill_holders: bool,
     /// Return at once, and let the drain go on
     #[arg(long)]
     detach: bool,
@@ -117,7 +168,7 @@ pub fn main() -> ExitCode {
     let Cli { verb, config, json } = Cli::parse();
     let out = Output { json };
     let config = match (&verb, config) {
-        (Verb::Worker, _) => Ok(Config::default()),
+        (Verb::Worker | Verb::Fence { .. }, _) => Ok(Config::default()),
         (_, file) => Config::load(file.as_deref()).or_else(|error| match verb {
             // The ways out of a hold must not depend on a file that someone has just broken.
             Verb::Hurry | Verb::Bypass { .. } if file.is_none() => {
@@ -132,7 +183,7 @@ pub fn main() -> ExitCode {
         Err(error) => return out.fail(error, USAGE),
     };
     // For `check`, 1 would mean "mounted or held".
-    let failure = if matches!(verb, Verb::Check { .. }) { check::UNKNOWN } else { 1 };
+    let failure = if matches!(verb, Verb::Check { .. }) { finding::UNKNOWN } else { 1 };
     dispatch(verb, config, out).unwrap_or_else(|error| out.fail(error, failure))
 }
 
@@ -141,6 +192,12 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
     match verb {
         Verb::Check { target, wait } => return check::run(&client, &config, &target, wait, out),
         Verb::Drain(options) => return drain::run(&client, &options, out),
+        Verb::Release(options) => return release::run(&client, &config, &options, out),
+        Verb::Facts { action: Some(FactsAction::Verify(options)), .. } => {
+            return verify::run(&config, &options, out);
+        }
+        Verb::Unfence { target } => unfence::run(&client, &config, &target, out),
+        Verb::Fence { devices } => crate::host::fence::stand(&devices),
         Verb::Run => crate::daemon::run(config),
         Verb::Worker => crate::host::worker::serve(),
         Verb::Status => status::run(&client, out),
@@ -151,7 +208,13 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Hurry => out.done(&client.command(Command::Hurry)?),
         Verb::Bypass { reason } => bypass::run(&client, &config, one_line(reason), out),
         Verb::Events { all } => events::run(&client, all, out),
-        Verb::Facts { since, follow } => facts::run(&client, &config, since, follow, out),
+        Verb::Facts { action: Some(FactsAction::Key), .. } => facts::key(&config, out),
+        Verb::Facts { action: Some(FactsAction::RotateKey), .. } => {
+            facts::rotate_key(&client, &config, out)
+        }
+        Verb::Facts { action: None, since, follow } => {
+            facts::run(&client, &config, since, follow, out)
+        }
         Verb::Config(action) => config::run(action, &config, out),
     }?;
     Ok(ExitCode::SUCCESS)

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::client::Client;
 use super::output::Output;
+use crate::daemon::protocol::Question;
 use crate::model::Command;
 use crate::model::drain::Phase;
 
@@ -13,9 +14,12 @@ use crate::model::drain::Phase;
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn run(client: &Client, out: Output) -> Result<()> {
-    let drained = client.status()?.drain.is_some();
+    let before = client.status()?;
     let message = client.command(Command::Resume)?;
-    if !drained {
+    for volume in before.volumes.into_iter().filter(|volume| volume.fenced) {
+        client.volume(Question::Unfence(volume.id))?;
+    }
+    if before.drain.is_none() {
         return out.done(&message);
     }
     let give_up = Instant::now() + PATIENCE;

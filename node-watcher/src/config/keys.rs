@@ -4,9 +4,12 @@ use serde_json::{Value, json};
 use toml::de::DeValue;
 
 use super::Config;
-use super::values::{address, flag, list, path, socket, span, string, unit, url, word};
-use crate::model::settings::{Mode, OrchestratorKind};
+use super::values::{
+    address, count, flag, list, path, secure_url, socket, span, string, unit, url, word,
+};
+use crate::model::settings::{Leftovers, Mode, OrchestratorKind};
 use crate::text::Text;
+use crate::webhook::redacted;
 
 pub struct Key {
     pub name: &'static str,
@@ -72,6 +75,23 @@ pub const KEYS: &[Key] = &[
         show: |config| json!(config.mode),
     },
     Key {
+        name: "shutdown.leftovers",
+        set: |config, value| word(value, Leftovers::ALL).map(|it| config.leftovers = it),
+        show: |config| json!(config.leftovers),
+    },
+    Key {
+        name: "shutdown.leftover_grace",
+        set: |config, value| span(value).map(|it| config.leftover_grace = it),
+        show: |config| json!(humantime::format_duration(config.leftover_grace).to_string()),
+    },
+    Key {
+        name: "shutdown.protect",
+        set: |config, value| {
+            list(value, |it| string(it).map(Text::from)).map(|it| config.protect = it)
+        },
+        show: |config| texts(&config.protect),
+    },
+    Key {
         name: "volumes.include",
         set: |config, value| paths(value).map(|it| config.include = it),
         show: |config| texts(&config.include),
@@ -101,11 +121,26 @@ pub const KEYS: &[Key] = &[
         name: "external.webhook",
         set: |config, value| url(value).map(|it| config.hook.webhook = Some(it)),
         // A webhook's path is often its secret.
-        show: |config| json!(config.hook.webhook.as_ref().map(crate::orchestrator::redacted)),
+        show: |config| json!(config.hook.webhook.as_ref().map(redacted)),
     },
     Key {
         name: "external.timeout",
         set: |config, value| span(value).map(|it| config.hook.timeout = it),
         show: |config| json!(humantime::format_duration(config.hook.timeout).to_string()),
+    },
+    Key {
+        name: "facts.webhook",
+        set: |config, value| secure_url(value).map(|it| config.fact_webhook = Some(it)),
+        show: |config| json!(config.fact_webhook.as_ref().map(redacted)),
+    },
+    Key {
+        name: "facts.ca_file",
+        set: |config, value| path(value).map(|it| config.fact_ca_file = Some(it)),
+        show: |config| json!(config.fact_ca_file),
+    },
+    Key {
+        name: "facts.keep",
+        set: |config, value| count(value, 10..=1_000_000).map(|it| config.keep_facts = it),
+        show: |config| json!(config.keep_facts),
     },
 ];

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use keys::KEYS;
 pub use values::duration;
 
-use crate::model::settings::{Mode, OrchestratorKind};
+use crate::model::settings::{Leftovers, Mode, OrchestratorKind};
 use crate::text::Text;
 
 pub const DEFAULT_FILE: &str = "/etc/node-watcher/config.toml";
@@ -34,7 +34,13 @@ pub struct Config {
     pub include: Vec<Text>,
     pub exclude: Vec<Text>,
     pub units: Vec<Text>,
+    pub leftovers: Leftovers,
+    pub leftover_grace: Duration,
+    pub protect: Vec<Text>,
     pub hook: Hook,
+    pub fact_webhook: Option<ureq::http::Uri>,
+    pub fact_ca_file: Option<PathBuf>,
+    pub keep_facts: usize,
     pub files: Vec<PathBuf>,
     /// Where each key that is not at its default was last set.
     pub origins: BTreeMap<&'static str, Origin>,
@@ -78,6 +84,12 @@ impl Default for Config {
             exclude: Vec::new(),
             units: Vec::new(),
             hook: Hook { command: Vec::new(), webhook: None, timeout: Duration::from_secs(30) },
+            leftovers: Leftovers::Kill,
+            leftover_grace: Duration::from_secs(5),
+            protect: Vec::new(),
+            fact_webhook: None,
+            fact_ca_file: None,
+            keep_facts: 2000,
             files: Vec::new(),
             origins: BTreeMap::new(),
         }

@@ -143,3 +143,27 @@ pub fn url(value: &DeValue<'_>) -> Result<Uri, String> {
     let url = string(value)?.parse().ok().filter(usable);
     url.ok_or_else(|| "is not an http:// or https:// URL".to_owned())
 }
+
+/// Facts name a node's disks and processes, so they leave it only encrypted.
+pub fn secure_url(value: &DeValue<'_>) -> Result<Uri, String> {
+    let url = url(value)?;
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let local =
+        host == "localhost" || host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback());
+    if url.scheme_str() == Some("https") || local {
+        Ok(url)
+    } else {
+        Err("must be https://, unless it is on this machine".to_owned())
+    }
+}
+
+pub fn count(
+    value: &DeValue<'_>,
+    allowed: std::ops::RangeInclusive<usize>,
+) -> Result<usize, String> {
+    let number = value.as_integer().ok_or_else(|| mismatch("a whole number", value))?;
+    let number = usize::from_str_radix(number.as_str(), number.radix())
+        .ok()
+        .filter(|it| allowed.contains(it));
+    number.ok_or_else(|| format!("must be from {} to {}", allowed.start(), allowed.end()))
+}

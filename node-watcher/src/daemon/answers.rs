@@ -3,38 +3,80 @@
 use tokio::sync::oneshot;
 
 use super::protocol::{ProcessList, Question, Reply};
+use super::waiters::{Waiter, Wish};
 use super::{Daemon, Input};
 use crate::host::clock;
+use crate::host::worker::Job;
 use crate::model::Command;
 use crate::model::drain::Trigger;
 use crate::model::event::{Event, EventKind};
 use crate::model::role::selects;
 use crate::model::settings::Mode;
 use crate::model::storage::VolumeId;
-use crate::model::task::{Key, Survey};
-use crate::model::time::{BootTime, seconds};
-use crate::model::volume::Volume;
+use crate::model::task::Survey;
+use crate::model::time::seconds;
 use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
 use crate::text::{Text, one_line};
 
-/// A `check` that waits for a proof no older than itself.
-pub struct Check {
-    volume: VolumeId,
-    asked: BootTime,
-    answer: oneshot::Sender<Reply>,
-}
-
 impl Daemon {
     pub(super) fn answer(&mut self, question: Question, answer: oneshot::Sender<Reply>) {
+        self.model.world.now = clock::now();
+        let mut wait = |volume: VolumeId, wish: Wish, answer: oneshot::Sender<Reply>| {
+            self.waiters.push(Waiter { volume, wish, answer })
+        };
         let reply = match question {
             Question::Status => Reply::Status(Box::new(self.status())),
             Question::Processes => Reply::Processes(ProcessList {
                 source: self.source(),
                 processes: self.model.world.processes.iter().cloned().collect(),
             }),
-            Question::Check(volume) => {
-                self.model.world.now = clock::now();
-                return self.checks.push(Check { volume, asked: self.model.world.now, answer });
+            Question::Check { volume, fence } => {
+                return wait(
+                    volume,
+                    Wish::Proof { asked: self.model.world.now, fence, begun: false },
+                    answer,
+                );
+            }
+            Question::Unmount { volume, point } => {
+                match self.model.unmount(&volume, point.as_ref()) {
+                    Ok(()) => return wait(volume, Wish::Unmount, answer),
+                    Err(refusal) => Reply::Refused(refusal.to_string()),
+                }
+            }
+            Question::Unfence(volume) => {
+                self.model.world.unfence(&volume);
+                return wait(volume, Wish::Unfence, answer);
+            }
+            Question::Adopt(storage) => {
+                let (world, id) = (&mut self.model.world, storage.id.clone());
+                world.volumes.adopt(*storage, &world.settings.selection);
+                match world.volumes.get(&id) {
+                    Some(volume) => Reply::Volume(Box::new(volume.report())),
+                    None => Reply::Refused("the configuration leaves it out".to_owned()),
+                }
+            }
+            Question::History { volume, device } => {
+                let volumes = &self.model.world.volumes;
+                let filesystem =
+                    volume.and_then(|id| volumes.get(&id)?.storage.filesystem).or(device);
+                Reply::History(
+                    filesystem.and_then(|it| volumes.history.get(&it)).cloned().unwrap_or_default(),
+                )
+            }
+            Question::Holders(volume) => {
+                let (workers, subjects) =
+                    (self.performer.workers.clone(), self.model.world.subjects());
+                return later(answer, async move {
+                    let mut survey: Survey =
+                        workers.run(Job::Survey(subjects)).await.map_err(one_line)?;
+                    Ok(Reply::Holders(survey.holders.remove(&volume).unwrap_or_default()))
+                });
+            }
+            Question::RotateKey => {
+                let recorder = self.performer.recorder.clone();
+                return later(answer, async move {
+                    recorder.rotate_key().await.map(|_| Reply::Done(String::new()))
+                });
             }
             Question::Plan => return self.rehearse(Trigger::Command, Some(answer)),
             Question::Command(command) => self.obey(command),
@@ -51,29 +93,6 @@ impl Daemon {
         match resuming.then(|| self.runtime.lift_bypass()) {
             Some(Err(error)) => Reply::Refused(format!("the bypass would return: {error}")),
             _ => Reply::Done(message),
-        }
-    }
-
-    pub(super) fn pursue_checks(&mut self) {
-        let world = &mut self.model.world;
-        for check in std::mem::take(&mut self.checks) {
-            let settled = |volume: &Volume| {
-                volume.judged_at >= check.asked && !world.is_proving(&check.volume)
-            };
-            let reply = match world.volumes.get(&check.volume) {
-                None => Reply::Refused(format!("{} is not a volume any more", check.volume)),
-                Some(volume) if volume.is_mounted() || settled(volume) => {
-                    Reply::Volume(volume.report())
-                }
-                Some(_) if check.answer.is_closed() => continue,
-                Some(_) => {
-                    world.tasks.clear(&Key::Prove(check.volume.clone()));
-                    world.prove(&check.volume);
-                    self.checks.push(check);
-                    continue;
-                }
-            };
-            let _ = check.answer.send(reply);
         }
     }
 
@@ -127,6 +146,7 @@ impl Daemon {
         let probes = [
             ("process", probes.processes.is_ok()),
             ("superblock", probes.superblocks.is_ok()),
+            ("mounts", probes.mounts.is_ok()),
             ("openers", probes.openers.is_ok()),
         ];
         let idle =
@@ -160,9 +180,18 @@ impl Daemon {
             },
             probes: probes.into_iter().map(|(name, up)| (name.to_owned(), up)).collect(),
             problems: self.problems.values().cloned().chain(idle).collect(),
-            last_fact: self.handle.facts.borrow().facts.last().map_or(0, |fact| fact.seq),
+            last_fact: self.handle.facts.borrow().last_seq(),
+            last_delivered: self.performer.outbox.progress().map(|it| it.delivered),
             previous_shutdown: self.previous_shutdown.clone(),
             events: self.event_counts.clone(),
         }
     }
+}
+
+/// Answers beside the event loop.
+fn later(
+    answer: oneshot::Sender<Reply>,
+    work: impl Future<Output = Result<Reply, String>> + Send + 'static,
+) {
+    tokio::spawn(async move { drop(answer.send(work.await.unwrap_or_else(Reply::Refused))) });
 }

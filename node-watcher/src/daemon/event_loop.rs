@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
@@ -11,6 +12,7 @@ use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
 use crate::host::clock;
+use crate::host::network::NetworkWatch;
 use crate::host::worker::Job;
 use crate::model::drain::{Drain, Phase};
 use crate::model::event::{Event, EventKind};
@@ -33,6 +35,8 @@ impl Daemon {
         let mut feed_at = watchdog.map(|_| clock::now());
         let mut gather_until = clock::now();
         let mut told = String::new();
+        let network =
+            self.note_failure(Topic::Network, "storage paths are not watched", NetworkWatch::new());
         self.turn(None);
         loop {
             let wake = [self.next_wake(), feed_at].into_iter().flatten().min();
@@ -43,6 +47,7 @@ impl Daemon {
             let input = tokio::select! {
                 input = inputs.recv() => input,
                 () = self.mounts.changed() => None,
+                Some(()) = OptionFuture::from(network.as_ref().map(NetworkWatch::changed)) => Some(Input::Network),
                 () = clock::sleep_until(wake) => None,
                 () = processes => {
                     gather_until = clock::now() + GATHER;
@@ -74,7 +79,7 @@ impl Daemon {
     fn turn(&mut self, input: Option<Input>) {
         // Whatever the input, it is judged against the mount table as it is now.
         self.sense_mounts();
-        self.sense_processes(input.is_some() || self.is_draining());
+        self.sense_processes(input.is_some() || self.needs_processes());
         match input {
             Some(Input::Question(question, answer)) => {
                 if matches!(question, Question::Status) {
@@ -92,10 +97,16 @@ impl Daemon {
                 self.rehearsed(trigger, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
+            Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
             None => {}
         }
-        self.pursue_checks();
+        // Once to start what they need, and once for what acting has settled at no cost.
+        self.serve_waiters();
         self.act();
+        self.serve_waiters();
+        if !self.waiters.is_empty() {
+            self.act();
+        }
     }
 
     fn act(&mut self) {
@@ -103,6 +114,9 @@ impl Daemon {
         let actions = if self.ready { self.model.actions(clock::now()) } else { Vec::new() };
         // Stored before it is done, so that the next daemon knows what there is to undo.
         if let Some(memory) = self.model.memory_if_changed() {
+            if self.model.world.volumes.in_sync {
+                self.performer.recorder.note_in_use(self.model.world.in_use());
+            }
             let stored = self.runtime.remember(&memory);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
         }
@@ -114,15 +128,18 @@ impl Daemon {
                 Action::Rehearse(trigger) => self.rehearse(trigger, None),
             }
         }
-        let (failure, damage) = {
+        let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();
-            (shelf.failure.clone(), shelf.damage.clone())
+            (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())
         };
         self.note(
             Topic::FactLog,
             failure.map(|it| format!("no volume can be declared gone: {it}")),
         );
         self.note(Topic::FactDamage, damage);
+        self.note(Topic::NewKey, fresh_start);
+        let undelivered = self.performer.outbox.progress().and_then(|progress| progress.failure);
+        self.note(Topic::Delivery, undelivered.map(|it| format!("facts are waiting: {it}")));
 
         match self.hold.want(self.model.wants_lock()) {
             Ok(true) => self.report(Event::new(EventKind::Released, "Released the hold")),
@@ -140,13 +157,15 @@ impl Daemon {
         }
     }
 
-    fn is_draining(&self) -> bool {
+    /// Whether a process's end would matter at once.
+    fn needs_processes(&self) -> bool {
         self.model.drain.as_ref().is_some_and(Drain::is_draining)
+            || self.model.world.volumes.iter().any(|volume| volume.fence.is_some())
     }
 
     fn next_wake(&self) -> Option<BootTime> {
-        let blind =
-            !self.model.world.volumes.in_sync || self.is_draining() && !self.processes.is_live();
+        let blind = !self.model.world.volumes.in_sync
+            || self.needs_processes() && !self.processes.is_live();
         let again = blind.then(|| clock::now() + LOOK_AGAIN);
         let notice = self.crier.next(self.model.drain.as_ref());
         [self.model.next_wake().filter(|_| self.ready), notice, again].into_iter().flatten().min()

@@ -11,6 +11,7 @@ pub mod protocol;
 pub mod runtime;
 mod senses;
 mod start;
+mod waiters;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -37,6 +38,7 @@ use protocol::{Question, Reply};
 enum Input {
     Question(Question, oneshot::Sender<Reply>),
     Bus(bus::News),
+    Network,
     Finished(Ticket, Result<Done, String>),
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
     Rehearsed(Trigger, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
@@ -57,7 +59,7 @@ struct Daemon {
     runtime: runtime::RuntimeDir,
     handle: Handle,
     problems: problems::Problems,
-    checks: Vec<answers::Check>,
+    waiters: Vec<waiters::Waiter>,
     crier: Crier,
     event_counts: BTreeMap<EventKind, u64>,
     previous_shutdown: Option<PreviousShutdown>,

@@ -2,21 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
+use tokio::time::timeout;
 
 use super::Input;
-use crate::facts::Recorder;
+use crate::facts::{Outbox, Recorder};
 use crate::host::ebpf::OpenerCounter;
+use crate::host::signals;
 use crate::host::systemd::Systemd;
 use crate::host::worker::{Job, Workers};
+use crate::model::fact::Statement;
 use crate::model::task::{Done, Task, Ticket};
 use crate::orchestrator::{External, Standalone};
 use crate::text::one_line;
+
+/// How long a shutdown waits for the webhook to take a final fact: one that authorises a detach,
+/// and any other.
+const DELIVERY: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(1));
+/// How long one attempt to drop a fence waits for the webhook to hear of it first.
+const WARNING: Duration = Duration::from_secs(10);
 
 pub struct Performer {
     pub inputs: mpsc::Sender<Input>,
@@ -24,6 +34,7 @@ pub struct Performer {
     pub systemd: Option<Systemd>,
     pub external: Arc<External>,
     pub recorder: Recorder,
+    pub outbox: Outbox,
     pub counter: Option<OpenerCounter>,
     pub running: BTreeMap<Ticket, AbortHandle>,
 }
@@ -54,11 +65,22 @@ impl Performer {
 
     fn work(&self, task: Task) -> BoxFuture<'static, Result<Done>> {
         let (host, external, counter) = (self.standalone(), self.external.clone(), self.counter);
+        let outbox = self.outbox.clone();
         let finished = |()| Done::Finished;
         match task {
             Task::Record { statement, .. } => {
+                let budget = match &statement {
+                    Statement::Final(summary) if summary.detach => DELIVERY.0,
+                    Statement::Final(_) => DELIVERY.1,
+                    _ => Duration::ZERO,
+                };
                 let recorded = self.recorder.record(statement);
-                async { recorded.await.map(Done::Recorded).map_err(anyhow::Error::msg) }.boxed()
+                async move {
+                    let seq = recorded.await.map_err(anyhow::Error::msg)?;
+                    let _ = timeout(budget, outbox.acknowledged(seq)).await;
+                    Ok(Done::Recorded(seq))
+                }
+                .boxed()
             }
             Task::Survey(subjects) => {
                 async move { host.survey(subjects).await.map(Done::Surveyed) }.boxed()
@@ -72,24 +94,56 @@ impl Performer {
             Task::StopUnit { unit, triggers } => {
                 async move { host.stop(&unit, &triggers).await.map(finished) }.boxed()
             }
-            Task::SignalUnit { unit, kill } => {
-                async move { host.signal(&unit, kill).await.map(finished) }.boxed()
+            Task::KillUnit(unit) => async move { host.kill(&unit).await.map(finished) }.boxed(),
+            Task::SignalProcess { process, kill, .. } => {
+                async move { Ok(signals::send(process, kill).map(finished)?) }.boxed()
             }
-            Task::Unmount { steps, .. } => {
-                async move { host.workers.run(Job::Unmount(steps)).await.map(finished) }.boxed()
+            Task::Unmount { steps, .. } => self.job(Job::Unmount(steps), Done::Unmounted),
+            Task::Learn { subject, .. } => self.job(Job::Learn(Box::new(subject)), Done::Learnt),
+            Task::Reach(peers) => self.job(Job::Reach(peers), Done::Reached),
+            Task::Prove { subject, fence, .. } => {
+                self.job(Job::Prove { subject: Box::new(subject), counter, fence }, Done::Judged)
             }
-            Task::Prove { subject, .. } => {
-                let job = Job::Prove(Box::new(subject), counter);
-                async move { host.workers.run(job).await.map(Done::Judged) }.boxed()
-            }
-            Task::Restore(undo) => async move {
-                host.restore(&undo).await?;
-                if undo.announced {
-                    external.resume().await?;
+            Task::Unfence { fence, .. } => {
+                let told = outbox.acknowledged(self.recorder.shelf.borrow().last_seq());
+                let lowered = self.job(Job::Unfence(fence), finished);
+                async {
+                    timeout(WARNING, told)
+                        .await
+                        .ok()
+                        .context("the webhook has not acknowledged its end")?;
+                    lowered.await
                 }
-                Ok(Done::Finished)
+                .boxed()
             }
-            .boxed(),
+            Task::Restore(undo) => {
+                let retraction = {
+                    let facts = &self.recorder.shelf.borrow().facts;
+                    facts
+                        .iter()
+                        .rfind(|it| matches!(it.statement, Statement::Retraction { .. }))
+                        .map_or(0, |it| it.seq)
+                };
+                async move {
+                    // Whoever has had the final fact must know that it is void before anything is mounted.
+                    outbox.acknowledged(retraction).await;
+                    host.restore(&undo).await?;
+                    if undo.announced {
+                        external.resume().await?;
+                    }
+                    Ok(Done::Finished)
+                }
+                .boxed()
+            }
         }
+    }
+
+    fn job<T: serde::de::DeserializeOwned + 'static>(
+        &self,
+        job: Job,
+        done: fn(T) -> Done,
+    ) -> BoxFuture<'static, Result<Done>> {
+        let workers = self.workers.clone();
+        async move { workers.run(job).await.map(done) }.boxed()
     }
 }

@@ -3,14 +3,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::facts::Fact;
+use crate::facts::Record;
 use crate::model::Command;
 use crate::model::drain::Plan;
 use crate::model::event::Event;
+use crate::model::history::History;
 use crate::model::process::Process;
-use crate::model::storage::VolumeId;
+use crate::model::storage::{DeviceNumber, Storage, VolumeId};
+use crate::model::verdict::Holder;
 use crate::model::volume::VolumeReport;
 use crate::report::status::{Source, Status};
+use crate::text::Text;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -27,7 +30,24 @@ pub enum Question {
     Status,
     Processes,
     /// Prove a volume now, and record the result.
-    Check(VolumeId),
+    Check {
+        volume: VolumeId,
+        fence: bool,
+    },
+    /// Take a device that is mounted nowhere as a volume.
+    Adopt(Box<Storage>),
+    Unmount {
+        volume: VolumeId,
+        point: Option<Text>,
+    },
+    /// Who keeps a mounted volume busy.
+    Holders(VolumeId),
+    Unfence(VolumeId),
+    History {
+        volume: Option<VolumeId>,
+        device: Option<DeviceNumber>,
+    },
+    RotateKey,
     Plan,
     Command(Command),
 }
@@ -37,12 +57,14 @@ pub enum Question {
 pub enum Reply {
     Status(Box<Status>),
     Processes(ProcessList),
-    Volume(VolumeReport),
+    Volume(Box<VolumeReport>),
+    Holders(Vec<Holder>),
+    History(History),
     Plan(Plan),
     Done(String),
     Refused(String),
     Event(Event),
-    Fact(Box<Fact>),
+    Fact(Box<Record>),
     /// A stream is complete. Without this, it was cut off.
     End {
         damage: Option<String>,

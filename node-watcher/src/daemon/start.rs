@@ -4,6 +4,7 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
@@ -16,20 +17,20 @@ use super::problems::Topic;
 use super::runtime::RuntimeDir;
 use super::{Daemon, Handle, control};
 use crate::config::Config;
-use crate::facts::{PreviousShutdown, Recorder};
+use crate::facts::{Outbox, PreviousShutdown, Recorder};
 use crate::host::ebpf::Probes;
 use crate::host::mounts::MountWatch;
 use crate::host::processes::ProcessFeed;
 use crate::host::worker::{Job, Workers};
 use crate::host::{clock, fdstore};
 use crate::model::event::{Event, EventKind};
-use crate::model::fact::Statement;
 use crate::model::role::Selection;
 use crate::model::settings::{OrchestratorKind, Settings};
 use crate::model::{Command, Memory, Model};
 use crate::orchestrator::External;
 use crate::report::{http, journal};
 use crate::text::Text;
+use crate::webhook::Webhook;
 
 pub fn run(config: Config) -> Result<()> {
     let inherited = fdstore::inherit();
@@ -44,7 +45,12 @@ pub fn run(config: Config) -> Result<()> {
 async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
     let runtime = RuntimeDir::open(config.runtime_dir())?;
     let node = Text::new(nix::unistd::gethostname()?.as_encoded_bytes());
-    let recorder = Recorder::start(&config.state_dir, node.clone(), runtime.boot_id.clone())?;
+    let recorder = Recorder::start(
+        &config.state_dir,
+        node.clone(),
+        runtime.boot_id.clone(),
+        config.keep_facts,
+    )?;
     let socket = control::bind(&config.socket)?;
     config.state_dir = config.state_dir.canonicalize().unwrap_or(config.state_dir);
     let own =
@@ -70,6 +76,11 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         node: node.clone(),
         boot_id: runtime.boot_id.clone(),
     };
+    let webhook = config.fact_webhook.clone().map(|url| Webhook {
+        url,
+        timeout: Duration::from_secs(10),
+        ca_file: config.fact_ca_file.clone(),
+    });
     let mut daemon = Daemon {
         model: Model::new(settings, recalled.unwrap_or_else(|_| Memory::default()), clock::now()),
         mounts: MountWatch::new().context("watching the mount table")?,
@@ -78,6 +89,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
             workers,
             systemd: None,
             external: Arc::new(external),
+            outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
             recorder,
             counter: probes.openers.clone().ok(),
             running: Default::default(),
@@ -91,7 +103,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         runtime,
         listen: None,
         problems: Default::default(),
-        checks: Vec::new(),
+        waiters: Vec::new(),
         crier: Default::default(),
         event_counts: Default::default(),
         previous_shutdown: None,
@@ -123,6 +135,9 @@ async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Setting
         deadline: config.deadline,
         selection: Selection { include, exclude, own },
         units: Some(config.units.clone()).filter(|units| !units.is_empty()),
+        leftovers: config.leftovers,
+        leftover_grace: config.leftover_grace,
+        protect: config.protect.clone(),
     }
 }
 
@@ -145,6 +160,11 @@ impl Daemon {
                 Topic::SuperblockProbe,
                 "no superblock probe, so sysfs is read instead",
                 probes.superblocks.clone(),
+            ),
+            (
+                Topic::MountProbe,
+                "no mount probes, so who mounted a volume is not known",
+                probes.mounts.clone(),
             ),
             (
                 Topic::OpenerProbe,
@@ -177,22 +197,13 @@ impl Daemon {
 
     /// Picks up from the previous boot, or from the previous daemon of this one.
     fn take_over(&mut self) {
-        let boot_id = &self.runtime.boot_id;
-        let (previous, first) = {
-            let facts = &self.handle.facts.borrow().facts;
-            (
-                PreviousShutdown::find(facts, boot_id),
-                facts.last().is_none_or(|it| it.boot_id != *boot_id),
-            )
-        };
-        if first {
-            self.model.world.record(Statement::BootStarted);
-            if let Some(previous) = &previous {
-                self.report(Event::new(
-                    EventKind::PreviousShutdown,
-                    format!("The previous boot's end: {previous}"),
-                ));
-            }
+        let previous =
+            PreviousShutdown::find(&self.handle.facts.borrow().facts, &self.runtime.boot_id);
+        if let Some(previous) = &previous {
+            self.report(Event::new(
+                EventKind::PreviousShutdown,
+                format!("The previous boot's end: {previous}"),
+            ));
         }
         self.previous_shutdown = previous;
         // A mark that cannot be read still means that an operator wants out.

@@ -1,7 +1,9 @@
 //! The log's bytes: a header line with the version, then a line for each fact, which is its
 //! CRC-32 in eight hex digits, a space, and its JSON.
 
-use super::Fact;
+use serde_json::Value;
+
+use super::Record;
 
 pub const HEADER: &[u8] = b"node-watcher-facts 1\n";
 
@@ -15,7 +17,7 @@ pub enum FormatError {
 
 #[derive(Debug, Default)]
 pub struct Contents {
-    pub facts: Vec<Fact>,
+    pub facts: Vec<Record>,
     /// The numbers of whole lines that are not facts.
     pub damaged_lines: Vec<usize>,
     /// Where the last whole line ends. What follows is a write that never finished, so that
@@ -25,12 +27,11 @@ pub struct Contents {
     pub last_seq: u64,
 }
 
-pub fn encode(fact: &Fact) -> serde_json::Result<Vec<u8>> {
-    let json = serde_json::to_string(fact)?;
-    Ok(format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes())).into_bytes())
+pub fn encode(record: &Record) -> Vec<u8> {
+    format!("{:08x} {}", crc32fast::hash(record.json.as_bytes()), record.to_line()).into_bytes()
 }
 
-fn decode_line(line: &[u8]) -> Option<Fact> {
+fn decode_line(line: &[u8]) -> Option<Record> {
     let (sum, json) = line.split_at_checked(9)?;
     let intact = sum == format!("{:08x} ", crc32fast::hash(json)).as_bytes();
     intact.then(|| serde_json::from_slice(json).ok())?
@@ -59,13 +60,38 @@ pub fn decode(bytes: &[u8]) -> Result<Contents, FormatError> {
             None if end != b"\n" => break,
             // Damage may have run several facts together. No fact is as short as 100 bytes.
             _ => {
-                contents.last_seq += 1 + line.len() as u64 / 100;
+                contents.last_seq = contents.last_seq.saturating_add(1 + line.len() as u64 / 100);
                 contents.damaged_lines.push(index + 2);
             }
         }
         contents.length += line.len();
     }
     Ok(contents)
+}
+
+/// A log's file, or what `facts --json`, a webhook or /v1/facts gave.
+pub fn decode_any(bytes: &[u8]) -> Result<Contents, String> {
+    if bytes.starts_with(b"node-watcher-facts ") {
+        return decode(bytes).map_err(|error| error.to_string());
+    }
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let mut facts = Vec::new();
+    for value in serde_json::Deserializer::from_slice(bytes).into_iter::<Value>() {
+        let mut value =
+            value.map_err(|error| format!("it is neither a fact log nor JSON: {error}"))?;
+        let page = value.get_mut("facts").map(Value::take);
+        let values = match page.unwrap_or(value) {
+            Value::Array(values) => values,
+            value => vec![value],
+        };
+        for value in values {
+            let fact = serde_json::from_value(value);
+            facts.push(
+                fact.map_err(|error| format!("entry {} is no fact: {error}", facts.len() + 1))?,
+            );
+        }
+    }
+    Ok(Contents { facts, ..Contents::default() })
 }
 
 impl Contents {

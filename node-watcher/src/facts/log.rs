@@ -5,10 +5,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::Fact;
+use super::Record;
 use super::format::{self, Contents, FormatError, HEADER};
 
-const FILE: &str = "facts.log";
+pub const FILE: &str = "facts.log";
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
@@ -32,6 +32,14 @@ pub fn read(dir: &Path) -> Result<Contents, LogError> {
     let path = dir.join(FILE);
     let bytes = fs::read(&path).map_err(|cause| LogError::Io { path: path.clone(), cause })?;
     format::decode(&bytes).map_err(|cause| LogError::Format { path, cause })
+}
+
+/// Replaces the log, whole or not at all. A [`Log`] that is open goes on with the old file.
+pub fn rewrite(dir: &Path, facts: &[Record]) -> Result<(), LogError> {
+    let path = dir.join(FILE);
+    let bytes: Vec<u8> =
+        HEADER.iter().copied().chain(facts.iter().flat_map(format::encode)).collect();
+    super::replace(&path, &bytes).map_err(|cause| LogError::Io { path, cause })
 }
 
 impl Log {
@@ -67,9 +75,8 @@ impl Log {
         Ok((log, contents))
     }
 
-    pub fn append(&mut self, fact: &Fact) -> Result<(), LogError> {
-        let written =
-            format::encode(fact).map_err(io::Error::from).and_then(|line| self.write(&line));
+    pub fn append(&mut self, fact: &Record) -> Result<(), LogError> {
+        let written = self.write(&format::encode(fact));
         written.map_err(|cause| LogError::Io { path: self.path.clone(), cause })?;
         self.last_seq = fact.seq;
         Ok(())
@@ -89,76 +96,9 @@ impl Log {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::fact::Statement;
-
-    fn fact(seq: u64) -> Fact {
-        Fact {
-            seq,
-            time: "2026-01-01T00:00:00.000Z".into(),
-            node: "n".into(),
-            boot_id: "0".repeat(32),
-            statement: Statement::Retraction { reason: "line\nbreak".into() },
-        }
-    }
-
-    fn three_facts() -> (tempfile::TempDir, Vec<u8>) {
-        let dir = tempfile::tempdir().unwrap();
-        let (mut log, _) = Log::open(dir.path()).unwrap();
-        (1..=3).for_each(|seq| log.append(&fact(seq)).unwrap());
-        let bytes = fs::read(dir.path().join(FILE)).unwrap();
-        (dir, bytes)
-    }
-
-    #[test]
-    fn cut_at_any_byte_it_keeps_every_whole_fact_and_takes_more() {
-        let (dir, bytes) = three_facts();
-        for cut in 0..bytes.len() {
-            fs::write(dir.path().join(FILE), &bytes[..cut]).unwrap();
-            let whole =
-                bytes[..cut].iter().filter(|byte| **byte == b'\n').count().max(1) as u64 - 1;
-            let (mut log, _) = Log::open(dir.path()).unwrap();
-            log.append(&fact(log.last_seq + 1)).unwrap();
-            let contents = read(dir.path()).unwrap();
-            assert_eq!(
-                contents.facts,
-                (1..=whole + 1).map(fact).collect::<Vec<_>>(),
-                "cut at {cut}"
-            );
-            assert!(contents.damaged_lines.is_empty());
-        }
-    }
-
-    #[test]
-    fn damage_at_any_byte_is_reported_kept_and_costs_no_sequence_number() {
-        let (dir, bytes) = three_facts();
-        for at in HEADER.len()..bytes.len() {
-            let mut damaged = bytes.clone();
-            damaged[at] ^= 0x01;
-            fs::write(dir.path().join(FILE), &damaged).unwrap();
-            let (log, contents) = Log::open(dir.path()).unwrap();
-            assert!(!contents.damaged_lines.is_empty(), "byte {at}");
-            assert!(contents.facts.iter().all(|found| *found == fact(found.seq)));
-            assert!(log.last_seq >= 3);
-            assert!(fs::read(dir.path().join(FILE)).unwrap().starts_with(&damaged));
-        }
-    }
-
-    #[test]
-    fn a_newer_format_is_refused_and_left_alone() {
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(FILE), "node-watcher-facts 2\nfuture").unwrap();
-        let error = Log::open(dir.path()).err().unwrap();
-        assert!(error.to_string().contains("format 2"), "{error}");
-        assert_eq!(fs::read(dir.path().join(FILE)).unwrap(), b"node-watcher-facts 2\nfuture");
-    }
-
-    #[test]
-    fn only_one_daemon_writes() {
-        let dir = tempfile::tempdir().unwrap();
-        let _first = Log::open(dir.path()).unwrap();
-        assert!(matches!(Log::open(dir.path()), Err(LogError::Locked { .. })));
+impl Drop for Log {
+    fn drop(&mut self) {
+        // Closing is not enough: a child that has just been forked shares the lock.
+        let _ = self.file.unlock();
     }
 }

@@ -1,83 +1,64 @@
-//! Facts: their envelope, their format on disk, and the log that holds them.
+//! Facts: their envelope and signature, the log that holds them, and their delivery.
 
+mod compaction;
 mod format;
+mod keys;
 mod log;
+mod outbox;
+mod previous;
+mod record;
 mod recorder;
+mod signing;
+#[cfg(test)]
+mod tests;
+pub mod verify;
+mod writer;
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use format::decode_any;
 pub use log::read;
+pub use outbox::Outbox;
+pub use previous::PreviousShutdown;
+pub use record::{Fact, Record};
 pub use recorder::{Recorder, Shelf};
 
-use crate::model::drain::{Outcome, ShutdownKind, Trigger};
-use crate::model::fact::Statement;
-use crate::text::Text;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Fact {
-    /// Counts from 1, across boots.
-    pub seq: u64,
-    /// The wall clock, in RFC 3339. For people only: `seq` gives the order.
-    pub time: String,
-    pub node: Text,
-    pub boot_id: String,
+/// A small file beside the log. Its version is its first field.
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
     #[serde(flatten)]
-    pub statement: Statement,
+    content: T,
 }
 
-/// How the last boot in which the daemon ran came to its end.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PreviousShutdown {
-    pub boot_id: String,
-    /// An [`Outcome`], or [`Self::UNRECORDED`].
-    pub outcome: String,
-    pub shutdown: Option<ShutdownKind>,
-    pub seconds: Option<f64>,
-    pub unfinished: Vec<String>,
+/// Replaces a file so that a crash leaves the old one or the new one, whole.
+fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
+    let mut file =
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&draft, path)?;
+    File::open(path.parent().unwrap_or(Path::new("/")))?.sync_all()
 }
 
-impl PreviousShutdown {
-    /// A crash, a power cut, a forced shutdown, or a daemon that was not running.
-    pub const UNRECORDED: &str = "unrecorded";
-
-    pub fn find(facts: &[Fact], this_boot: &str) -> Option<Self> {
-        let boot_id = &facts.iter().rfind(|fact| fact.boot_id != this_boot)?.boot_id;
-        let last_word = facts.iter().rfind(|fact| {
-            fact.boot_id == *boot_id
-                && matches!(fact.statement, Statement::Final(_) | Statement::Retraction { .. })
-        });
-        let mut previous = Self {
-            boot_id: boot_id.clone(),
-            outcome: Self::UNRECORDED.to_owned(),
-            shutdown: None,
-            seconds: None,
-            unfinished: Vec::new(),
-        };
-        if let Some(Statement::Final(summary)) = last_word.map(|fact| &fact.statement)
-            && let Trigger::Shutdown(kind) = summary.trigger
-        {
-            previous.outcome = summary.outcome.to_string();
-            previous.shutdown = Some(kind);
-            previous.seconds = Some(summary.seconds);
-            previous.unfinished = summary.unfinished.iter().map(ToString::to_string).collect();
-        }
-        Some(previous)
-    }
-
-    pub fn outcomes() -> impl Iterator<Item = &'static str> {
-        Outcome::ALL.iter().map(|outcome| outcome.word()).chain([Self::UNRECORDED])
-    }
+fn store<T: Serialize>(path: &Path, content: T) -> io::Result<()> {
+    replace(path, &serde_json::to_vec(&Versioned { version: 1, content })?)
 }
 
-impl std::fmt::Display for PreviousShutdown {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (Some(kind), Some(seconds)) = (self.shutdown, self.seconds) else {
-            return write!(out, "unrecorded (a crash, a power cut, or no daemon running)");
-        };
-        write!(out, "{}, {} after {seconds:.1}s", Trigger::Shutdown(kind), self.outcome)?;
-        if !self.unfinished.is_empty() {
-            write!(out, "; unfinished: {}", crate::text::listed(&self.unfinished))?;
-        }
-        Ok(())
+fn load<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
+    let unusable = |why: String| io::Error::other(format!("{}: {why}", path.display()));
+    let stored: Versioned<T> = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        bytes => serde_json::from_slice(&bytes?).map_err(|error| unusable(error.to_string()))?,
+    };
+    match stored.version {
+        1 => Ok(Some(stored.content)),
+        version => Err(unusable(format!("format {version} is newer than this program"))),
     }
 }

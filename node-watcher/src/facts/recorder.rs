@@ -1,23 +1,33 @@
-//! Appends facts on a thread of its own, so that a slow disk cannot stall the event loop.
+//! Runs the log's writer on a thread of its own, so that a slow disk cannot stall the event loop.
 
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::Path;
 
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Fact;
-use super::log::{Log, LogError};
+use super::log::LogError;
+use super::writer::Writer;
+use super::{Record, keys};
 use crate::model::fact::Statement;
+use crate::model::volume::VolumeReport;
 use crate::text::{Text, one_line};
 
-type Order = (Statement, oneshot::Sender<Result<u64, String>>);
+type Answer = oneshot::Sender<Result<u64, String>>;
+
+enum Order {
+    State(Statement, Answer),
+    RotateKey(Answer),
+    /// Look at the latest list of volumes in use.
+    NoteInUse,
+}
 
 /// The facts that are on disk. Nobody is shown any others.
 #[derive(Default)]
 pub struct Shelf {
-    pub facts: Vec<Fact>,
+    pub facts: Vec<Record>,
     /// Damage that was found on opening.
     pub damage: Option<String>,
+    /// Why this boot began a new log under a new key.
+    pub fresh_start: Option<String>,
     /// Why the last attempt to open or write the log failed.
     pub failure: Option<String>,
 }
@@ -25,36 +35,54 @@ pub struct Shelf {
 #[derive(Clone)]
 pub struct Recorder {
     orders: mpsc::Sender<Order>,
+    in_use: watch::Sender<Option<Vec<VolumeReport>>>,
     pub shelf: watch::Receiver<Shelf>,
 }
 
-struct Writer {
-    dir: PathBuf,
-    log: Option<Log>,
-    node: Text,
-    boot_id: String,
-    shelf: watch::Sender<Shelf>,
+impl Shelf {
+    pub fn after(&self, seq: u64) -> &[Record] {
+        &self.facts[self.facts.partition_point(|fact| fact.seq <= seq)..]
+    }
+
+    pub fn last_seq(&self) -> u64 {
+        self.facts.last().map_or(0, |fact| fact.seq)
+    }
 }
 
 impl Recorder {
     /// Fails only if another daemon has the log. Any other trouble is tried again with each
     /// fact, because a node without a fact log still has to be drained.
-    pub fn start(dir: &Path, node: Text, boot_id: String) -> Result<Self, LogError> {
+    pub fn start(dir: &Path, node: Text, boot_id: String, keep: usize) -> Result<Self, LogError> {
         let (shelf, reader) = watch::channel(Shelf::default());
-        let mut writer = Writer { dir: dir.to_owned(), log: None, node, boot_id, shelf };
-        match writer.open().map(drop) {
+        let machine = keys::machine_identity();
+        let mut writer =
+            Writer { dir: dir.to_owned(), node, boot_id, machine, keep, shelf, open: None };
+        match writer.ensure_open() {
             Err(error @ LogError::Locked { .. }) => return Err(error),
             result => writer.shelf.send_modify(|shelf| shelf.failure = result.err().map(one_line)),
         }
         let (orders, mut queue) = mpsc::channel::<Order>(256);
+        let (in_use, mut latest) = watch::channel(None);
         std::thread::spawn(move || {
-            while let Some((statement, answer)) = queue.blocking_recv() {
-                let result = writer.append(statement).map_err(one_line);
+            while let Some(order) = queue.blocking_recv() {
+                let (result, answer) = match order {
+                    Order::State(statement, answer) => (writer.state(statement), answer),
+                    Order::RotateKey(answer) => (writer.rotate_key(), answer),
+                    Order::NoteInUse => {
+                        if latest.has_changed().unwrap_or(false) {
+                            let volumes: Option<Vec<VolumeReport>> =
+                                latest.borrow_and_update().clone();
+                            writer.note_in_use(volumes.unwrap_or_default());
+                        }
+                        continue;
+                    }
+                };
+                let result = result.map_err(one_line);
                 writer.shelf.send_modify(|shelf| shelf.failure = result.clone().err());
                 let _ = answer.send(result);
             }
         });
-        Ok(Self { orders, shelf: reader })
+        Ok(Self { orders, in_use, shelf: reader })
     }
 
     /// Queues the fact at once, so that facts reach the log in the order that they were stated.
@@ -63,41 +91,28 @@ impl Recorder {
         statement: Statement,
     ) -> impl Future<Output = Result<u64, String>> + use<> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.orders.try_send((statement, answer));
-        async {
-            answered.await.unwrap_or_else(|_| Err("the fact log is not keeping up".to_owned()))
+        let _ = self.orders.try_send(Order::State(statement, answer));
+        heard(answered)
+    }
+
+    pub async fn rotate_key(&self) -> Result<u64, String> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.orders.try_send(Order::RotateKey(answer));
+        heard(answered).await
+    }
+
+    /// Only the latest list is written, however fast they come.
+    pub fn note_in_use(&self, volumes: Vec<VolumeReport>) {
+        if self.in_use.borrow().as_ref() != Some(&volumes) {
+            self.in_use.send_replace(Some(volumes));
+            // These must never take the room that facts need.
+            if self.orders.capacity() > self.orders.max_capacity() / 2 {
+                let _ = self.orders.try_send(Order::NoteInUse);
+            }
         }
     }
 }
 
-impl Writer {
-    fn open(&mut self) -> Result<&mut Log, LogError> {
-        let log = match self.log.take() {
-            Some(log) => log,
-            None => {
-                let (log, contents) = Log::open(&self.dir)?;
-                let damage = contents.damage();
-                self.shelf.send_replace(Shelf { facts: contents.facts, damage, failure: None });
-                log
-            }
-        };
-        Ok(self.log.insert(log))
-    }
-
-    fn append(&mut self, statement: Statement) -> Result<u64, LogError> {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let (node, boot_id) = (self.node.clone(), self.boot_id.clone());
-        let log = self.open()?;
-        let fact = Fact { seq: log.last_seq + 1, time, node, boot_id, statement };
-        log.append(&fact)?;
-        let seq = fact.seq;
-        self.shelf.send_modify(|shelf| shelf.facts.push(fact));
-        Ok(seq)
-    }
-}
-
-impl Shelf {
-    pub fn after(&self, seq: u64) -> &[Fact] {
-        &self.facts[self.facts.partition_point(|fact| fact.seq <= seq)..]
-    }
+async fn heard(answer: oneshot::Receiver<Result<u64, String>>) -> Result<u64, String> {
+    answer.await.unwrap_or_else(|_| Err("the fact log is not keeping up".to_owned()))
 }

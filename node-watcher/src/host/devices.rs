@@ -21,11 +21,11 @@ pub fn sysfs(number: DeviceNumber) -> PathBuf {
     PathBuf::from(format!("/sys/dev/block/{number}"))
 }
 
-fn attribute(dir: &Path, name: &str) -> Option<String> {
+pub fn attribute(dir: &Path, name: &str) -> Option<String> {
     Some(fs::read_to_string(dir.join(name)).ok()?.trim().to_owned())
 }
 
-fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
@@ -38,6 +38,7 @@ fn at(dir: &Path) -> Option<BlockDevice> {
         path: Text::new(format!("/dev/{name}")),
         number: DeviceNumber::parse(&attribute(&dir, "dev")?)?,
         diskseq: diskseq.and_then(|text| text.parse().ok()),
+        ..BlockDevice::default()
     })
 }
 
@@ -49,6 +50,13 @@ pub fn by_number(number: DeviceNumber) -> Option<BlockDevice> {
 pub fn by_node(path: &Path) -> Option<BlockDevice> {
     let node = fs::metadata(path).ok().filter(|node| node.file_type().is_block_device())?;
     by_number(number(node.rdev()))
+}
+
+/// Finds /dev/mapper/NAME where no udev has made the link.
+pub fn by_mapper_path(path: &Text) -> Option<BlockDevice> {
+    let name = path.as_str().strip_prefix("/dev/mapper/")?;
+    at(&entries(Path::new("/sys/block"))
+        .find(|dir| attribute(dir, "dm/name").as_deref() == Some(name))?)
 }
 
 /// Whether this instance of the device still exists. An unreadable sysfs is an error, not a no.
@@ -81,6 +89,25 @@ pub fn stacked_on(device: &BlockDevice) -> Vec<BlockDevice> {
     entries(&sysfs(device.number).join("holders")).filter_map(|dir| at(&dir)).collect()
 }
 
+/// The devices that a device-mapper or md device is directly on top of.
+pub fn stacked_under(device: &BlockDevice) -> Vec<BlockDevice> {
+    entries(&sysfs(device.number).join("slaves")).filter_map(|dir| at(&dir)).collect()
+}
+
+fn is_multipath(device: &BlockDevice) -> bool {
+    attribute(&sysfs(device.number), "dm/uuid").is_some_and(|uuid| uuid.starts_with("mpath-"))
+}
+
+/// A multipath map is not something on a device but the device itself, so a path stands for it.
+pub fn or_its_map(device: &BlockDevice) -> BlockDevice {
+    stacked_on(device).into_iter().find(is_multipath).unwrap_or_else(|| device.clone())
+}
+
+/// A multipath map's paths. Any other device has none.
+pub fn paths(device: &BlockDevice) -> Vec<BlockDevice> {
+    if is_multipath(device) { stacked_under(device) } else { Vec::new() }
+}
+
 /// Each loop device that is set up, with the path of what backs it.
 pub fn loops() -> Vec<(BlockDevice, Text)> {
     let read = |dir: PathBuf| {
@@ -96,11 +123,9 @@ pub fn raw(device: BlockDevice) -> Storage {
     Storage {
         id: VolumeId(Text::new(id)),
         kind: StorageKind::Raw,
-        filesystem: None,
-        fstype: None,
         source: device.path.clone(),
         devices: vec![device],
-        witness: None,
+        ..Storage::default()
     }
 }
 
@@ -123,7 +148,7 @@ pub fn btrfs_of(source: &Text) -> Option<Storage> {
     live_btrfs().find(|storage| storage.devices.contains(&member))
 }
 
-fn live_btrfs() -> impl Iterator<Item = Storage> {
+pub fn live_btrfs() -> impl Iterator<Item = Storage> {
     entries(Path::new("/sys/fs/btrfs")).filter_map(|dir| {
         let mut devices: Vec<BlockDevice> =
             entries(&dir.join("devices")).filter_map(|member| at(&member)).collect();
@@ -131,11 +156,12 @@ fn live_btrfs() -> impl Iterator<Item = Storage> {
         Some(Storage {
             id: VolumeId(Text::new(format!("btrfs-{}", dir.file_name()?.to_str()?))),
             kind: StorageKind::Block,
-            filesystem: None,
+            uuid: Some(Text::new(dir.file_name()?.to_str()?)),
             fstype: Some("btrfs".into()),
             source: devices.first()?.path.clone(),
             devices,
             witness: Some(dir.into()),
+            ..Storage::default()
         })
     })
 }

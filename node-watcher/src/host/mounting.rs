@@ -1,22 +1,50 @@
 //! Unmounting, and mounting again. Both can block in the kernel, so they run only in a worker.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::AtFlags;
 
 use super::inspect::locate;
 use super::{devices, mountinfo, mounts};
-use crate::model::storage::Mount;
+use crate::model::storage::{Mount, StorageKind};
+use crate::model::task::Unmounted;
 use crate::model::teardown::Step;
-use crate::text::Text;
+use crate::model::verdict::Writeback;
+use crate::text::{Text, one_line};
 
 /// Takes the mounts down in order. Never lazily and never by force: either would hide a holder.
-pub fn unmount(steps: &[Step]) -> Result<()> {
+pub fn unmount(steps: &[Step]) -> Unmounted {
+    // An unmount that fails to write back still succeeds. Only a sync tells.
+    let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
+    // Opening a FUSE mount needs its server's leave, and a file that is bound may be a pipe.
+    let directory = |step: &Step| {
+        File::options()
+            .read(true)
+            .custom_flags(OFlag::O_DIRECTORY.bits())
+            .open(step.mount.point.as_path())
+            .ok()
+    };
+    let synced = own
+        .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
+        .and_then(directory)
+        .map(nix::unistd::syncfs);
+    let writeback = match synced {
+        Some(Ok(())) => Writeback::Succeeded,
+        Some(Err(_)) => Writeback::Failed,
+        None => Writeback::Unknown,
+    };
+    Unmounted { writeback, error: take_down(steps).err().map(one_line) }
+}
+
+fn take_down(steps: &[Step]) -> Result<()> {
     // Under an rbind of /dev, say, unmounting the copy of /dev/pts would propagate to the real one.
     for Step { mount: copy, .. } in steps.iter().filter(|step| step.storage.is_none()) {
         if steps.iter().any(|step| step.mount.parent == copy.id) && is_on_top(copy) {

@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::io::Interest;
 
 use super::readiness::Readiness;
-use super::{clock, devices, mountinfo};
+use super::{clock, devices, inspect, mountinfo};
 use crate::model::storage::{Mount, MountTable, Storage, StorageKind, VolumeId};
 use crate::text::Text;
 
@@ -18,18 +18,15 @@ pub const OWN_TABLE: &str = "/proc/self/mountinfo";
 
 const NETWORK: &[&str] =
     &["9p", "afs", "beegfs", "ceph", "cifs", "lustre", "nfs", "nfs4", "smb3", "virtiofs"];
-/// Most FUSE filesystems are local conveniences; these keep data elsewhere.
-const NETWORK_FUSE: &[&str] = &[
-    "blobfuse2",
-    "ceph",
-    "ceph-fuse",
-    "gcsfuse",
-    "glusterfs",
-    "juicefs",
-    "rclone",
-    "s3fs",
-    "seaweedfs",
-    "sshfs",
+/// FUSE filesystems that are views of the system, and store nothing.
+const SYSTEM_FUSE: &[&str] = &[
+    "fuse-overlayfs",
+    "gvfsd-fuse",
+    "lxcfs",
+    "portal",
+    "snapfuse",
+    "squashfuse",
+    "vmware-vmblock",
 ];
 
 pub struct MountWatch {
@@ -95,22 +92,38 @@ pub fn identify(mount: &Mount) -> Option<Storage> {
         filesystem: Some(number),
         fstype: Some(mount.fstype.clone()),
         source: mount.source.clone(),
-        devices: Vec::new(),
-        witness: None,
+        ..Storage::default()
     };
     let found = if number.major != 0 {
         devices::by_number(number).map(|device| devices::filesystem_on(device, fstype))
     } else if fstype == "btrfs" {
         devices::btrfs_of(&mount.source)
     } else {
-        let fuse = fstype.strip_prefix("fuse.").is_some_and(|name| NETWORK_FUSE.contains(&name));
+        let fuse = fstype == "fuse"
+            || fstype.strip_prefix("fuse.").is_some_and(|it| !SYSTEM_FUSE.contains(&it));
         let kind = if fuse { StorageKind::Fuse } else { StorageKind::Network };
         let witness = PathBuf::from(format!("/sys/class/bdi/{number}"));
         let witness = witness.exists().then(|| witness.into());
-        return (fuse || NETWORK.contains(&fstype)).then_some(Storage { kind, witness, ..bare });
+        return (fuse || NETWORK.contains(&fstype)).then(|| Storage {
+            kind,
+            witness,
+            peers: peers(mount),
+            ..bare
+        });
     };
     Some(match found {
-        Some(Storage { id, devices, witness, .. }) => Storage { id, devices, witness, ..bare },
+        Some(Storage { id, devices, witness, uuid, .. }) => {
+            Storage { id, devices, witness, uuid, ..bare }
+        }
         None => bare,
     })
+}
+
+/// NFS and SMB name their server's address in an option; Ceph lists its monitors as the source.
+fn peers(mount: &Mount) -> Vec<std::net::IpAddr> {
+    let options = mount.filesystem_options.as_str().split(',');
+    let named = options.filter_map(|it| it.strip_prefix("addr=").or(it.strip_prefix("mon_addr=")));
+    let monitors =
+        mount.source.as_str().split(":/").next().filter(|_| mount.fstype.as_str() == "ceph");
+    named.chain(monitors).flat_map(|list| inspect::addresses(&list.replace('/', ","))).collect()
 }

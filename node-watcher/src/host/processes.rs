@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use super::ebpf::{Probes, Ring, Signal};
 use super::procfs;
 use crate::model::Observation;
+use crate::model::history::Deed;
 use crate::model::process::{Change, Process, ProcessTree};
-use crate::model::workload::WorkloadKind;
+use crate::model::workload::{AGENTS, WorkloadKind};
 use crate::text::Text;
 
 pub struct ProcessFeed {
@@ -18,8 +19,6 @@ pub struct ProcessFeed {
     /// A cluster's agent may have come or gone since this was last cleared.
     pub agent_hint: bool,
 }
-
-const AGENTS: [&str; 5] = ["kubelet", "kubelite", "k3s-agent", "k3s-server", "nomad"];
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Counts {
@@ -94,6 +93,14 @@ impl ProcessFeed {
                 tree.apply(id, change);
             }
             Signal::Process(..) => {}
+            // Now, while the tree is as it was at that moment: `mount` exits at once.
+            Signal::Deed { filesystem, at, by, lazy_unmount } => {
+                others.push(Observation::Deed {
+                    filesystem,
+                    lazy_unmount,
+                    deed: Deed::of(by, at, tree),
+                });
+            }
             Signal::SuperblockEnded(filesystem, at) => {
                 others.push(Observation::SuperblockEnded { filesystem, at });
             }

@@ -59,6 +59,15 @@ pub fn sight(pid: Pid) -> io::Result<Option<Sighting>> {
     }
 }
 
+/// Whether a process has not only begun to exit, but has closed all that it had open.
+pub fn has_finished(process: ProcessId) -> io::Result<bool> {
+    match Stat::read(&dir(process.pid)) {
+        Ok(stat) => Ok(stat.zombie || stat.started != process.started),
+        Err(error) if has_vanished(&error) => Ok(true),
+        Err(error) => Err(error),
+    }
+}
+
 fn read(pid: Pid) -> io::Result<Option<Sighting>> {
     let dir = dir(pid);
     let stat = Stat::read(&dir)?;
@@ -89,6 +98,7 @@ fn workload(cgroups: &[u8]) -> Option<Workload> {
 #[derive(Debug, PartialEq)]
 struct Stat {
     name: Text,
+    zombie: bool,
     parent: Pid,
     flags: u64,
     started: u64,
@@ -109,6 +119,7 @@ impl Stat {
             str::from_utf8(&line[close + 1..]).ok()?.split_whitespace().collect();
         Some(Self {
             name: Text::new(line.get(open + 1..close)?),
+            zombie: *fields.first()? == "Z",
             parent: Pid(fields.get(1)?.parse().ok()?),
             flags: fields.get(6)?.parse().ok()?,
             started: fields.get(19)?.parse().ok()?,
@@ -124,6 +135,9 @@ mod tests {
     fn a_name_cannot_forge_the_fields_after_it() {
         let line = b"7 (a) Z 1 \n\xff) S 5 7 7 0 -1 64 1 0 0 0 0 0 0 0 20 0 1 0 991 0\n";
         let name = Text::new(b"a) Z 1 \n\xff");
-        assert_eq!(Stat::parse(line), Some(Stat { name, parent: Pid(5), flags: 64, started: 991 }));
+        assert_eq!(
+            Stat::parse(line),
+            Some(Stat { name, zombie: false, parent: Pid(5), flags: 64, started: 991 })
+        );
     }
 }

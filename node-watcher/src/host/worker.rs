@@ -4,6 +4,7 @@
 //! replaced. A child can be abandoned. It is this same program, and inherits no descriptors.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -18,7 +19,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ebpf::OpenerCounter;
-use super::{inspect, mounting};
+use super::{fence, inspect, mounting, network};
+use crate::model::process::ProcessId;
 use crate::model::task::Subject;
 use crate::model::teardown::Step;
 use crate::model::time::spoken;
@@ -30,7 +32,17 @@ const MOST_WORKERS: usize = 32;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
     Survey(Vec<Subject>),
-    Prove(Box<Subject>, Option<OpenerCounter>),
+    Learn(Box<Subject>),
+    Prove {
+        subject: Box<Subject>,
+        counter: Option<OpenerCounter>,
+        fence: bool,
+    },
+    Unfence(ProcessId),
+    /// Which of these storage servers cannot be reached.
+    Reach(Vec<IpAddr>),
+    /// The devices that have a tag such as `UUID=...`.
+    Find(Text),
     Unmount(Vec<Step>),
     Remount(Box<Step>),
     /// A path with its symbolic links resolved.
@@ -44,7 +56,8 @@ impl Job {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
             Self::Unmount(_) | Self::Remount(_) => 300,
-            Self::Survey(_) | Self::Prove(..) => 30,
+            Self::Survey(_) | Self::Learn(_) | Self::Prove { .. } => 30,
+            Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Resolve(_) | Self::Wall(_) => 5,
         })
     }
@@ -52,8 +65,14 @@ impl Job {
     fn perform(self) -> Result<Value> {
         Ok(match self {
             Self::Survey(subjects) => to_value(inspect::survey(&subjects)?)?,
-            Self::Prove(subject, counter) => to_value(inspect::prove(&subject, counter))?,
-            Self::Unmount(steps) => to_value(mounting::unmount(&steps)?)?,
+            Self::Learn(subject) => to_value(inspect::learn(&subject))?,
+            Self::Prove { subject, counter, fence } => {
+                to_value(inspect::prove(&subject, counter, fence))?
+            }
+            Self::Unfence(process) => to_value(fence::lower(process)?)?,
+            Self::Reach(peers) => to_value(network::unreachable(&peers)?)?,
+            Self::Find(tag) => to_value(inspect::tagged(&tag)?)?,
+            Self::Unmount(steps) => to_value(mounting::unmount(&steps))?,
             Self::Remount(step) => to_value(mounting::remount(&step)?)?,
             Self::Resolve(path) => to_value(Text::from(Path::canonicalize(path.as_path())?))?,
             Self::Wall(notice) => to_value(crate::report::wall::broadcast(&notice)?)?,
@@ -70,6 +89,12 @@ pub fn serve() -> Result<()> {
     std::io::stdin().read_to_end(&mut job)?;
     let result = serde_json::from_slice::<Job>(&job)?.perform().map_err(one_line);
     Ok(std::io::stdout().write_all(&serde_json::to_vec(&result)?)?)
+}
+
+/// For a verb, which has no event loop.
+pub fn run_blocking<T: DeserializeOwned>(job: Job) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(Workers::default().run(job))
 }
 
 #[derive(Clone)]

@@ -7,13 +7,18 @@ use serde::{Deserialize, Serialize};
 use super::Model;
 use super::drain::{Budget, Drain, Outcome, Phase, Trigger};
 use super::event::{Event, EventKind};
+use super::role::Role;
 use super::settings::{Mode, OrchestratorKind};
+use super::storage::VolumeId;
+use super::task::{Key, Task};
+use super::teardown::MountTree;
 use super::time::{BootTime, spoken};
+use crate::text::{Text, listed};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
-    Drain { deadline: Option<Duration>, force: bool },
+    Drain { deadline: Option<Duration>, force: bool, kill_holders: bool },
     Resume,
     Confirm,
     Hurry,
@@ -30,6 +35,10 @@ pub enum Refusal {
     ShuttingDown,
     #[error("only the external orchestrator confirms; this node's is standalone")]
     NotExternal,
+    #[error("{0} is not a volume that the daemon manages")]
+    NotManaged(VolumeId),
+    #[error("other volumes are mounted inside it: {0}")]
+    Nested(String),
 }
 
 impl Model {
@@ -38,7 +47,11 @@ impl Model {
         self.world.now = now;
         self.touched = true;
         match command {
-            Command::Drain { deadline, force } => self.start_drain(deadline, force),
+            Command::Drain { deadline, force, kill_holders } => {
+                let message = self.start_drain(deadline, force)?;
+                self.drain.iter_mut().for_each(|drain| drain.kill_holders |= kill_holders);
+                Ok(message)
+            }
             Command::Resume => self.resume(),
             Command::Confirm => {
                 if self.world.settings.orchestrator != OrchestratorKind::External {
@@ -51,6 +64,28 @@ impl Model {
             Command::Hurry => self.hurry(),
             Command::Bypass { reason } => Ok(self.disarm(reason)),
         }
+    }
+
+    /// Begins to unmount a volume: everywhere, or only at and below `point`.
+    pub fn unmount(&mut self, id: &VolumeId, point: Option<&Text>) -> Result<(), Refusal> {
+        let world = &mut self.world;
+        if world.settings.mode == Mode::Observe {
+            return Err(Refusal::Observing);
+        }
+        let volume = world.volumes.get(id).filter(|volume| volume.role == Role::Managed);
+        let volume = volume.ok_or_else(|| Refusal::NotManaged(id.clone()))?;
+        let mut plan = MountTree::new(&world.volumes, |volume| volume.role).teardown(volume);
+        let chosen =
+            |path: &Text| point.is_none_or(|point| path.as_path().starts_with(point.as_path()));
+        let nested: Vec<&Text> =
+            plan.inner.iter().chain(&plan.staying).filter(|it| chosen(it)).collect();
+        if !nested.is_empty() {
+            return Err(Refusal::Nested(listed(nested)));
+        }
+        plan.steps.retain(|step| chosen(&step.mount.point));
+        world.tasks.clear(&Key::Unmount(id.clone()));
+        world.start(Task::Unmount { volume: id.clone(), steps: plan.steps });
+        Ok(())
     }
 
     fn start_drain(&mut self, deadline: Option<Duration>, force: bool) -> Result<String, Refusal> {
@@ -85,11 +120,15 @@ impl Model {
             return Err(Refusal::ShuttingDown);
         }
         let bypassed = self.bypass.take().is_some();
+        let fenced = self.world.volumes.iter().filter(|it| it.fence.is_some());
+        let fenced: Vec<VolumeId> = fenced.map(|it| it.storage.id.clone()).collect();
+        fenced.iter().for_each(|id| self.world.unfence(id));
         let message = match &mut self.drain {
             Some(drain) => {
                 drain.resume(&mut self.world);
                 "Undoing the drain"
             }
+            None if !fenced.is_empty() => "The fences are dropped",
             None if bypassed => "The bypass is lifted",
             None => "Nothing to undo",
         };

@@ -21,6 +21,9 @@ words! {
         /// Any mount at all. These reach `events --all`, never the journal.
         MountAdded = "mount-added",
         MountRemoved = "mount-removed",
+        PathLost = "storage-path-lost",
+        PathRestored = "storage-path-restored",
+        Signalled = "holder-signalled",
         DrainStarted = "drain-started",
         GateWaiting = "gate-waiting",
         GatePassed = "gate-passed",

@@ -11,12 +11,26 @@ use crate::text::listed;
 pub enum Statement {
     /// The daemon ran in this boot, so that a boot with no `final` fact still leaves a trace.
     BootStarted,
-    /// A volume was proven gone, or is in use again after that.
-    Volume { volume: VolumeReport },
+    /// A volume was proven gone, or has stopped being so, or has lost its fence.
+    Volume { volume: Box<VolumeReport> },
     /// A drain has ended.
     Final(Summary),
     /// This boot's last `final` fact no longer holds.
     Retraction { reason: String },
+    /// How an earlier boot ended. It authorises nothing: fstab may have mounted everything again.
+    BootEnded {
+        ended_boot_id: String,
+        outcome: String,
+        /// The volumes that were not known to be cleanly unmounted. None if the list was lost.
+        not_released: Option<Vec<VolumeReport>>,
+    },
+    /// Every later fact is signed by this key.
+    KeyRotated { new_key: String },
+    /// Of the facts up to `through`, only `kept` are still in the log.
+    Checkpoint { through: u64, kept: Vec<u64> },
+    /// A kind that is newer than this program.
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,7 +41,8 @@ pub struct Summary {
     /// Whether the devices of `volumes` may be detached.
     pub detach: bool,
     pub hurried: bool,
-    pub seconds: f64,
+    /// A whole number, because JSON tools do not agree on how to write any other.
+    pub milliseconds: u64,
     pub volumes: Vec<VolumeReport>,
     /// Resident and excluded volumes. They are still in use.
     pub exceptions: Vec<VolumeReport>,
@@ -41,13 +56,32 @@ impl Statement {
             Self::Volume { .. } => "volume",
             Self::Final(_) => "final",
             Self::Retraction { .. } => "retraction",
+            Self::BootEnded { .. } => "boot-ended",
+            Self::KeyRotated { .. } => "key-rotated",
+            Self::Checkpoint { .. } => "checkpoint",
+            Self::Other => "other",
         }
     }
 
     pub fn sentence(&self) -> String {
         match self {
             Self::BootStarted => "a new boot has begun".to_owned(),
-            Self::Volume { volume } => format!("{volume} is {}", volume.verdict),
+            Self::Volume { volume } => format!("{volume} is {}", volume.state()),
+            Self::BootEnded { outcome, not_released, .. } => match not_released.as_deref() {
+                None => format!("the previous boot ended as {outcome}; its volumes are not known"),
+                Some([]) => format!("the previous boot ended as {outcome}"),
+                Some(volumes) => format!(
+                    "the previous boot ended as {outcome}, without a clean unmount of {}",
+                    listed(volumes)
+                ),
+            },
+            Self::KeyRotated { new_key } => {
+                format!("the signing key is now {}", crate::text::Text::new(new_key))
+            }
+            Self::Checkpoint { through, kept } => {
+                format!("of the facts up to {through}, {} are kept", kept.len())
+            }
+            Self::Other => "a fact of a kind that is newer than this program".to_owned(),
             Self::Retraction { reason } => format!("the final fact is retracted: {reason}"),
             Self::Final(summary) => {
                 let Summary { trigger, outcome, volumes, .. } = summary;

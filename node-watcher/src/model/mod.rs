@@ -4,7 +4,10 @@ mod command;
 pub mod drain;
 pub mod event;
 pub mod fact;
+pub mod history;
+pub mod inventory;
 pub mod process;
+mod proving;
 mod results;
 pub mod role;
 pub mod settings;
@@ -27,11 +30,12 @@ use serde::{Deserialize, Serialize};
 pub use command::Command;
 use drain::{Budget, Drain, Outcome, Plan, ShutdownKind, Trigger};
 use event::{Event, EventKind};
+use history::Deed;
+use inventory::Volumes;
 use settings::{Mode, Settings};
 use storage::{DeviceNumber, MountTable};
 use task::{Done, Key, Survey, Task, Ticket};
 use time::{BootTime, spoken};
-use volume::Volumes;
 use world::World;
 
 #[derive(Debug)]
@@ -41,6 +45,12 @@ pub enum Observation {
         filesystem: DeviceNumber,
         at: BootTime,
     },
+    Deed {
+        filesystem: DeviceNumber,
+        lazy_unmount: bool,
+        deed: Deed,
+    },
+    NetworkChanged,
     /// logind is waiting for the delay locks, for `limit` at most. `held` says if ours is one.
     ShutdownBegan {
         kind: ShutdownKind,
@@ -85,7 +95,8 @@ impl Model {
         let Memory { mut volumes, drain } = memory;
         volumes.seen_until(now);
         let (processes, tasks, actions) = Default::default();
-        let world = World { settings, volumes, processes, tasks, now, actions };
+        let world =
+            World { settings, volumes, processes, tasks, now, network_changed: true, actions };
         Self { world, drain, bypass: None, touched: true, job_seen: false }
     }
 
@@ -105,6 +116,10 @@ impl Model {
                     self.world.tasks.clear(&Key::Prove(id));
                 }
             }
+            Observation::Deed { filesystem, lazy_unmount, deed } => {
+                self.world.volumes.history.entry(filesystem).or_default().add(deed, lazy_unmount);
+            }
+            Observation::NetworkChanged => self.world.network_changed = true,
             Observation::ShutdownBegan { kind, held, limit } => {
                 self.shutdown_began(kind, held.then_some(limit));
             }
@@ -124,7 +139,8 @@ impl Model {
     /// What to do, given everything observed so far.
     pub fn actions(&mut self, now: BootTime) -> Vec<Action> {
         self.world.now = now;
-        self.world.supersede_stale_facts();
+        self.world.keep_facts_true();
+        self.world.keep_informed();
         if let Some(drain) = &mut self.drain {
             drain.advance(&mut self.world);
         }
@@ -135,7 +151,7 @@ impl Model {
     /// When to ask for actions again if nothing is observed before.
     pub fn next_wake(&self) -> Option<BootTime> {
         let now = self.world.now;
-        let budget = self.drain.as_ref().and_then(|drain| drain.budget.next_moment(now));
+        let budget = self.drain.as_ref().and_then(|drain| drain.next_moment(now));
         budget.into_iter().chain(self.world.tasks.next_retry(now)).min()
     }
 

@@ -19,7 +19,7 @@ impl fmt::Display for Pid {
 }
 
 /// Pids are reused; with its start time, a pid names one process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: Pid,
     /// Clock ticks since boot, as /proc gives them.
@@ -57,6 +57,12 @@ pub struct Process {
     started: u64,
 }
 
+impl Process {
+    pub fn id(&self) -> ProcessId {
+        ProcessId { pid: self.pid, started: self.started }
+    }
+}
+
 /// A request to look a process up in /proc: events do not say where a process was moved to, or
 /// who adopted an orphan. Only the latest request about a process counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +87,10 @@ impl ProcessTree {
 
     pub fn get(&self, pid: Pid) -> Option<&Process> {
         self.processes.get(&pid)
+    }
+
+    pub fn has(&self, id: ProcessId) -> bool {
+        self.get(id.pid).is_some_and(|process| process.id() == id)
     }
 
     pub fn of_unit<'a>(&'a self, unit: &'a Text) -> impl Iterator<Item = &'a Process> {

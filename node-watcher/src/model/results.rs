@@ -4,8 +4,8 @@ use super::Model;
 use super::drain::Phase;
 use super::event::{Event, EventKind};
 use super::fact::Statement;
-use super::task::{Done, Key, Task, Ticket};
-use super::verdict::Verdict;
+use super::task::{Done, Key, Task, Ticket, Unmounted};
+use super::verdict::{Verdict, Writeback};
 use super::volume::Epoch;
 
 impl Model {
@@ -16,37 +16,82 @@ impl Model {
         let draining = self.drain.as_mut().filter(|drain| drain.is_draining());
         match (task, result, draining) {
             (Task::Record { statement, epoch }, result, _) => {
-                let seq = result.and_then(|done| match done {
-                    Done::Recorded(seq) => Ok(seq),
-                    other => Err(format!("an unexpected answer: {other:?}")),
-                });
+                let seq = match result {
+                    Ok(Done::Recorded(seq)) => Ok(seq),
+                    other => Err(failure(other)),
+                };
                 self.recorded(statement, epoch, seq);
             }
             (Task::Restore(_), result, _) => self.restored(result.err()),
-            (Task::Prove { subject, epoch, began }, result, draining) => {
-                let mut verdict = match result {
-                    Ok(Done::Judged(verdict)) => verdict,
-                    Ok(other) => Verdict::unknown(format!("an unexpected answer: {other:?}")),
-                    Err(error) => Verdict::unknown(error),
+            (Task::Prove { subject, epoch, began, .. }, result, draining) => {
+                let mut judgement = match result {
+                    Ok(Done::Judged(judgement)) => *judgement,
+                    other => Verdict::unknown(failure(other)).into(),
                 };
-                if let Verdict::Held { holders } = &mut verdict {
+                if let Verdict::Held { holders } = &mut judgement.verdict {
                     world.attribute(holders);
                     if let Some(drain) = draining {
                         drain.take_holders(&subject.storage.id, holders.clone(), world);
                     }
                 }
-                world.take_verdict(&subject.storage.id, epoch, began, verdict);
+                world.take_judgement(&subject.storage.id, epoch, began, judgement);
             }
-            (_, _, None) => {}
-            (task, Err(error), Some(drain)) => {
-                if matches!(task, Task::Unmount { .. }) {
+            (Task::Unmount { volume, .. }, result, draining) => {
+                let Unmounted { writeback, error } = match result {
+                    Ok(Done::Unmounted(unmounted)) => unmounted,
+                    other => Unmounted { error: Some(failure(other)), ..Unmounted::default() },
+                };
+                // The kernel reports a failed write-back only once, so that verdict stays.
+                if let Some(volume) =
+                    world.volumes.get_mut(&volume).filter(|it| it.writeback != Writeback::Failed)
+                    && (writeback == Writeback::Failed || error.is_none() && !volume.is_mounted())
+                {
+                    volume.writeback = writeback;
+                }
+                if let Some(drain) = draining.filter(|_| error.is_some()) {
                     drain.unmount_failed();
                 }
-                world.tasks.set_back(key, Some(error), world.now);
+                world.tasks.set_back(key, error, world.now);
             }
+            (Task::Learn { subject, epoch }, result, _) => {
+                let volume =
+                    world.volumes.get_mut(&subject.storage.id).filter(|it| it.epoch == epoch);
+                if let (Some(volume), Ok(Done::Learnt(storage))) = (volume, result) {
+                    (volume.storage, volume.learnt) = (*storage, true);
+                    world.network_changed = true;
+                }
+                world.tasks.set_back(key, None, world.now);
+            }
+            (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
+            (Task::Reach(_), ..) => {}
+            (Task::Unfence { volume, .. }, Ok(_), _) => {
+                world.tasks.clear(&key);
+                world.fence_lowered(&volume);
+            }
+            (Task::Unfence { .. }, Err(error), _) => {
+                world.tasks.set_back(key, Some(error), world.now)
+            }
+            (Task::SignalProcess { process, name, kill }, result, _) => {
+                let signal = if kill { "SIGKILL" } else { "SIGTERM" };
+                let message = match &result {
+                    Ok(_) => format!(
+                        "Sent {signal} to {name}[{}], which was left holding a volume",
+                        process.pid
+                    ),
+                    Err(error) => {
+                        format!("Cannot send {signal} to {name}[{}]: {error}", process.pid)
+                    }
+                };
+                if world.tasks.setbacks(&key) == 0 {
+                    world.report(Event::new(EventKind::Signalled, message));
+                }
+                world.tasks.set_back(key, result.err(), world.now);
+            }
+            (_, _, None) => {}
+            (_, Err(error), Some(_)) => world.tasks.set_back(key, Some(error), world.now),
             // What these were meant to bring about is seen elsewhere. If it is not, they are
             // repeated, and the pause keeps that from becoming a spin.
-            (Task::SignalUnit { .. } | Task::Unmount { .. }, Ok(_), _) => {
+            (Task::KillUnit(_), Ok(_), _) => {
                 world.tasks.set_back(key, None, world.now);
             }
             (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
@@ -84,7 +129,7 @@ impl Model {
         match statement {
             Statement::Volume { volume } => {
                 world.report(if seq.is_ok() { event.about(&volume) } else { event });
-                world.volume_recorded(volume, epoch, seq.err());
+                world.volume_recorded(*volume, epoch, seq.err());
             }
             Statement::Final(summary) => {
                 world.report(Event { outcome: Some(summary.outcome), ..event });
@@ -99,7 +144,7 @@ impl Model {
                     (seq, _) => world.tasks.set_back(key, seq.err(), world.now),
                 }
             }
-            Statement::BootStarted => world.report(event),
+            _ => world.report(event),
         }
     }
 
@@ -116,4 +161,8 @@ impl Model {
         self.world.report(Event::new(EventKind::ResumeFailed, message));
         drain.phase = Phase::ResumeFailed { reason };
     }
+}
+
+fn failure(result: Result<Done, String>) -> String {
+    result.map_or_else(|error| error, |done| format!("an unexpected answer: {done:?}"))
 }

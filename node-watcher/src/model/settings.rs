@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use super::process::Pid;
 use super::role::Selection;
 use super::word::words;
+use super::workload::{AGENTS, Workload, WorkloadKind};
 use crate::text::Text;
 
 words! {
@@ -21,6 +23,19 @@ words! {
     }
 }
 
+words! {
+    /// What a shutdown does to processes that still hold a volume.
+    Leftovers {
+        Kill = "kill",
+        Terminate = "terminate",
+        Wait = "wait",
+    }
+}
+
+/// Storage plugins, by parts of their usual process names.
+const PLUGINS: [&str; 8] =
+    ["csi", "rbd-nbd", "nbd-client", "iscsid", "multipathd", "longhorn", "mount.", "nw-fence"];
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub mode: Mode,
@@ -29,4 +44,29 @@ pub struct Settings {
     pub selection: Selection,
     /// The units to stop. None means "those that use the volumes".
     pub units: Option<Vec<Text>>,
+    pub leftovers: Leftovers,
+    pub leftover_grace: Duration,
+    /// Further processes and units that are never signalled.
+    pub protect: Vec<Text>,
+}
+
+impl Settings {
+    pub fn protects(&self, pid: Pid, name: &Text, workload: Option<&Workload>) -> bool {
+        protects(&self.protect, pid, name, workload)
+    }
+}
+
+/// Whether a process may never be signalled, whatever it holds.
+pub fn protects(configured: &[Text], pid: Pid, name: &Text, workload: Option<&Workload>) -> bool {
+    // The kernel keeps only 15 bytes of a name.
+    let is_named =
+        |entry: &Text| entry.as_bytes().get(..15).unwrap_or(entry.as_bytes()) == name.as_bytes();
+    let shielded = |it: &Workload| {
+        it.is_essential() || it.kind == WorkloadKind::Kernel || configured.contains(&it.name)
+    };
+    pid == Pid(1)
+        || AGENTS.contains(&name.as_str())
+        || PLUGINS.iter().any(|part| name.as_str().contains(part))
+        || configured.iter().any(is_named)
+        || workload.is_some_and(shielded)
 }

@@ -1,14 +1,16 @@
 //! Mounts, block devices, and the identity of what a volume is made of.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::process::ProcessId;
 use super::time::BootTime;
 use super::word::words;
 use crate::text::Text;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct DeviceNumber {
     pub major: u32,
     pub minor: u32,
@@ -29,7 +31,7 @@ impl fmt::Display for DeviceNumber {
 }
 
 /// One instance of a block device.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct BlockDevice {
     /// Its node in /dev, by the kernel's name.
     pub path: Text,
@@ -37,6 +39,35 @@ pub struct BlockDevice {
     pub number: DeviceNumber,
     /// The kernel's never-reused number for the disk (Linux 5.15 and later).
     pub diskseq: Option<u64>,
+    /// The serial number of its disk.
+    pub serial: Option<Text>,
+    pub wwid: Option<Text>,
+    /// How it is mapped from another machine. Being free does not unmap it.
+    pub mapped: Option<Transport>,
+}
+
+/// The same instance, however much has been learnt about it.
+impl PartialEq for BlockDevice {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.path, self.number, self.diskseq) == (&other.path, other.number, other.diskseq)
+    }
+}
+
+words! {
+    Transport {
+        Iscsi = "iscsi",
+        Nbd = "nbd",
+        Rbd = "rbd",
+        NvmeFabric = "nvme-of",
+    }
+}
+
+/// A FUSE server.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Server {
+    pub process: ProcessId,
+    /// A checksum of its command line.
+    pub command: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -57,7 +88,19 @@ pub struct Mount {
     pub filesystem_options: Text,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+impl Mount {
+    /// An overlay's directories, as they were given when it was mounted.
+    pub fn layers(&self) -> Vec<Text> {
+        let options = self.filesystem_options.as_bytes().split(|byte| *byte == b',');
+        let names: [&[u8]; 4] = [b"lowerdir=", b"lowerdir+=", b"datadir+=", b"upperdir="];
+        let lists = options.filter(|_| self.fstype.as_str() == "overlay");
+        let lists =
+            lists.filter_map(|option| names.iter().find_map(|name| option.strip_prefix(*name)));
+        lists.flat_map(|list| list.split(|byte| *byte == b':')).map(Text::new).collect()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct VolumeId(pub Text);
 
 impl fmt::Display for VolumeId {
@@ -67,18 +110,20 @@ impl fmt::Display for VolumeId {
 }
 
 words! {
+    #[derive(Default)]
     StorageKind {
         /// A filesystem on block devices.
+        #[default]
         Block = "block",
         /// A block device that is used without a filesystem.
         Raw = "raw",
         Network = "network",
-        /// A network filesystem that a FUSE server provides.
+        /// A filesystem that a FUSE server provides.
         Fuse = "fuse",
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Storage {
     pub id: VolumeId,
     pub kind: StorageKind,
@@ -89,6 +134,10 @@ pub struct Storage {
     pub devices: Vec<BlockDevice>,
     /// A sysfs entry that was there while it was mounted, and that ends with the superblock.
     pub witness: Option<Text>,
+    pub uuid: Option<Text>,
+    /// The servers that its data is on.
+    pub peers: Vec<IpAddr>,
+    pub servers: Vec<Server>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -1,16 +1,18 @@
 //! Work that the model asks for, what comes back, and the book of what is under way.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::drain::{Trigger, Undo};
 use super::fact::Statement;
+use super::process::{Pid, ProcessId};
 use super::storage::{MountId, Storage, VolumeId};
 use super::teardown::Step;
 use super::time::BootTime;
-use super::verdict::{Holder, Verdict};
+use super::verdict::{Holder, Verdict, Writeback};
 use super::volume::{Epoch, VolumeReport};
 use crate::text::Text;
 
@@ -30,18 +32,32 @@ pub enum Task {
         unit: Text,
         triggers: Vec<Text>,
     },
-    SignalUnit {
-        unit: Text,
-        kill: bool,
-    },
+    KillUnit(Text),
     Unmount {
         volume: VolumeId,
         steps: Vec<Step>,
     },
+    SignalProcess {
+        process: ProcessId,
+        name: Text,
+        kill: bool,
+    },
+    /// Find a newly mounted volume's identity, and its servers.
+    Learn {
+        subject: Subject,
+        epoch: Epoch,
+    },
+    /// Find which of these storage servers cannot be reached.
+    Reach(Vec<IpAddr>),
     Prove {
         subject: Subject,
         epoch: Epoch,
         began: BootTime,
+        fence: bool,
+    },
+    Unfence {
+        volume: VolumeId,
+        fence: ProcessId,
     },
     /// Append to the fact log. `epoch` is that of the volume, for a fact about one.
     Record {
@@ -59,6 +75,8 @@ pub struct Subject {
     /// Its mounts in the host's table, and those that ride on them.
     pub mounts: Vec<MountId>,
     pub points: Vec<Text>,
+    /// Everywhere that it is or was mounted.
+    pub known_at: Vec<Text>,
     /// Only a managed volume is searched for holders.
     pub managed: bool,
     pub superblock_ended: bool,
@@ -72,6 +90,7 @@ impl Subject {
             storage,
             mounts: Vec::new(),
             points: Vec::new(),
+            known_at: Vec::new(),
             managed: true,
             superblock_ended: false,
             watched: false,
@@ -83,10 +102,36 @@ impl Subject {
 pub enum Done {
     Surveyed(Survey),
     Inspected(Unit),
-    Judged(Verdict),
+    Judged(Box<Judgement>),
+    Learnt(Box<Storage>),
+    Reached(BTreeMap<IpAddr, String>),
+    Unmounted(Unmounted),
     /// The fact's sequence number.
     Recorded(u64),
     Finished,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// Our fence, if one has the volume.
+    pub fence: Option<ProcessId>,
+    /// The volume's storage, with all that was learnt about it.
+    pub storage: Option<Storage>,
+    /// Its superblock shows that it was not shut down cleanly.
+    pub damaged: bool,
+}
+
+impl From<Verdict> for Judgement {
+    fn from(verdict: Verdict) -> Self {
+        Self { verdict, fence: None, storage: None, damaged: false }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Unmounted {
+    pub writeback: Writeback,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -117,9 +162,13 @@ pub enum Key {
     Survey,
     Announce,
     Unit(Text),
-    Signal(Text, bool),
+    Kill(Text),
     Unmount(VolumeId),
+    Process(Pid, bool),
+    Learn(VolumeId),
+    Reach,
     Prove(VolumeId),
+    Unfence(VolumeId),
     VolumeFact(VolumeId),
     NodeFact(&'static str),
     Restore,
@@ -131,8 +180,12 @@ impl Task {
             Self::Survey(_) => Key::Survey,
             Self::Announce { .. } => Key::Announce,
             Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
-            Self::SignalUnit { unit, kill } => Key::Signal(unit.clone(), *kill),
+            Self::KillUnit(unit) => Key::Kill(unit.clone()),
             Self::Unmount { volume, .. } => Key::Unmount(volume.clone()),
+            Self::SignalProcess { process, kill, .. } => Key::Process(process.pid, *kill),
+            Self::Learn { subject, .. } => Key::Learn(subject.storage.id.clone()),
+            Self::Reach(_) => Key::Reach,
+            Self::Unfence { volume, .. } => Key::Unfence(volume.clone()),
             Self::Prove { subject, .. } => Key::Prove(subject.storage.id.clone()),
             Self::Record { statement: Statement::Volume { volume }, .. } => {
                 Key::VolumeFact(volume.id.clone())

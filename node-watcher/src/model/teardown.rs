@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::inventory::Volumes;
 use super::role::Role;
 use super::storage::{DeviceNumber, Mount, MountId, Storage};
-use super::volume::{Volume, Volumes};
+use super::volume::Volume;
 use crate::text::Text;
 
 /// A mount to take down, with enough about it to put it back.
@@ -34,6 +35,7 @@ pub struct MountTree<'a> {
     children: BTreeMap<MountId, Vec<&'a Mount>>,
     mounts: BTreeMap<DeviceNumber, Vec<&'a Mount>>,
     volumes: BTreeMap<DeviceNumber, (&'a Volume, Role)>,
+    overlays: Vec<(&'a Mount, Vec<Text>)>,
 }
 
 impl<'a> MountTree<'a> {
@@ -41,6 +43,12 @@ impl<'a> MountTree<'a> {
         let mounted = volumes.iter().filter(|volume| volume.is_mounted());
         let mut tree = Self {
             children: BTreeMap::new(),
+            overlays: volumes
+                .mounts
+                .iter()
+                .map(|it| (it, it.layers()))
+                .filter(|it| !it.1.is_empty())
+                .collect(),
             mounts: BTreeMap::new(),
             volumes: mounted
                 .filter_map(|it| Some((it.storage.filesystem?, (it, role(it)))))
@@ -63,6 +71,16 @@ impl<'a> MountTree<'a> {
         let mut ready: BTreeMap<MountId, bool> = BTreeMap::new();
         let mut stack: Vec<(&Mount, bool)> =
             own.into_iter().flatten().map(|mount| (*mount, false)).collect();
+        // An overlay keeps its layers alive wherever it is mounted.
+        let on_it = |layer: &Text| {
+            volume.is_mounted()
+                && volume.points.iter().any(|it| layer.as_path().starts_with(it.as_path()))
+        };
+        let overlays = self
+            .overlays
+            .iter()
+            .filter(|(mount, layers)| mount.point.as_bytes() != b"/" && layers.iter().any(on_it));
+        stack.extend(overlays.map(|(mount, _)| (*mount, false)));
         while let Some((mount, entered)) = stack.pop() {
             let children = self.children.get(&mount.id).map_or(&[][..], Vec::as_slice);
             let is_own = Some(mount.filesystem) == filesystem;

@@ -1,12 +1,14 @@
 //! The model against scripted observations: the orderings that a guest cannot be made to show.
 
+mod fences;
+
 use super::drain::{GateState, Phase};
 use super::fact::{Statement, Summary};
 use super::process::{Change, Pid, ProcessId, Sighting};
 use super::role::{Role, Selection};
-use super::settings::OrchestratorKind;
+use super::settings::{Leftovers, OrchestratorKind};
 use super::storage::{BlockDevice, Mount, MountId, Storage, StorageKind, VolumeId};
-use super::task::Unit;
+use super::task::{Unit, Unmounted};
 use super::verdict::{Grip, Holder, Proof, Verdict};
 use super::workload::Workload;
 use super::*;
@@ -50,10 +52,10 @@ fn table(entries: &[(&str, u32)], now: BootTime) -> MountTable {
                 devices: vec![BlockDevice {
                     path: source.clone(),
                     number: filesystem,
-                    diskseq: None,
+                    ..BlockDevice::default()
                 }],
                 source,
-                witness: None,
+                ..Storage::default()
             });
         }
     }
@@ -66,8 +68,12 @@ fn id(disk: u32) -> VolumeId {
 
 fn used_by(unit: &str) -> Done {
     let workload = Workload::of_cgroup(format!("/{unit}").as_bytes());
-    let holder =
-        Holder { how: Grip::OpenFile, what: "f".into(), pid: Some(APP.pid), name: None, workload };
+    let holder = Holder {
+        pid: Some(APP.pid),
+        started: Some(APP.started),
+        workload,
+        ..Holder::new(Grip::OpenFile, "f".into(), String::new())
+    };
     Done::Surveyed(Survey { holders: [(id(1), vec![holder])].into(), ..Survey::default() })
 }
 
@@ -79,6 +85,9 @@ impl Node {
             deadline: Duration::from_secs(60),
             selection,
             units: None,
+            leftovers: Leftovers::Kill,
+            leftover_grace: Duration::from_secs(5),
+            protect: Vec::new(),
         };
         let now = BootTime(1_000_000_000);
         let mut model = Model::new(settings, Memory::default(), now);
@@ -123,6 +132,7 @@ impl Node {
         self.now = self.now + Duration::from_secs(seconds) + Duration::from_millis(1);
         for action in self.model.actions(self.now) {
             match action {
+                Action::Start(_, task) if matches!(*task, Task::Learn { .. }) => {}
                 Action::Start(ticket, task) => self.tasks.push((ticket, *task)),
                 Action::Cancel(ticket) => self.tasks.retain(|(running, _)| *running != ticket),
                 Action::Report(_) | Action::Rehearse(_) => {}
@@ -136,7 +146,7 @@ impl Node {
 
     fn unmounted(&mut self, disk: u32, left: &[(&str, u32)]) {
         self.mount(left);
-        self.finish(&Key::Unmount(id(disk)), Ok(Done::Finished));
+        self.finish(&Key::Unmount(id(disk)), Ok(Done::Unmounted(Unmounted::default())));
     }
 
     fn task(&self, key: &Key) -> Option<&Task> {
@@ -151,7 +161,7 @@ impl Node {
     }
 
     fn judge(&mut self, disk: u32, verdict: Verdict) {
-        self.finish(&Key::Prove(id(disk)), Ok(Done::Judged(verdict)));
+        self.finish(&Key::Prove(id(disk)), Ok(Done::Judged(Box::new(verdict.into()))));
     }
 
     fn sync_facts(&mut self) {
@@ -392,7 +402,9 @@ fn a_mount_after_the_final_fact_retracts_it() {
 #[test]
 fn a_commanded_drain_authorises_nothing_and_outlasts_a_cancelled_shutdown() {
     let mut node = Node::with(&[], Selection::default());
-    node.model.command(Command::Drain { deadline: None, force: false }, node.now).unwrap();
+    node.model
+        .command(Command::Drain { deadline: None, force: false, kill_holders: false }, node.now)
+        .unwrap();
     node.wait(0);
     node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
     assert!(!node.final_fact().detach && node.model.wants_lock());
@@ -458,7 +470,9 @@ fn units_stop_in_the_reverse_of_their_order_and_again_if_they_come_back() {
 fn the_confirmation_of_a_finished_drain_does_not_release_a_later_shutdown() {
     let mut node = Node::with(&[], Selection::default());
     node.model.world.settings.orchestrator = OrchestratorKind::External;
-    node.model.command(Command::Drain { deadline: None, force: false }, node.now).unwrap();
+    node.model
+        .command(Command::Drain { deadline: None, force: false, kill_holders: false }, node.now)
+        .unwrap();
     node.model.command(Command::Confirm, node.now).unwrap();
     node.wait(0);
     node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));

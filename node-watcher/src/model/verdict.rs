@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::process::Pid;
+use super::process::{Pid, ProcessId};
 use super::word::words;
 use super::workload::Workload;
 use crate::text::{Text, listed};
@@ -29,11 +29,12 @@ pub enum Verdict {
 }
 
 words! {
-    /// In order of rising doubt: a volume on several devices gets the last of their proofs.
     Proof {
         /// The device no longer exists, and its superblock has ended.
         DeviceRemoved = "device-removed",
         SuperblockEnded = "superblock-ended",
+        /// The superblock has ended, and so has the FUSE server.
+        ServerExited = "superblock-ended-and-server-exited",
         /// An exclusive open was granted, and the kernel counted no other opener.
         ExclusiveOpen = "exclusive-open",
         /// An exclusive open was granted, and a scan of /proc found no other opener.
@@ -56,6 +57,24 @@ words! {
         StackedDevice = "stacked-device",
         LoopDevice = "loop-device",
         Swap = "swap",
+        /// An overlay mount with a layer on it.
+        Overlay = "overlay",
+        FuseServer = "fuse-server",
+        /// Another mount of a network filesystem that has the same superblock. It is no leak.
+        Shared = "shared",
+        /// Our own fence, on a part of the device.
+        Fence = "fence",
+    }
+}
+
+words! {
+    /// Whether what was written reached the storage. Gone is not clean.
+    #[derive(Default)]
+    Writeback {
+        Succeeded = "succeeded",
+        Failed = "failed",
+        #[default]
+        Unknown = "unknown",
     }
 }
 
@@ -67,6 +86,40 @@ pub struct Holder {
     pub pid: Option<Pid>,
     pub name: Option<Text>,
     pub workload: Option<Workload>,
+    /// When the process started, in clock ticks since boot.
+    pub started: Option<u64>,
+    /// Its parent, and so on upwards, each as `name[pid]`.
+    pub ancestry: Vec<String>,
+    /// The inode number of the mount namespace.
+    pub namespace: Option<u64>,
+    /// A shell command that would end this hold.
+    pub remedy: String,
+    /// It could not be tied to the volume, but uses a path that has ceased to exist.
+    pub suspected: bool,
+}
+
+impl Holder {
+    pub fn new(how: Grip, what: Text, remedy: String) -> Self {
+        let (pid, name, workload, started, namespace) = (None, None, None, None, None);
+        Self {
+            how,
+            what,
+            pid,
+            name,
+            workload,
+            started,
+            ancestry: Vec::new(),
+            namespace,
+            remedy,
+            suspected: false,
+        }
+    }
+
+    /// The process whose end would end this hold, unless it is one that has to end by itself.
+    pub fn evictable(&self) -> Option<ProcessId> {
+        let spared = self.suspected || matches!(self.how, Grip::Fence | Grip::FuseServer);
+        Some(ProcessId { pid: self.pid.filter(|_| !spared)?, started: self.started? })
+    }
 }
 
 impl Verdict {
@@ -99,6 +152,9 @@ impl fmt::Display for Verdict {
         match self {
             Self::Mounted => write!(out, "mounted"),
             Self::Held { holders } if holders.is_empty() => write!(out, "held, holder unknown"),
+            Self::Held { holders } if holders.iter().all(|it| it.how == Grip::Shared) => {
+                write!(out, "shared with {}", listed(holders.iter().map(|it| &it.what)))
+            }
             Self::Held { holders } => write!(out, "held by {}", listed(holders)),
             Self::Gone { proof } => write!(out, "gone (proof: {proof})"),
             Self::Unknown { reason, .. } => write!(out, "unknown: {reason}"),
@@ -108,6 +164,9 @@ impl fmt::Display for Verdict {
 
 impl fmt::Display for Holder {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.suspected {
+            write!(out, "perhaps ")?;
+        }
         let (Some(pid), Some(name)) = (self.pid, &self.name) else {
             return write!(out, "{} {}", self.how, self.what);
         };

@@ -1,19 +1,21 @@
-//! The volumes of this node, and what is known about each.
+//! What is known about one volume.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::role::{Role, Selection};
-use super::storage::{BlockDevice, DeviceNumber, Mount, MountTable};
-use super::storage::{Storage, StorageKind, VolumeId};
+use super::process::ProcessId;
+use super::role::Role;
+use super::storage::{BlockDevice, Storage, StorageKind, VolumeId};
+use super::task::Subject;
 use super::time::BootTime;
-use super::verdict::Verdict;
+use super::verdict::{Verdict, Writeback};
 use crate::text::{Text, listed};
 
 /// Counts a volume's mounts and unmounts. A proof holds only for the epoch it was begun in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Epoch(u64);
+pub struct Epoch(pub(super) u64);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
@@ -28,14 +30,24 @@ pub struct Volume {
     pub epoch: Epoch,
     /// The fact log's latest word on it may be `gone`.
     pub said_gone: bool,
+    /// ... and may call it fenced.
+    pub said_fenced: bool,
+    pub fence: Option<ProcessId>,
+    /// The fence is to be dropped.
+    pub unfencing: bool,
+    pub writeback: Writeback,
+    /// Why its server cannot be reached.
+    pub path_lost: Option<String>,
+    #[serde(skip)]
+    pub learnt: bool,
     pub superblock_ended: bool,
     /// The probe has been listening for the end of its superblock ever since it was mounted.
     #[serde(skip)]
     pub watched: bool,
     /// Its mount points before they began to go, one by one.
-    known_at: Vec<Text>,
+    pub(super) known_at: Vec<Text>,
     #[serde(skip)]
-    last_seen: BootTime,
+    pub(super) last_seen: BootTime,
 }
 
 /// A volume as facts and `--json` show it.
@@ -48,7 +60,17 @@ pub struct VolumeReport {
     pub fstype: Option<Text>,
     pub source: Text,
     pub devices: Vec<BlockDevice>,
+    pub uuid: Option<Text>,
     pub mount_points: Vec<Text>,
+    /// Where it has been unmounted while it stays mounted elsewhere.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_mount_points: Vec<Text>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub peers: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_lost: Option<String>,
+    pub fenced: bool,
+    pub writeback: Writeback,
     #[serde(flatten)]
     pub verdict: Verdict,
 }
@@ -65,6 +87,12 @@ impl Volume {
             judged_at: BootTime(0),
             epoch: Epoch::default(),
             said_gone: false,
+            said_fenced: false,
+            fence: None,
+            unfencing: false,
+            writeback: Writeback::Unknown,
+            path_lost: None,
+            learnt: false,
             superblock_ended: false,
             last_seen: BootTime(0),
         }
@@ -75,9 +103,40 @@ impl Volume {
     }
 
     pub fn report(&self) -> VolumeReport {
-        let Storage { id, kind, fstype, source, devices, .. } = self.storage.clone();
-        let (mount_points, verdict) = (self.points.clone(), self.verdict.clone());
-        VolumeReport { id, kind, role: self.role, fstype, source, devices, mount_points, verdict }
+        let Storage { id, kind, fstype, source, devices, uuid, peers, .. } = self.storage.clone();
+        let now: BTreeSet<&Text> = self.points.iter().collect();
+        VolumeReport {
+            id,
+            kind,
+            role: self.role,
+            fstype,
+            source,
+            devices,
+            uuid,
+            peers,
+            mount_points: self.points.clone(),
+            former_mount_points: self
+                .known_at
+                .iter()
+                .filter(|it| !now.contains(it))
+                .cloned()
+                .collect(),
+            path_lost: self.path_lost.clone(),
+            fenced: self.verdict.is_gone() && self.said_fenced,
+            writeback: self.writeback,
+            verdict: self.verdict.clone(),
+        }
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject {
+            points: if self.is_mounted() { self.points.clone() } else { Vec::new() },
+            known_at: self.known_at.clone(),
+            managed: self.role == Role::Managed,
+            superblock_ended: self.superblock_ended,
+            watched: self.watched,
+            ..Subject::unmounted(self.storage.clone())
+        }
     }
 
     /// What operators call it: its first mount point, or else its device.
@@ -91,182 +150,28 @@ impl VolumeReport {
         self.mount_points.first().unwrap_or(&self.source)
     }
 
+    /// The verdict, with whatever else someone who means to detach it should know.
+    pub fn state(&self) -> String {
+        let mapped =
+            self.devices.iter().find_map(|it| it.mapped).filter(|_| self.verdict.is_gone());
+        let notes = [
+            self.fenced.then(|| "fenced by node-watcher".to_owned()),
+            (self.writeback == Writeback::Failed).then(|| "WRITE-BACK FAILED".to_owned()),
+            mapped.map(|transport| format!("still mapped here by {transport}")),
+            self.path_lost.as_ref().map(|reason| format!("storage path lost: {reason}")),
+        ];
+        notes
+            .into_iter()
+            .flatten()
+            .fold(self.verdict.to_string(), |text, note| format!("{text}, {note}"))
+    }
+
     /// Its devices, or for a network volume its source.
     pub fn backing(&self) -> String {
         match self.devices.as_slice() {
             [] => self.source.to_string(),
             devices => listed(devices.iter().map(|device| &device.path)),
         }
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Volumes {
-    known: BTreeMap<VolumeId, Volume>,
-    epochs: u64,
-    #[serde(skip)]
-    pub mounts: Vec<Mount>,
-    /// Whether `mounts` is the whole of the host's table.
-    #[serde(skip)]
-    pub in_sync: bool,
-    /// Whether the superblock probe runs.
-    #[serde(skip)]
-    pub watching: bool,
-}
-
-impl Volumes {
-    pub fn iter(&self) -> impl Iterator<Item = &Volume> {
-        self.known.values()
-    }
-
-    pub fn get(&self, id: &VolumeId) -> Option<&Volume> {
-        self.known.get(id)
-    }
-
-    pub fn get_mut(&mut self, id: &VolumeId) -> Option<&mut Volume> {
-        self.known.get_mut(id)
-    }
-
-    /// The volume, unless it has been mounted or unmounted since `epoch`.
-    pub fn unchanged(&mut self, id: &VolumeId, epoch: Epoch) -> Option<&mut Volume> {
-        self.get_mut(id).filter(|volume| volume.epoch == epoch && !volume.is_mounted())
-    }
-
-    /// Takes in a reading of the mount table. Returns the volumes that entered or left it.
-    pub fn update(&mut self, table: MountTable, selection: &Selection) -> Vec<Volume> {
-        let mut points: BTreeMap<DeviceNumber, Vec<Text>> = BTreeMap::new();
-        for mount in &table.mounts {
-            points.entry(mount.filesystem).or_default().push(mount.point.clone());
-        }
-        let mut changed = Vec::new();
-        let mut present = BTreeSet::new();
-        for storage in table.storage {
-            let storage = self.remembered(&storage).unwrap_or(storage);
-            let points = storage.filesystem.and_then(|at| points.remove(&at)).unwrap_or_default();
-            let role = selection.role(&storage, &points);
-            let id = storage.id.clone();
-            let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
-            volume.last_seen = table.read_at;
-            volume.watched = self.watching;
-            let before = self.known.get(&id);
-            volume.said_gone = before.is_some_and(|before| before.said_gone);
-            if let Some(before) = before.filter(|before| before.is_mounted()) {
-                volume.epoch = before.epoch;
-                // As its mounts go it keeps its name, and must not slip out of a drain.
-                let known: BTreeSet<&Text> = before.known_at.iter().collect();
-                if volume.points.iter().all(|point| known.contains(point)) {
-                    volume.known_at.clone_from(&before.known_at);
-                    volume.points.sort_by_key(|point| point != before.name());
-                    if selection.role(&volume.storage, &volume.known_at) == Role::Managed {
-                        volume.role = Role::Managed;
-                    }
-                }
-            } else {
-                volume.epoch = self.next_epoch();
-                self.forget_predecessors(&volume.storage);
-                changed.push(volume.clone());
-            }
-            present.insert(id.clone());
-            self.known.insert(id, volume);
-        }
-        if table.complete {
-            let epoch = self.next_epoch();
-            let fstypes: BTreeMap<DeviceNumber, &Text> =
-                table.mounts.iter().map(|it| (it.filesystem, &it.fstype)).collect();
-            for volume in self.known.values_mut() {
-                if volume.is_mounted() && !present.contains(&volume.storage.id) {
-                    volume.verdict = Verdict::unknown("unmounted, and not yet proven free");
-                    volume.epoch = epoch;
-                    volume.judged_at = BootTime(0);
-                    changed.push(volume.clone());
-                    if volume.role == Role::Managed {
-                        volume.points.clone_from(&volume.known_at);
-                    }
-                }
-                // An anonymous number is given to another filesystem only once this one has ended.
-                let anonymous = volume.storage.filesystem.filter(|number| number.major == 0);
-                if !volume.is_mounted()
-                    && anonymous.is_some_and(|it| {
-                        fstypes
-                            .get(&it)
-                            .is_some_and(|now| Some(*now) != volume.storage.fstype.as_ref())
-                    })
-                {
-                    volume.superblock_ended = true;
-                }
-            }
-            // The role is worked out again, because a restart may have changed the configuration.
-            self.known.retain(|_, it| {
-                it.is_mounted()
-                    || it.role == Role::Managed
-                        && selection.role(&it.storage, &it.points) == Role::Managed
-            });
-        }
-        self.mounts = table.mounts;
-        self.in_sync = table.complete;
-        changed
-    }
-
-    /// Takes in storage that is in use without being in the host's mount table.
-    pub fn adopt(&mut self, storage: Storage, selection: &Selection) {
-        let role = selection.role(&storage, &[]);
-        if role == Role::Managed && !self.known.contains_key(&storage.id) {
-            let verdict = Verdict::Held { holders: Vec::new() };
-            let epoch = self.next_epoch();
-            let volume = Volume { epoch, ..Volume::new(storage, role, Vec::new(), verdict) };
-            self.known.insert(volume.storage.id.clone(), volume);
-        }
-    }
-
-    /// For volumes that an earlier daemon knew: they may have been mounted up to this moment.
-    pub fn seen_until(&mut self, now: BootTime) {
-        self.known.values_mut().for_each(|volume| volume.last_seen = now);
-    }
-
-    pub fn events_lost(&mut self) {
-        self.known.values_mut().for_each(|volume| volume.watched &= volume.is_mounted());
-    }
-
-    /// Returns the volumes that this concerns.
-    pub fn superblock_ended(&mut self, filesystem: DeviceNumber, at: BootTime) -> Vec<VolumeId> {
-        // Device numbers are reused. Only an end that came after we last saw the volume mounted
-        // can be its own.
-        let concerned = self.known.values_mut().filter(|volume| {
-            volume.storage.filesystem == Some(filesystem) && volume.last_seen < at
-        });
-        let mark = |volume: &mut Volume| {
-            volume.superblock_ended = true;
-            volume.storage.id.clone()
-        };
-        concerned.map(mark).collect()
-    }
-
-    fn next_epoch(&mut self) -> Epoch {
-        self.epochs += 1;
-        Epoch(self.epochs)
-    }
-
-    /// A device that vanishes under a live mount leaves sysfs; the volume keeps its identity.
-    fn remembered(&self, storage: &Storage) -> Option<Storage> {
-        if storage.kind != StorageKind::Block || !storage.devices.is_empty() {
-            return None;
-        }
-        let same = |known: &&Volume| {
-            known.is_mounted()
-                && known.storage.filesystem == storage.filesystem
-                && known.storage.source == storage.source
-        };
-        self.iter().find(same).map(|known| known.storage.clone())
-    }
-
-    /// Drops unmounted volumes whose device name now belongs to something else, which keeps the
-    /// list as short as the list of device names.
-    fn forget_predecessors(&mut self, storage: &Storage) {
-        let reused = |old: &BlockDevice| storage.devices.iter().any(|new| new.path == old.path);
-        self.known.retain(|_, volume| {
-            let devices = &volume.storage.devices;
-            volume.is_mounted() || devices.is_empty() || !devices.iter().all(reused)
-        });
     }
 }
 

@@ -55,6 +55,9 @@ const ESSENTIAL: &[&str] = &[
     "systemd-udevd.service",
 ];
 
+/// The process names of clusters' agents.
+pub const AGENTS: [&str; 5] = ["kubelet", "kubelite", "k3s-agent", "k3s-server", "nomad"];
+
 impl Workload {
     pub fn kernel() -> Self {
         Self { kind: WorkloadKind::Kernel, name: "kernel".into(), unit: None }

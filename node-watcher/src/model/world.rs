@@ -1,17 +1,22 @@
 //! What the model knows about the machine, and its means of asking for work.
 
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
 use super::Action;
 use super::event::{Event, EventKind};
 use super::fact::Statement;
+use super::inventory::Volumes;
 use super::process::ProcessTree;
 use super::role::Role;
 use super::settings::Settings;
-use super::storage::{MountTable, StorageKind, VolumeId};
+use super::storage::MountTable;
 use super::task::{Key, Subject, Task, Tasks};
 use super::teardown::MountTree;
 use super::time::BootTime;
-use super::verdict::{Holder, Proof, Verdict};
-use super::volume::{Epoch, Volume, VolumeReport, Volumes};
+use super::verdict::Holder;
+use super::volume::{Epoch, Volume, VolumeReport};
+use crate::text::listed;
 
 pub struct World {
     pub settings: Settings,
@@ -20,6 +25,8 @@ pub struct World {
     pub tasks: Tasks,
     /// The time of the observation that is being handled.
     pub now: BootTime,
+    /// A link, an address, a route or a volume's list of peers has changed.
+    pub(super) network_changed: bool,
     pub(super) actions: Vec<Action>,
 }
 
@@ -45,8 +52,8 @@ impl World {
     pub fn subjects(&self) -> Vec<Subject> {
         let tree = MountTree::new(&self.volumes, |volume| volume.role);
         let subject = |volume: &Volume| match volume.role {
-            Role::Managed => Subject { mounts: tree.teardown(volume).mounts, ..subject(volume) },
-            Role::Resident | Role::Excluded => subject(volume),
+            Role::Managed => Subject { mounts: tree.teardown(volume).mounts, ..volume.subject() },
+            Role::Resident | Role::Excluded => volume.subject(),
         };
         self.volumes.iter().map(subject).collect()
     }
@@ -56,20 +63,6 @@ impl World {
         for holder in holders.iter_mut().filter(|holder| holder.workload.is_none()) {
             let process = holder.pid.and_then(|pid| self.processes.get(pid));
             holder.workload = process.and_then(|it| it.workload.as_deref()).cloned();
-        }
-    }
-
-    /// Whether a proof of the volume, or the fact that follows from one, is under way.
-    pub fn is_proving(&self, id: &VolumeId) -> bool {
-        self.tasks.is_running(&Key::Prove(id.clone()))
-            || self.tasks.is_running(&Key::VolumeFact(id.clone()))
-    }
-
-    pub fn prove(&mut self, id: &VolumeId) {
-        let volume = self.volumes.get(id).filter(|it| !it.is_mounted() && !self.is_proving(id));
-        if let Some(volume) = volume {
-            let (subject, epoch) = (subject(volume), volume.epoch);
-            self.start(Task::Prove { subject, epoch, began: self.now });
         }
     }
 
@@ -90,81 +83,59 @@ impl World {
         }
     }
 
-    pub(super) fn take_verdict(
-        &mut self,
-        id: &VolumeId,
-        epoch: Epoch,
-        began: BootTime,
-        verdict: Verdict,
-    ) {
-        let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
-        volume.judged_at = began;
-        let scan_only = verdict == Verdict::Gone { proof: Proof::ExclusiveOpenAndScan };
-        // Raw devices are what loop devices and virtual machines open, out of a scan's sight.
-        let verdict = if scan_only && volume.storage.kind == StorageKind::Raw {
-            Verdict::unknowable(
-                "a raw volume needs the kernel's count of openers, and that probe is missing",
-            )
-        } else {
-            verdict
-        };
-        if !verdict.is_gone() {
-            volume.verdict = verdict;
-            return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
+    /// Asks what is not yet known of the mounted volumes.
+    pub(super) fn keep_informed(&mut self) {
+        let new = |it: &&Volume| it.is_mounted() && it.role == Role::Managed && !it.learnt;
+        let learn = |it: &Volume| Task::Learn { subject: it.subject(), epoch: it.epoch };
+        for task in self.volumes.iter().filter(new).map(learn).collect::<Vec<Task>>() {
+            self.start(task);
         }
-        self.tasks.clear(&Key::Prove(id.clone()));
-        if volume.verdict != verdict {
-            // Nobody is told before the log has it.
-            volume.verdict = Verdict::unknown("its proof is being recorded");
-            volume.said_gone = true;
-            let volume = VolumeReport { verdict, ..volume.report() };
-            self.tasks.clear(&Key::VolumeFact(id.clone()));
-            self.start(Task::Record { statement: Statement::Volume { volume }, epoch });
-        }
-    }
-
-    pub(super) fn volume_recorded(
-        &mut self,
-        said: VolumeReport,
-        epoch: Epoch,
-        error: Option<String>,
-    ) {
-        let VolumeReport { id, verdict, .. } = said;
-        if verdict.is_gone() {
-            if let Some(volume) = self.volumes.unchanged(&id, epoch) {
-                volume.verdict = error.map_or(verdict, |error| {
-                    Verdict::unknowable(format!("its proof cannot be recorded: {error}"))
-                });
-            }
-        } else if error.is_some() {
-            self.tasks.set_back(Key::VolumeFact(id), error, self.now);
-        } else if let Some(volume) = self.volumes.get_mut(&id) {
-            volume.said_gone = false;
-        }
-    }
-
-    /// Follows each `gone` in the log that has stopped being true with a fact that says so.
-    pub(super) fn supersede_stale_facts(&mut self) {
-        let stale = |volume: &&Volume| {
-            volume.said_gone && matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. })
-        };
-        let stale: Vec<VolumeReport> =
-            self.volumes.iter().filter(stale).map(Volume::report).collect();
-        for volume in stale {
-            if !self.is_proving(&volume.id) {
-                self.record(Statement::Volume { volume });
+        if self.network_changed && !self.tasks.is_running(&Key::Reach) {
+            self.network_changed = false;
+            let in_use = self.volumes.iter().filter(|it| !it.verdict.is_gone());
+            let peers: Vec<IpAddr> = in_use.flat_map(|it| it.storage.peers.clone()).collect();
+            if !peers.is_empty() {
+                self.start(Task::Reach(peers));
             }
         }
     }
-}
 
-fn subject(volume: &Volume) -> Subject {
-    Subject {
-        storage: volume.storage.clone(),
-        mounts: Vec::new(),
-        points: if volume.is_mounted() { volume.points.clone() } else { Vec::new() },
-        managed: volume.role == Role::Managed,
-        superblock_ended: volume.superblock_ended,
-        watched: volume.watched,
+    /// A volume with several servers has lost its path when it has lost them all.
+    pub(super) fn take_paths(&mut self, lost: &BTreeMap<IpAddr, String>) {
+        for id in self.volumes.iter().map(|it| it.storage.id.clone()).collect::<Vec<_>>() {
+            let Some(volume) = self.volumes.get_mut(&id) else { continue };
+            let reasons: Option<Vec<&String>> =
+                volume.storage.peers.iter().map(|it| lost.get(it)).collect();
+            let reason =
+                reasons.filter(|it| !it.is_empty() && !volume.verdict.is_gone()).map(listed);
+            if std::mem::replace(&mut volume.path_lost, reason.clone()) == reason
+                || !volume.is_mounted()
+            {
+                continue;
+            }
+            let report = volume.report();
+            let event = match reason {
+                Some(reason) => Event::new(
+                    EventKind::PathLost,
+                    format!("Storage path lost while mounted: {report}: {reason}"),
+                ),
+                None => {
+                    Event::new(EventKind::PathRestored, format!("Storage path restored: {report}"))
+                }
+            };
+            self.report(event.about(&report));
+        }
+    }
+
+    /// The volumes that a power cut now would leave without a clean unmount.
+    pub fn in_use(&self) -> Vec<VolumeReport> {
+        let alive = |it: &&Volume| {
+            it.role == Role::Managed
+                && !it.verdict.is_gone()
+                && !it.said_gone
+                && !it.superblock_ended
+        };
+        let back = |it: &&Volume| it.role == Role::Managed && it.is_mounted();
+        self.volumes.iter().filter(|it| alive(it) || back(it)).map(Volume::report).collect()
     }
 }

@@ -2,7 +2,6 @@
 //! `node-watcher confirm`.
 
 use std::process::Stdio;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,14 +9,13 @@ use nix::sys::signal::{Signal, killpg};
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
-use ureq::http::Uri;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::config::Hook;
 use crate::model::drain::Trigger;
 use crate::model::time::{seconds, spoken};
 use crate::model::volume::VolumeReport;
 use crate::text::Text;
+use crate::webhook::Webhook;
 
 pub struct External {
     pub hook: Hook,
@@ -42,16 +40,6 @@ struct Details {
     volumes: Vec<VolumeReport>,
 }
 
-/// A URL without the parts that may be secret.
-pub fn redacted(url: &Uri) -> String {
-    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
-    format!(
-        "{}://{}{port}/...",
-        url.scheme_str().unwrap_or_default(),
-        url.host().unwrap_or_default()
-    )
-}
-
 impl External {
     pub async fn drain(
         &self,
@@ -70,9 +58,7 @@ impl External {
         let notice = Notice { event, node: &self.node, boot_id: &self.boot_id, drain };
         let body = serde_json::to_string(&notice)? + "\n";
         if let Some(url) = self.hook.webhook.clone() {
-            let (body, timeout, shown) = (body.clone(), self.hook.timeout, redacted(&url));
-            let posted = tokio::task::spawn_blocking(move || post(url, &body, timeout)).await?;
-            posted.with_context(|| format!("webhook {shown}"))?;
+            Webhook { url, timeout: self.hook.timeout, ca_file: None }.post(body.clone()).await?;
         }
         if let Some((program, arguments)) = self.hook.command.split_first() {
             let ran = self.run(program, arguments, &notice, &body).await;
@@ -129,21 +115,4 @@ impl Drop for Group {
             let _ = killpg(nix::unistd::Pid::from_raw(leader as i32), Signal::SIGTERM);
         }
     }
-}
-
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds without CMake")]
-fn post(url: Uri, body: &str, timeout: Duration) -> Result<()> {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let agent = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_global(Some(timeout))
-        .max_redirects(0)
-        .http_status_as_error(false)
-        .user_agent(concat!("node-watcher/", env!("CARGO_PKG_VERSION")));
-    let status =
-        agent.build().new_agent().post(url).content_type("application/json").send(body)?.status();
-    ensure!(status.is_success(), "answered {status}");
-    Ok(())
 }

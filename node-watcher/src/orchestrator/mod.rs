@@ -5,5 +5,5 @@
 mod external;
 mod standalone;
 
-pub use external::{External, redacted};
+pub use external::External;
 pub use standalone::Standalone;

@@ -45,8 +45,8 @@ impl Standalone {
         Ok(())
     }
 
-    pub async fn signal(&self, unit: &Text, kill: bool) -> Result<()> {
-        self.systemd()?.signal(unit, if kill { Signal::SIGKILL } else { Signal::SIGTERM }).await
+    pub async fn kill(&self, unit: &Text) -> Result<()> {
+        self.systemd()?.signal(unit, Signal::SIGKILL).await
     }
 
     pub async fn restore(&self, undo: &Undo) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use http_body_util::Full;
@@ -13,13 +14,15 @@ use hyper_util::rt::TokioIo;
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::metrics;
 use crate::daemon::Handle;
 
 const MOST_CONNECTIONS: usize = 64;
-/// A connection carries one request, and has this long for all of it.
+/// A connection carries one request, and has this long for all of it, besides a long poll.
 const PATIENCE: Duration = Duration::from_secs(10);
+const LONGEST_POLL: Duration = Duration::from_secs(60);
 const FACTS_PER_PAGE: usize = 1000;
 
 type Page = Response<Full<Bytes>>;
@@ -34,17 +37,25 @@ pub async fn serve(listener: TcpListener, daemon: Handle) {
         };
         let daemon = daemon.clone();
         tokio::spawn(async move {
-            let service = hyper::service::service_fn(|request| route(request, &daemon));
+            let waited = AtomicBool::new(false);
+            let service = hyper::service::service_fn(|request| route(request, &daemon, &waited));
             let mut http = http1::Builder::new();
             http.keep_alive(false).max_buf_size(16 * 1024);
             let connection = http.serve_connection(TokioIo::new(stream), service);
-            let _ = tokio::time::timeout(PATIENCE, connection).await;
+            let mut connection = std::pin::pin!(connection);
+            if timeout(PATIENCE, &mut connection).await.is_err() && waited.load(Relaxed) {
+                let _ = timeout(LONGEST_POLL, connection).await;
+            }
             drop(place);
         });
     }
 }
 
-async fn route(request: Request<Incoming>, daemon: &Handle) -> Result<Page, Infallible> {
+async fn route(
+    request: Request<Incoming>,
+    daemon: &Handle,
+    waited: &AtomicBool,
+) -> Result<Page, Infallible> {
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         let mut page = text(StatusCode::METHOD_NOT_ALLOWED, "this interface is read-only");
         page.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
@@ -56,20 +67,51 @@ async fn route(request: Request<Incoming>, daemon: &Handle) -> Result<Page, Infa
         "/metrics" => daemon.status().await.and_then(|status| {
             Ok(page(StatusCode::OK, prometheus::TEXT_FORMAT, metrics::render(&status)?))
         }),
-        "/v1/facts" => facts(request.uri().query().unwrap_or_default(), daemon),
+        "/v1/facts" => facts(request.uri().query().unwrap_or_default(), daemon, waited).await,
         _ => Ok(text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /v1/status or /v1/facts")),
     };
     Ok(page.unwrap_or_else(|error| text(StatusCode::SERVICE_UNAVAILABLE, &error.to_string())))
 }
 
-fn facts(query: &str, daemon: &Handle) -> anyhow::Result<Page> {
-    let since: Option<u64> = match query {
-        "" => Some(0),
-        query => query.strip_prefix("since=").and_then(|seq| seq.parse().ok()),
+/// `since` and `wait`.
+fn cursor(query: &str) -> Option<(u64, Duration)> {
+    let (mut since, mut wait) = (0, Duration::ZERO);
+    for parameter in query.split('&').filter(|it| !it.is_empty()) {
+        match parameter.split_once('=')? {
+            ("since", seq) => since = seq.parse().ok()?,
+            ("wait", span) => {
+                wait = span
+                    .parse()
+                    .map(Duration::from_secs)
+                    .or(humantime::parse_duration(span))
+                    .ok()?
+            }
+            _ => return None,
+        }
+    }
+    Some((since, wait.min(LONGEST_POLL)))
+}
+
+async fn facts(query: &str, daemon: &Handle, waited: &AtomicBool) -> anyhow::Result<Page> {
+    let Some((since, wait)) = cursor(query) else {
+        return Ok(text(
+            StatusCode::BAD_REQUEST,
+            "the parameters are since=NUMBER and wait=SECONDS",
+        ));
     };
-    let Some(since) = since else {
-        return Ok(text(StatusCode::BAD_REQUEST, "the only parameter is since=NUMBER"));
-    };
+    if since > daemon.facts.borrow().last_seq() {
+        return Ok(text(
+            StatusCode::CONFLICT,
+            "the log ends before that; it has begun anew under another key",
+        ));
+    }
+    // Long polls may take only half the connections, so that a scrape always gets one.
+    static POLLS: Semaphore = Semaphore::const_new(MOST_CONNECTIONS / 2);
+    if let Some(_poll) = POLLS.try_acquire().ok().filter(|_| !wait.is_zero()) {
+        waited.store(true, Relaxed);
+        let _ =
+            timeout(wait, daemon.facts.clone().wait_for(|shelf| shelf.last_seq() > since)).await;
+    }
     let shelf = daemon.facts.borrow();
     let facts: Vec<_> = shelf.after(since).iter().take(FACTS_PER_PAGE).collect();
     let next = facts.last().map_or(since, |fact| fact.seq);

@@ -64,7 +64,9 @@ pub fn write(event: &Event) {
     use EventKind::*;
     match event.event {
         DrainUnfinished | ResumeFailed | FactLost => at!(Level::ERROR),
-        Degraded | EventsLost | GateFailed | Hurried | Bypassed => at!(Level::WARN),
+        Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled => {
+            at!(Level::WARN)
+        }
         _ => at!(Level::INFO),
     }
 }
@@ -80,6 +82,9 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::PreviousShutdown => "a41eef1160a84b2aa033ecf9f42706d9",
         EventKind::VolumeMounted => "5c376582e5b94c909f0fb6bdbd9773d1",
         EventKind::VolumeUnmounted => "73c9ba98d09447d892bf8d12efe0a737",
+        EventKind::PathLost => "83cdb8a98f884798957e910ee6d8ede5",
+        EventKind::PathRestored => "925c63661223495db9e9b513723d448e",
+        EventKind::Signalled => "1ba92a87ca0f483fb015b233e59e6cc5",
         EventKind::DrainStarted => "edefe6f5383047c491a212743500b1fa",
         EventKind::GateWaiting => "393e89d7d24b498797591d75e02f8b46",
         EventKind::GatePassed => "9acf55611d594bd68947e4f5a458053b",

@@ -9,6 +9,7 @@ use crate::model::drain::{GateState, Phase};
 use crate::model::event::EventKind;
 use crate::model::role::Role;
 use crate::model::verdict::Verdict;
+use crate::model::volume::VolumeReport;
 
 struct Page(Registry);
 
@@ -58,6 +59,12 @@ pub fn render(status: &Status) -> Result<String> {
     page.family("info", "What is running.", ["version", "mode", "orchestrator"], [(about, 1.0)])?;
     page.single("problems", "Problems that `status` lists.", status.problems.len() as f64)?;
     page.single("last_fact_sequence", "The number of the latest fact.", status.last_fact as f64)?;
+    let undelivered = status.last_delivered.map(|seq| status.last_fact.saturating_sub(seq) as f64);
+    page.single(
+        "undelivered_facts",
+        "Facts that the webhook has yet to acknowledge.",
+        undelivered,
+    )?;
     let events = EventKind::ALL.iter().filter(|kind| super::journal::message_id(**kind).is_some());
     let events = events.map(|kind| ([kind.word()], *status.events.get(kind).unwrap_or(&0) as f64));
     page.family("events_total", "Journal events since the daemon started.", ["event"], events)?;
@@ -110,6 +117,15 @@ fn machine(page: &Page, status: &Status) -> Result<()> {
         })
     });
     page.family("volumes", "Volumes on this node.", ["role", "verdict"], volumes)?;
+    let count = |which: fn(&VolumeReport) -> bool| {
+        status.volumes.iter().filter(|it| which(it)).count() as f64
+    };
+    page.single("fenced_volumes", "Volumes that are fenced.", count(|it| it.fenced))?;
+    page.single(
+        "unreachable_volumes",
+        "Volumes whose storage path is lost.",
+        count(|it| it.path_lost.is_some()),
+    )?;
     let probes = status.probes.iter().map(|(probe, up)| ([probe.as_str()], f64::from(*up)));
     page.family(
         "probe_up",

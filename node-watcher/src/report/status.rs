@@ -31,6 +31,8 @@ pub struct Status {
     pub probes: BTreeMap<String, bool>,
     pub problems: Vec<String>,
     pub last_fact: u64,
+    /// The last fact that the webhook has acknowledged, if there is a webhook.
+    pub last_delivered: Option<u64>,
     pub previous_shutdown: Option<PreviousShutdown>,
     /// Events since this daemon started, for the metrics.
     #[serde(skip)]

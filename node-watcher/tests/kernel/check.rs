@@ -35,8 +35,9 @@ fn a_volume_that_has_left_the_mount_table_is_held_until_its_holder_ends() {
             machine.configure(&format!("ebpf = {ebpf}"));
             let (status, found) = machine.json("nw check $DEV");
             assert_eq!((status, &found["verdict"]), (1, &"held".into()), "{how}: {found}");
-            assert_eq!(found["holders"][0]["how"], how, "{found}");
-            assert_eq!(found["holders"][0]["pid"], holder.0.id(), "{found}");
+            // Another test's losetup may have the device open for a moment too.
+            let named = |it: &serde_json::Value| it["how"] == how && it["pid"] == holder.0.id();
+            assert!(found["holders"].as_array().unwrap().iter().any(named), "{how}: {found}");
         }
         drop(holder);
         machine.sh("nw check $DEV --wait 30s");

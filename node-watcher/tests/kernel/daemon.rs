@@ -57,7 +57,7 @@ fn a_gone_outlives_a_crash_and_a_mount_supersedes_it() {
 fn with_a_full_state_disk_no_gone_goes_out() {
     let machine = Machine::new();
     machine.sh(
-        "mkdir state; mount -t tmpfs -o size=4k full state; head -c 4096 /dev/zero >state/fill",
+        "mkdir state; mount -t tmpfs -o size=64k full state; head -c 64k /dev/zero >state/fill",
     );
     machine.sh("mount $DEV mnt");
     let _daemon = machine.daemon();

@@ -135,6 +135,16 @@ impl Machine {
 
 impl Drop for Machine {
     fn drop(&mut self) {
+        // A test that fails may leave its fence standing.
+        let state = fs::read(self.dir.join("run/state.json")).unwrap_or_default();
+        let state: Value = serde_json::from_slice(&state).unwrap_or_default();
+        for volume in
+            state["content"]["volumes"]["known"].as_object().into_iter().flat_map(|it| it.values())
+        {
+            if let Some(pid) = volume["fence"]["pid"].as_u64() {
+                self.try_sh(&format!("grep -qx nw-fence /proc/{pid}/comm && kill {pid}"));
+            }
+        }
         self.try_sh("umount -q state || true; umount -qAR $DEV || true; losetup -d $DEV");
     }
 }

@@ -3,4 +3,5 @@
 
 mod check;
 mod daemon;
+mod facts;
 mod machine;

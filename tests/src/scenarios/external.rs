@@ -8,7 +8,7 @@ use crate::guest::Guest;
 
 pub fn command(guest: &mut Guest) -> Result<()> {
     guest.configure(
-        "[orchestrator]\nkind = 'external'\n\
+        "[orchestrator]\nkind = 'external'\n[shutdown]\nleftovers = 'wait'\n\
          [external]\ncommand = ['sh', '-c', 'cat >/run/notice-$NODE_WATCHER_EVENT']",
     )?;
     guest.mount_data()?;

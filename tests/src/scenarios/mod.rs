@@ -5,7 +5,10 @@ mod cancelled;
 mod command;
 mod exits;
 mod external;
+mod facts;
 mod hold;
+mod holders;
+mod network;
 mod processes;
 mod restart;
 mod volumes;
@@ -47,6 +50,15 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("unheld", hold::unheld, "a shutdown that skips logind is recorded as unheld")),
     longer(scenario("hidden-holders", volumes::hidden, "volumes outside the host's mount table are found and freed")),
     longer(scenario("other-storage", volumes::other_storage, "NFS, xfs, btrfs and a partition are proven gone")),
+    scenario("holders", holders::ext4, "every kind of holder is named, and its remedy frees the volume"),
+    scenario("leftovers", holders::leftovers, "leftover holders are signalled in a shutdown, or on request only"),
+    scenario("fence", facts::fence, "release fences a volume; a power cut ends the boot uncleanly"),
+    longer(scenario("holders-xfs", holders::xfs, "the same on xfs")),
+    longer(scenario("holders-btrfs", holders::btrfs, "the same on btrfs")),
+    longer(scenario("linked-subjects", holders::linked, "logical volumes, multipath, clones, and a disk that vanishes")),
+    longer(scenario("detach-on-fact", facts::detach_on_fact, "50 disks pulled the instant the fact arrives are all whole")),
+    longer(scenario("nfs-and-fuse", network::nfs_and_fuse, "network and FUSE verdicts, with and without the probe")),
+    longer(scenario("path-lost", network::path_lost, "NFS, iSCSI and nbd volumes report the loss of their route")),
 ];
 
 fn says(text: &str, expected: &str) -> Result<()> {

@@ -5,7 +5,7 @@ pub mod openers;
 mod ring;
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::{BtfTracePoint, FExit, RawTracePoint};
+use aya::programs::{BtfTracePoint, FEntry, FExit, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use bytemuck::Zeroable;
 use node_watcher_ebpf::{OpenerOffsets, TaskOffsets};
@@ -32,6 +32,8 @@ const PROCESS_PROBES: [(&str, &str); 5] = [
 pub struct Probes {
     pub processes: Result<(), String>,
     pub superblocks: Result<(), String>,
+    /// Who mounts, and who unmounts lazily.
+    pub mounts: Result<(), String>,
     pub openers: Result<OpenerCounter, String>,
     pub ring: Option<Ring>,
     /// Dropping this detaches them.
@@ -43,6 +45,7 @@ impl Probes {
         Self {
             processes: Err(reason.to_owned()),
             superblocks: Err(reason.to_owned()),
+            mounts: Err(reason.to_owned()),
             openers: Err(reason.to_owned()),
             ring: None,
             _loaded: None,
@@ -72,6 +75,7 @@ impl Probes {
         Ok(Self {
             processes: object.attach_processes().map_err(explain),
             superblocks: object.attach_superblocks().map_err(explain),
+            mounts: object.attach_mounts().map_err(explain),
             openers: object.load_counter().map_err(explain),
             ring: Some(ring),
             _loaded: Some(object.ebpf),
@@ -99,13 +103,17 @@ impl Object {
         let fields = Btf::parse(&bytes)?;
         let (task, task_found) = or_zeros(task_offsets(&fields));
         let (opener, opener_found) = or_zeros(opener_offsets(&fields));
-        let (device, device_found) = or_zeros(fields.offset("super_block", "s_dev"));
+        let superblock = fields
+            .offset("super_block", "s_dev")
+            .and_then(|device| Ok([device, fields.offset("vfsmount", "mnt_sb")?]));
+        let ([device, of_mount], device_found) = or_zeros(superblock);
         let btf = aya::Btf::parse(&bytes, Endianness::default())?;
         let ebpf = EbpfLoader::new()
             .btf(Some(&btf))
             .override_global("TASK", bytemuck::bytes_of(&task), true)
             .override_global("OPENER", bytemuck::bytes_of(&opener), true)
             .override_global("SUPERBLOCK_DEVICE", &device, true)
+            .override_global("MOUNT_SUPERBLOCK", &of_mount, true)
             .load(OBJECT)
             .context("loading the probes")?;
         Ok(Self { ebpf, btf, task: task_found, superblock: device_found, opener: opener_found })
@@ -137,6 +145,18 @@ impl Object {
         let program: &mut FExit = program(&mut self.ebpf, "on_superblock_end")?.try_into()?;
         program.load("generic_shutdown_super", &self.btf).context("loading the fexit probe")?;
         program.attach().context("attaching the fexit probe").map(drop)
+    }
+
+    fn attach_mounts(&mut self) -> Result<()> {
+        self.superblock.clone().map_err(anyhow::Error::msg)?;
+        for (name, function) in
+            [("on_mount", "security_sb_kern_mount"), ("on_unmount", "security_sb_umount")]
+        {
+            let program: &mut FEntry = program(&mut self.ebpf, name)?.try_into()?;
+            program.load(function, &self.btf).context("loading the fentry probe")?;
+            program.attach().context("attaching the fentry probe")?;
+        }
+        Ok(())
     }
 
     fn load_counter(&mut self) -> Result<OpenerCounter> {

@@ -20,6 +20,7 @@ const BATCH: usize = 32_768;
 pub enum Signal {
     Process(ProcessId, Change),
     SuperblockEnded(DeviceNumber, BootTime),
+    Deed { filesystem: DeviceNumber, at: BootTime, by: Pid, lazy_unmount: bool },
 }
 
 pub struct Ring {
@@ -75,6 +76,8 @@ impl Ring {
 
 fn decode(event: Event) -> Option<Signal> {
     let name = || Text::new(event.name.split(|byte| *byte == 0).next().unwrap_or_default());
+    let filesystem = DeviceNumber { major: event.subject >> 20, minor: event.subject & 0xf_ffff };
+    let at = BootTime(event.time);
     let change = match event.kind {
         kind::FORK | kind::FORK_INTO_CGROUP => Change::Forked {
             parent: Pid(event.parent),
@@ -86,10 +89,10 @@ fn decode(event: Event) -> Option<Signal> {
         kind::RENAME => Change::Renamed { name: name() },
         kind::MOVE => Change::Moved,
         kind::EXIT => Change::Exited,
-        kind::SUPERBLOCK_END => {
-            let number =
-                DeviceNumber { major: event.subject >> 20, minor: event.subject & 0xf_ffff };
-            return Some(Signal::SuperblockEnded(number, BootTime(event.time)));
+        kind::SUPERBLOCK_END => return Some(Signal::SuperblockEnded(filesystem, at)),
+        kind::MOUNT | kind::LAZY_UNMOUNT => {
+            let lazy_unmount = event.kind == kind::LAZY_UNMOUNT;
+            return Some(Signal::Deed { filesystem, at, by: Pid(event.creator), lazy_unmount });
         }
         _ => return None,
     };

@@ -1,107 +1,157 @@
-//! Picks one volume's holders out of a scan.
+//! Picks one volume's holders out of a scan, each with the command that would free it.
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::AtFlags;
 
-use super::scan::{Place, Scan, locate};
-use crate::host::{devices, mountinfo, mounts, procfs};
-use crate::model::process::Pid;
-use crate::model::storage::{BlockDevice, DeviceNumber, Mount, MountId};
+use super::footprint::Footprint;
+use super::scan::{Anchor, Namespace, Place, Scan, locate};
+use crate::host::{devices, fence, loops, mountinfo, procfs};
+use crate::model::process::{Pid, Sighting};
+use crate::model::storage::{BlockDevice, Mount};
 use crate::model::task::Subject;
 use crate::model::verdict::{Grip, Holder};
+use crate::model::workload::WorkloadKind;
 use crate::text::Text;
 
-/// Everything by which a use of the volume can be recognised.
-struct Footprint {
-    /// Its devices, and their partitions.
-    inner: Vec<BlockDevice>,
-    /// Those, and the disks that they are partitions of: a raw open of one reaches the volume.
-    raw: BTreeSet<DeviceNumber>,
-    filesystems: BTreeSet<DeviceNumber>,
-    mounts: BTreeSet<MountId>,
-}
-
-impl Footprint {
-    fn of(subject: &Subject) -> Self {
-        let own = &subject.storage.devices;
-        let inner: Vec<BlockDevice> =
-            own.iter().cloned().chain(own.iter().flat_map(devices::partitions)).collect();
-        let numbers = || inner.iter().map(|device| device.number);
-        let disks = own.iter().filter_map(devices::disk_of).map(|disk| disk.number);
-        // An anonymous number is given to the next filesystem as soon as this one has ended.
-        let lives = !subject.superblock_ended
-            && subject.storage.witness.as_ref().map_or(subject.watched, |it| it.as_path().exists());
-        let anonymous = subject.storage.filesystem.filter(|_| lives || !subject.points.is_empty());
-        Self {
-            raw: numbers().chain(disks).collect(),
-            filesystems: numbers().chain(anonymous).collect(),
-            mounts: subject.mounts.iter().copied().collect(),
-            inner,
-        }
-    }
-
-    fn has_device(&self, place: &Place) -> bool {
-        place.device.is_some_and(|device| self.raw.contains(&device))
-    }
-
-    fn has_file(&self, place: &Place) -> bool {
-        self.filesystems.contains(&place.filesystem)
-            || place.mount.is_some_and(|mount| self.mounts.contains(&mount))
-    }
-
-    fn has_mount(&self, mount: &Mount) -> bool {
-        let on_member = || {
-            let devices = mounts::identify(mount).map(|it| it.devices).unwrap_or_default();
-            devices.iter().any(|device| self.inner.contains(device))
-        };
-        self.filesystems.contains(&mount.filesystem)
-            || mount.fstype.as_str() == "btrfs" && on_member()
-    }
-}
-
 pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
-    let footprint = Footprint::of(subject);
+    let footprint = Footprint::of(subject, scan);
     let mut holders = Vec::new();
     let mut named = BTreeSet::new();
     for touch in &scan.touches {
         let raw = footprint.has_device(&touch.place);
         if (raw || footprint.has_file(&touch.place)) && named.insert((touch.pid, raw)) {
-            let how = if raw { Grip::RawDevice } else { touch.how };
             let what = fs::read_link(&touch.link).map(Text::from).unwrap_or_default();
+            let how = match fence::identify(touch.pid) {
+                Some(_) if raw => Grip::Fence,
+                _ if raw => Grip::RawDevice,
+                _ => touch.how,
+            };
             holders.extend(process(touch.pid, how, what));
         }
     }
+    // multipathd keeps every path open, to test it. It writes nothing.
+    holders.retain(|it| it.how != Grip::RawDevice || it.name != Some("multipathd".into()));
     // While the host has it mounted, most copies are ones that go when the host's mount does.
     if subject.points.is_empty() {
-        for (pid, mounts) in scan.namespaces.values() {
-            let mount = mounts.iter().find(|mount| footprint.has_mount(mount));
-            holders.extend(mount.and_then(|it| process(*pid, Grip::Namespace, it.point.clone())));
+        for namespace in scan.namespaces.values() {
+            let mount = namespace.mounts.iter().find(|mount| footprint.has_mount(mount));
+            holders.extend(mount.and_then(|it| mounted_in(namespace, Grip::Namespace, it)));
         }
     }
+    let was_on_it =
+        |layer: &Text| subject.known_at.iter().any(|it| layer.as_path().starts_with(it.as_path()));
+    holders.extend(overlays(scan, was_on_it));
 
-    let kernel =
-        |how: Grip, what: Text| Holder { how, what, pid: None, name: None, workload: None };
-    let reaches = |path: &Text| {
-        let place = locate(path.as_path(), AtFlags::empty());
-        place.is_ok_and(|place| footprint.has_device(&place) || footprint.has_file(&place))
-    };
-    let stacked = footprint.inner.iter().flat_map(devices::stacked_on);
-    holders.extend(stacked.map(|device| kernel(Grip::StackedDevice, device.path)));
-    let loops = devices::loops().into_iter().filter(|(_, backing)| reaches(backing));
-    holders.extend(loops.map(|(device, _)| kernel(Grip::LoopDevice, device.path)));
-    holders.extend(swaps().into_iter().filter(reaches).map(|path| kernel(Grip::Swap, path)));
+    let reaches = |place: Place| footprint.has_device(&place) || footprint.has_file(&place);
+    let at = |path: &Text| locate(path.as_path(), AtFlags::empty()).is_ok_and(reaches);
+    holders.extend(footprint.inner.iter().flat_map(devices::stacked_on).map(|it| stacked(&it)));
+    for (device, path) in
+        devices::loops().into_iter().filter(|(it, _)| !footprint.inner.contains(it))
+    {
+        let place = |(filesystem, device)| Place { filesystem, mount: None, device };
+        if at(&path) || loops::backing(&device).map(place).is_some_and(reaches) {
+            holders.push(loop_device(device));
+        }
+    }
+    holders.extend(swaps().into_iter().filter(at).map(swap));
     holders
 }
 
-/// None if the process has gone since the scan.
-fn process(pid: Pid, how: Grip, what: Text) -> Option<Holder> {
-    let (name, workload) = match procfs::sight(pid) {
-        Ok(sighting) => sighting.map(|it| (it.name, it.workload))?,
-        Err(_) => ("?".into(), None),
+/// For a volume that is in use by nothing that can be tied to it: the kernel's users of files
+/// whose paths now lead nowhere, as they do once their filesystem has been unmounted.
+pub fn suspects(scan: &Scan) -> Vec<Holder> {
+    let dangles = |path: &Text| {
+        let error = locate(path.as_path(), AtFlags::empty()).err();
+        path.as_path().is_absolute() && error.is_some_and(|it| procfs::has_vanished(&it))
     };
-    Some(Holder { how, what, pid: Some(pid), name: Some(name), workload })
+    let mut suspects = overlays(scan, dangles);
+    // A loop device on a block filesystem would have been recognised by its number.
+    let anonymous =
+        |device: &BlockDevice| loops::backing(device).is_some_and(|(on, _)| on.major == 0);
+    let orphans =
+        devices::loops().into_iter().filter(|(device, path)| dangles(path) && anonymous(device));
+    suspects.extend(orphans.map(|(device, _)| loop_device(device)));
+    suspects.extend(swaps().into_iter().filter(dangles).map(swap));
+    suspects.into_iter().map(|holder| Holder { suspected: true, ..holder }).collect()
+}
+
+/// None if the process has gone since the scan.
+pub fn process(pid: Pid, how: Grip, what: Text) -> Option<Holder> {
+    let Sighting { id, parent, name, workload } = procfs::sight(pid).ok()??;
+    let unit = workload.as_ref().filter(|it| it.kind == WorkloadKind::Unit && !it.is_essential());
+    let remedy = match (how, unit) {
+        (Grip::Fence, _) => format!("node-watcher unfence {}", what.quoted()),
+        (_, Some(unit)) => format!("systemctl stop {}", unit.name.quoted()),
+        (_, None) => format!("kill {pid}"),
+    };
+    let sight = |pid: Pid| procfs::sight(pid).ok().flatten();
+    let ancestors = std::iter::successors(sight(parent), |it| sight(it.parent)).take(32);
+    Some(Holder {
+        pid: Some(pid),
+        started: Some(id.started),
+        name: Some(name),
+        workload,
+        ancestry: ancestors.map(|it| format!("{}[{}]", it.name, it.id.pid)).collect(),
+        namespace: fs::metadata(procfs::dir(pid).join("ns/mnt")).ok().map(|it| it.ino()),
+        ..Holder::new(how, what, remedy)
+    })
+}
+
+fn mounted_in(namespace: &Namespace, how: Grip, mount: &Mount) -> Option<Holder> {
+    let point = mount.point.clone();
+    let unmount =
+        |file: Text| format!("nsenter --mount={} umount -R {}", file.quoted(), point.quoted());
+    let (holder, remedy) = match &namespace.anchor {
+        Anchor::Ours => (None, format!("umount {}", point.quoted())),
+        Anchor::Process(pid, file) => {
+            (Some(process(*pid, how, point.clone())?), unmount(file.as_path().into()))
+        }
+        Anchor::Pinned(file) => (None, unmount(file.as_path().into())),
+    };
+    let holder = holder.unwrap_or_else(|| Holder::new(how, point, String::new()));
+    Some(Holder { remedy, namespace: Some(namespace.inode), ..holder })
+}
+
+/// An overlay keeps private copies of its layers' mounts, which no table shows.
+fn overlays(scan: &Scan, is_layer: impl Fn(&Text) -> bool) -> Vec<Holder> {
+    let mut seen = BTreeSet::new();
+    let mut holders = Vec::new();
+    for namespace in [&scan.own].into_iter().chain(scan.namespaces.values()) {
+        for mount in &namespace.mounts {
+            if mount.layers().iter().any(&is_layer) && seen.insert(mount.filesystem) {
+                holders.extend(mounted_in(namespace, Grip::Overlay, mount));
+            }
+        }
+    }
+    holders
+}
+
+fn stacked(device: &BlockDevice) -> Holder {
+    let read = |name: &str| devices::attribute(&devices::sysfs(device.number), name);
+    let Some(name) = read("dm/name").map(Text::new) else {
+        let remedy = format!("mdadm --stop {}", device.path.quoted());
+        return Holder::new(Grip::StackedDevice, device.path.clone(), remedy);
+    };
+    let path = Text::new([b"/dev/mapper/", name.as_bytes()].concat());
+    let command = match read("dm/uuid").unwrap_or_default().split('-').next() {
+        Some("CRYPT") => "cryptsetup close",
+        Some("LVM") => "lvchange --activate n",
+        _ => "dmsetup remove",
+    };
+    Holder::new(Grip::StackedDevice, path.clone(), format!("{command} {}", path.quoted()))
+}
+
+fn loop_device(device: BlockDevice) -> Holder {
+    let remedy = format!("losetup --detach {}", device.path.quoted());
+    Holder::new(Grip::LoopDevice, device.path, remedy)
+}
+
+fn swap(path: Text) -> Holder {
+    let remedy = format!("swapoff {}", path.quoted());
+    Holder::new(Grip::Swap, path, remedy)
 }
 
 fn swaps() -> Vec<Text> {

@@ -1,11 +1,15 @@
 //! Finding a volume's holders, and proving that it has none. All of it can block in the kernel,
 //! so it runs only in a worker.
 
+mod footprint;
+mod fuse;
 mod holders;
+mod identity;
 mod proof;
 mod scan;
 mod survey;
 
+pub use identity::{addresses, learn, tagged};
 pub use proof::prove;
 pub use scan::locate;
 pub use survey::survey;

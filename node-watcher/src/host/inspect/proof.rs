@@ -5,129 +5,199 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 
+use anyhow::{Result, ensure};
 use nix::fcntl::OFlag;
 
-use super::holders::holders;
+use super::holders::{self, holders, suspects};
 use super::scan::Scan;
-use crate::host::devices;
+use super::{fuse, identity};
 use crate::host::ebpf::OpenerCounter;
+use crate::host::{devices, fence};
+use crate::model::process::{Pid, ProcessId};
 use crate::model::storage::{BlockDevice, StorageKind};
-use crate::model::task::Subject;
-use crate::model::verdict::{Proof, Verdict};
+use crate::model::task::{Judgement, Subject};
+use crate::model::verdict::{Grip, Proof, Verdict};
 use crate::text::one_line;
 
-/// Judges a volume that is not in the host's mount table.
-pub fn prove(subject: &Subject, counter: Option<OpenerCounter>) -> Verdict {
-    let verdict = match subject.storage.kind {
-        StorageKind::Block | StorageKind::Raw => prove_devices(subject, counter),
-        StorageKind::Network => by_superblock(subject, Proof::SuperblockEnded),
-        StorageKind::Fuse => by_superblock(subject, Proof::SuperblockEnded).map(|it| match it {
-            Verdict::Gone { .. } => {
-                Verdict::unknowable("it is unmounted, but its FUSE server may still be writing")
-            }
-            other => other,
-        }),
-    };
-    verdict.unwrap_or_else(|error| Verdict::unknown(one_line(error)))
+struct Inquiry<'a> {
+    subject: &'a Subject,
+    counter: Option<OpenerCounter>,
+    /// Kept to the end, so that nothing can mount the volume while it is looked at.
+    claims: Vec<File>,
+    fence: Option<ProcessId>,
 }
 
-fn held(subject: &Subject) -> Verdict {
-    // That it is in use is certain already. The scan only explains.
-    Verdict::Held { holders: Scan::run().map(|scan| holders(subject, &scan)).unwrap_or_default() }
-}
-
-fn by_superblock(subject: &Subject, proof: Proof) -> io::Result<Verdict> {
-    // A block device can get a new superblock, in some other namespace, after the one that ended.
-    let renewable = subject.storage.kind == StorageKind::Block && subject.storage.witness.is_some();
-    if subject.superblock_ended && !renewable {
-        return Ok(Verdict::Gone { proof });
-    }
-    let Some(witness) = &subject.storage.witness else {
-        return Ok(match subject.watched {
-            true => held(subject),
-            false => Verdict::unknowable("no probe was there to see its superblock end"),
-        });
-    };
-    // Without sysfs, every witness would look as if it had ended.
-    std::fs::metadata("/sys/class/bdi")?;
-    Ok(if witness.as_path().try_exists()? { held(subject) } else { Verdict::Gone { proof } })
-}
-
-fn prove_devices(subject: &Subject, counter: Option<OpenerCounter>) -> io::Result<Verdict> {
-    let all = &subject.storage.devices;
-    if all.is_empty() {
-        return Ok(Verdict::unknowable("its block devices could not be identified"));
-    }
-    // The claims are kept to the end, so that nothing can mount it while it is looked at.
-    let mut claims = Vec::new();
-    let mut counted = true;
-    for device in all {
-        if !devices::exists(device)? {
-            continue;
+/// Judges a volume that is not in the host's mount table, and fences it if asked to.
+pub fn prove(subject: &Subject, counter: Option<OpenerCounter>, fence: bool) -> Judgement {
+    let mut inquiry = Inquiry { subject, counter, claims: Vec::new(), fence: None };
+    let mut storage = identity::learn(subject);
+    let mut verdict = inquiry.judge().unwrap_or_else(|error| Verdict::unknown(one_line(error)));
+    let mut damaged = false;
+    if verdict.is_gone() && !inquiry.claims.is_empty() {
+        if let Some(superblock) = identity::superblock(&inquiry.claims[0]) {
+            storage.uuid = Some(superblock.uuid);
+            damaged = superblock.damaged && storage.kind == StorageKind::Block;
         }
-        let Some(claim) = claim(device)? else {
-            drop(claims);
-            return Ok(held(subject));
+        if fence && inquiry.fence.is_none() {
+            match fence::raise(&inquiry.claims, &storage.devices) {
+                Ok(process) => inquiry.fence = Some(process),
+                Err(error) => {
+                    verdict = Verdict::unknown(format!("cannot fence it: {}", one_line(error)))
+                }
+            }
+        }
+    }
+    Judgement { verdict, fence: inquiry.fence, storage: Some(storage), damaged }
+}
+
+impl Inquiry<'_> {
+    fn judge(&mut self) -> Result<Verdict> {
+        match self.subject.storage.kind {
+            StorageKind::Block | StorageKind::Raw => self.by_devices(),
+            StorageKind::Network => self.by_superblock(Proof::SuperblockEnded),
+            StorageKind::Fuse => match self.by_superblock(Proof::ServerExited)? {
+                gone @ Verdict::Gone { .. } => self.by_servers(gone),
+                other => Ok(other),
+            },
+        }
+    }
+
+    /// That it is in use is certain already. The scan only explains.
+    fn held(&mut self) -> Verdict {
+        self.claims.clear();
+        let explain = |scan: Scan| {
+            Some(holders(self.subject, &scan))
+                .filter(|it| !it.is_empty())
+                .unwrap_or_else(|| suspects(&scan))
         };
-        match counter.map(|counter| counter.count(claim.as_fd(), device.number)) {
-            Some(Ok(1)) => {}
-            Some(Ok(_)) => {
-                drop((claim, claims));
-                return Ok(held(subject));
+        Verdict::Held { holders: Scan::run().map(explain).unwrap_or_default() }
+    }
+
+    fn by_superblock(&mut self, proof: Proof) -> Result<Verdict> {
+        let Subject { storage, superblock_ended, watched, .. } = self.subject;
+        // A block device can get a new superblock, in some other namespace, after the one that ended.
+        let renewable = storage.kind == StorageKind::Block && storage.witness.is_some();
+        if *superblock_ended && !renewable {
+            return Ok(Verdict::Gone { proof });
+        }
+        let Some(witness) = &storage.witness else {
+            return Ok(match watched {
+                true => self.held(),
+                false => Verdict::unknowable("no probe was there to see its superblock end"),
+            });
+        };
+        // Without sysfs, every witness would look as if it had ended.
+        std::fs::metadata("/sys/class/bdi")?;
+        Ok(if witness.as_path().try_exists()? { self.held() } else { Verdict::Gone { proof } })
+    }
+
+    fn by_servers(&self, gone: Verdict) -> Result<Verdict> {
+        let storage = &self.subject.storage;
+        if storage.servers.is_empty() || !crate::host::procfs::sees_every_process() {
+            return Ok(Verdict::unknowable(
+                "its FUSE server is not known, and may still be writing",
+            ));
+        }
+        let alive = fuse::survivors(&storage.servers)?;
+        let holder = |pid: &Pid| holders::process(*pid, Grip::FuseServer, storage.source.clone());
+        Ok(if alive.is_empty() {
+            gone
+        } else {
+            Verdict::Held { holders: alive.iter().filter_map(holder).collect() }
+        })
+    }
+
+    fn by_devices(&mut self) -> Result<Verdict> {
+        let storage = &self.subject.storage;
+        if storage.devices.is_empty() {
+            return Ok(Verdict::unknowable("its block devices could not be identified"));
+        }
+        let mut present = Vec::new();
+        for device in &storage.devices {
+            if devices::exists(device)? {
+                present.push(devices::or_its_map(device));
             }
-            Some(Err(_)) | None => counted = false,
         }
-        if let (Some(disk), Some(counter)) = (devices::disk_of(device), counter) {
-            counted &= disk_is_idle(&disk, counter);
+        if present.len() < storage.devices.len() {
+            // Whatever had a device open outlives its removal, and so does a filesystem.
+            let removed = match storage.kind {
+                StorageKind::Block => self.by_superblock(Proof::DeviceRemoved)?,
+                _ => Verdict::Gone { proof: Proof::DeviceRemoved },
+            };
+            if !removed.is_gone() || present.is_empty() {
+                return Ok(removed);
+            }
         }
-        claims.push(claim);
-    }
-    if claims.len() < all.len() && subject.storage.kind == StorageKind::Block {
-        // A filesystem outlives the device that vanishes under it.
-        let removed = by_superblock(subject, Proof::DeviceRemoved)?;
-        if !removed.is_gone() {
-            return Ok(removed);
+        present.dedup();
+        let mut counted = true;
+        for device in &present {
+            let Some((claim, ours)) = self.claim(device)? else { return Ok(self.held()) };
+            match self.counter.map(|counter| counter.count(claim.as_fd(), device.number)) {
+                Some(Ok(count)) if count == ours => {}
+                Some(Ok(_)) => {
+                    drop(claim);
+                    return Ok(self.held());
+                }
+                Some(Err(_)) | None => counted = false,
+            }
+            let mut ways_round = devices::disk_of(device).into_iter().chain(devices::paths(device));
+            counted &= ways_round.all(|other| self.is_otherwise_idle(&other));
+            self.claims.push(claim);
         }
-    }
-    if claims.is_empty() {
-        return Ok(Verdict::Gone { proof: Proof::DeviceRemoved });
-    }
-    if !counted {
+        if counted {
+            return Ok(Verdict::Gone { proof: Proof::ExclusiveOpen });
+        }
         let scan = Scan::run()?;
-        let holders = holders(subject, &scan);
-        if !holders.is_empty() {
-            return Ok(Verdict::Held { holders });
-        }
-        if let Some(gap) = scan.gap {
-            return Ok(Verdict::unknown(format!("other openers cannot be ruled out: {gap}")));
-        }
+        let mut holders = holders(self.subject, &scan);
+        // Nothing can be mounted on it, so an overlay that names its old path is on something else.
+        holders.retain(|holder| !matches!(holder.how, Grip::Fence | Grip::Overlay));
+        Ok(match scan.gap {
+            _ if !holders.is_empty() => Verdict::Held { holders },
+            Some(gap) => Verdict::unknown(format!("other openers cannot be ruled out: {gap}")),
+            None => Verdict::Gone { proof: Proof::ExclusiveOpenAndScan },
+        })
     }
-    let proof = if counted { Proof::ExclusiveOpen } else { Proof::ExclusiveOpenAndScan };
-    Ok(Verdict::Gone { proof })
+
+    /// The device, claimed by us or by our fence, and how many of its openers are ours. None if a
+    /// filesystem, a stacked device, swap or another exclusive opener has it.
+    fn claim(&mut self, device: &BlockDevice) -> Result<Option<(File, u32)>> {
+        if let Some(file) = open(device, OFlag::O_EXCL)? {
+            return Ok(Some((file, 1)));
+        }
+        let disk = devices::disk_of(device).map(|disk| disk.number);
+        let scan = Scan::run()?;
+        let fences = scan.touches.iter().filter_map(|it| Some((it.place.device?, it.pid)));
+        let mut fences = fences.filter(|(held, _)| *held == device.number || Some(*held) == disk);
+        let Some((held, fence)) =
+            fences.find_map(|(held, pid)| Some((held, fence::identify(pid)?)))
+        else {
+            return Ok(None);
+        };
+        self.fence = Some(fence);
+        Ok(open(device, OFlag::empty())?.map(|file| (file, 1 + u32::from(held == device.number))))
+    }
+
+    /// A partition's count leaves out those who have its whole disk open, and a multipath map's
+    /// those who have a path open. Each of these is open once for the device, and once by us.
+    fn is_otherwise_idle(&self, other: &BlockDevice) -> bool {
+        let file = open(other, OFlag::empty()).ok().flatten();
+        let count = file.zip(self.counter).map(|(file, it)| it.count(file.as_fd(), other.number));
+        matches!(count, Some(Ok(2)))
+    }
 }
 
-/// A partition's count leaves out those who have its whole disk open, and the disk's count takes
-/// in every open partition. So the count settles it only at two: our partition, and this open.
-fn disk_is_idle(disk: &BlockDevice, counter: OpenerCounter) -> bool {
-    let open =
-        File::options().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(disk.path.as_path());
-    open.and_then(|file| counter.count(file.as_fd(), disk.number)).is_ok_and(|count| count == 2)
-}
-
-/// None if a filesystem, a stacked device, swap or another exclusive opener has the device.
-fn claim(device: &BlockDevice) -> io::Result<Option<File>> {
-    let flags = OFlag::O_EXCL | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+/// None if the device is busy.
+fn open(device: &BlockDevice, flags: OFlag) -> Result<Option<File>> {
+    let flags = flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
     let path = &device.path;
     let file = match File::options().read(true).custom_flags(flags.bits()).open(path.as_path()) {
         Ok(file) => file,
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Ok(None),
-        Err(error) => return Err(io::Error::other(format!("cannot open {path}: {error}"))),
+        Err(error) => anyhow::bail!("cannot open {path}: {error}"),
     };
     // While it is open its number cannot be reused, so sysfs now speaks of this descriptor.
     let node = file.metadata()?;
     let same = node.file_type().is_block_device() && devices::number(node.rdev()) == device.number;
-    if !same || !devices::exists(device)? {
-        return Err(io::Error::other(format!("{path} is no longer the same device")));
-    }
+    ensure!(same && devices::exists(device)?, "{path} is no longer the same device");
     Ok(Some(file))
 }

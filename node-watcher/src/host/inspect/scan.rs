@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
-use crate::host::{mountinfo, procfs};
+use crate::host::{mountinfo, mounts, namespaces, procfs};
 use crate::model::process::Pid;
 use crate::model::storage::{DeviceNumber, Mount, MountId};
 use crate::model::verdict::Grip;
@@ -33,10 +33,29 @@ pub struct Touch {
 #[derive(Default)]
 pub struct Scan {
     pub touches: Vec<Touch>,
-    /// The mounts of each namespace but ours, with the first process found in it.
-    pub namespaces: BTreeMap<u64, (Pid, Vec<Mount>)>,
+    pub own: Namespace,
+    /// Every other mount namespace, by its inode.
+    pub namespaces: BTreeMap<u64, Namespace>,
     /// Why the scan may have missed something.
     pub gap: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Namespace {
+    pub inode: u64,
+    pub anchor: Anchor,
+    pub mounts: Vec<Mount>,
+}
+
+/// What keeps a namespace alive, with a file by which it can be entered.
+#[derive(Default)]
+pub enum Anchor {
+    #[default]
+    Ours,
+    /// A process that is in it, has a thread in it, or has it open.
+    Process(Pid, PathBuf),
+    /// A bind mount of the namespace's file.
+    Pinned(PathBuf),
 }
 
 /// Uses cached attributes only: the file may be on a server that no longer answers.
@@ -59,15 +78,48 @@ impl Scan {
         if !procfs::sees_every_process() {
             scan.gap = Some("this is not the host's PID namespace".to_owned());
         }
-        let own_namespace = fs::metadata("/proc/self/ns/mnt")?.ino();
+        scan.own.inode = fs::metadata("/proc/self/ns/mnt")?.ino();
+        scan.own.mounts = mountinfo::read(mounts::OWN_TABLE)?;
         let nodes = locate(Path::new("/dev"), AtFlags::empty())?.filesystem;
+        let namespace_files = locate(Path::new("/proc/self/ns/mnt"), AtFlags::empty())?.filesystem;
+        let mut handles = Vec::new();
         for pid in procfs::pids(Path::new("/proc"))? {
             if pid != Pid(std::process::id()) {
-                let result = scan.process(pid, own_namespace, nodes);
+                let result = scan.process(pid, nodes, namespace_files, &mut handles);
                 scan.note(pid, result);
             }
         }
+        // Last, so that a namespace with a process in it is named by that process.
+        for (pid, link) in handles {
+            // One of another kind than mounts cannot be entered, and drops out that way.
+            if let Ok(inode) = fs::metadata(&link).map(|file| file.ino()) {
+                scan.visit(inode, Anchor::Process(pid, link.clone()), &link);
+            }
+        }
+        let pins: Vec<(u64, PathBuf)> =
+            [&scan.own].into_iter().chain(scan.namespaces.values()).flat_map(pins).collect();
+        for (inode, file) in pins {
+            scan.visit(inode, Anchor::Pinned(file.clone()), &file);
+        }
         Ok(scan)
+    }
+
+    /// The mounts of every namespace.
+    pub fn mounts(&self) -> impl Iterator<Item = &Mount> {
+        self.own.mounts.iter().chain(self.namespaces.values().flat_map(|it| &it.mounts))
+    }
+
+    fn knows(&self, inode: u64) -> bool {
+        inode == self.own.inode || self.namespaces.contains_key(&inode)
+    }
+
+    /// One that cannot be entered is no gap: the exclusive open sees every mount.
+    fn visit(&mut self, inode: u64, anchor: Anchor, file: &Path) {
+        if !self.knows(inode)
+            && let Ok(mounts) = namespaces::mounts(file)
+        {
+            self.namespaces.insert(inode, Namespace { inode, anchor, mounts });
+        }
     }
 
     fn note(&mut self, pid: Pid, result: io::Result<()>) {
@@ -78,14 +130,23 @@ impl Scan {
         }
     }
 
-    fn process(&mut self, pid: Pid, own_namespace: u64, nodes: DeviceNumber) -> io::Result<()> {
+    /// `handles` gathers the descriptors that stand for namespaces.
+    fn process(
+        &mut self,
+        pid: Pid,
+        nodes: DeviceNumber,
+        namespace_files: DeviceNumber,
+        handles: &mut Vec<(Pid, PathBuf)>,
+    ) -> io::Result<()> {
+        let thread = |id: &Pid| procfs::dir(pid).join(format!("task/{id}"));
+        let threads: Vec<PathBuf> =
+            procfs::pids(&procfs::dir(pid).join("task"))?.iter().map(thread).collect();
         // A leader that has exited shows nothing, though its threads still hold everything.
-        let mut dir = procfs::dir(pid);
-        if fs::read_link(dir.join("cwd")).is_err_and(|error| procfs::has_vanished(&error)) {
-            let thread = procfs::pids(&dir.join("task"))?.into_iter().find(|id| *id != pid);
-            let Some(thread) = thread else { return Ok(()) };
-            dir = procfs::dir(thread);
-        }
+        let lives = |dir: &&PathBuf| {
+            !fs::read_link(dir.join("cwd")).is_err_and(|it| procfs::has_vanished(&it))
+        };
+        let Some(first) = threads.iter().find(lives) else { return Ok(()) };
+        let dir = Path::new("/proc").join(first.file_name().unwrap_or_default());
         let mut links = vec![
             (Grip::WorkingDirectory, dir.join("cwd")),
             (Grip::RootDirectory, dir.join("root")),
@@ -94,10 +155,16 @@ impl Scan {
         for entry in fs::read_dir(dir.join("fd"))? {
             links.push((Grip::OpenFile, entry?.path()));
         }
+        // A thread can have a working directory and a namespace of its own.
+        for other in threads.iter().filter(|other| *other != first) {
+            links.push((Grip::WorkingDirectory, other.join("cwd")));
+        }
         let mut seen = BTreeSet::new();
         for (how, link) in links {
             let result = locate(&link, AtFlags::empty()).map(|place| {
-                if seen.insert(place) {
+                if place.filesystem == namespace_files {
+                    handles.push((pid, link));
+                } else if seen.insert(place) {
                     self.touches.push(Touch { pid, how, place, link });
                 }
             });
@@ -119,12 +186,36 @@ impl Scan {
             }
         }
 
-        let namespace = fs::metadata(dir.join("ns/mnt"))?.ino();
-        if namespace != own_namespace && !self.namespaces.contains_key(&namespace) {
-            self.namespaces.insert(namespace, (pid, mountinfo::read(dir.join("mountinfo"))?));
+        for thread in &threads {
+            let file = if thread == first { &dir } else { thread }.join("ns/mnt");
+            let Ok(inode) = fs::metadata(&file).map(|it| it.ino()) else { continue };
+            // A process shows only the mounts below its own root, which a visit does not suffer from.
+            self.visit(inode, Anchor::Process(pid, file.clone()), &file);
+            if !self.knows(inode) {
+                let (anchor, mounts) =
+                    (Anchor::Process(pid, file), mountinfo::read(thread.join("mountinfo"))?);
+                self.namespaces.insert(inode, Namespace { inode, anchor, mounts });
+            }
         }
         Ok(())
     }
+}
+
+/// Reads `mnt:[INODE]`.
+fn namespace_inode(name: &[u8]) -> Option<u64> {
+    str::from_utf8(name).ok()?.strip_prefix("mnt:[")?.strip_suffix(']')?.parse().ok()
+}
+
+/// The namespaces that bind mounts in this one keep alive, with paths that reach them from ours.
+fn pins(namespace: &Namespace) -> impl Iterator<Item = (u64, PathBuf)> {
+    namespace.mounts.iter().filter_map(|mount| {
+        let inode = namespace_inode(mount.root.as_bytes())?;
+        let root = match &namespace.anchor {
+            Anchor::Process(pid, _) => procfs::dir(*pid).join("root"),
+            Anchor::Ours | Anchor::Pinned(_) => PathBuf::from("/"),
+        };
+        Some((inode, root.join(mount.point.as_path().strip_prefix("/").ok()?)))
+    })
 }
 
 /// The filesystem and inode of each mapped file, with its name in `map_files`.

@@ -5,7 +5,7 @@ use std::io;
 
 use super::holders::holders;
 use super::scan::Scan;
-use crate::host::{devices, mounts, procfs};
+use crate::host::{devices, fence, mounts, procfs};
 use crate::model::storage::{BlockDevice, DeviceNumber, Storage, StorageKind};
 use crate::model::task::{Subject, Survey};
 
@@ -30,7 +30,7 @@ fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
         .iter()
         .any(|it| it.storage.fstype == Some("btrfs".into()) && it.storage.devices.is_empty());
 
-    let foreign = scan.namespaces.values().flat_map(|(_, mounts)| mounts);
+    let foreign = scan.namespaces.values().flat_map(|namespace| &namespace.mounts);
     let mut seen = anonymous;
     let foreign =
         foreign.filter(|mount| seen.insert(mount.filesystem)).filter_map(mounts::identify);
@@ -51,7 +51,10 @@ fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
         let Some(device) = touch.place.device.and_then(devices::by_number) else { continue };
         // udev and the storage daemons open devices that are nobody's volume.
         let workload = procfs::sight(touch.pid).ok().flatten().and_then(|it| it.workload);
-        if !workload.is_some_and(|it| it.is_essential()) && stands_alone(&device, &known) {
+        let fenced = fence::identify(touch.pid).is_some();
+        if (fenced || !workload.is_some_and(|it| it.is_essential()))
+            && stands_alone(&device, &known)
+        {
             known.insert(device.number);
             strays.push(devices::raw(device));
         }

@@ -8,7 +8,7 @@ use crate::model::event::{Event, EventKind};
 use crate::model::fact::{Statement, Summary};
 use crate::model::role::Role;
 use crate::model::task::{Key, Task};
-use crate::model::time::{seconds, spoken};
+use crate::model::time::spoken;
 use crate::model::volume::{Volume, VolumeReport};
 use crate::model::world::World;
 use crate::text::{Text, listed};
@@ -21,6 +21,8 @@ impl Drain {
             budget,
             gates: Vec::new(),
             confirmed: false,
+            kill_holders: false,
+            warned: Vec::new(),
             commanded: trigger == Trigger::Command,
             announced: false,
             surveyed: false,
@@ -85,7 +87,8 @@ impl Drain {
                 let busy =
                     world.tasks.any_running(|key| matches!(key, Key::Unmount(_) | Key::Prove(_)));
                 // Someone may be detaching a disk on the strength of the final fact.
-                if !self.detach_authorised && !busy {
+                let unfencing = world.volumes.iter().any(|volume| volume.unfencing);
+                if !self.detach_authorised && !busy && !unfencing {
                     world.start(Task::Restore(self.undo.clone()));
                 }
             }
@@ -134,7 +137,7 @@ impl Drain {
 
     pub fn resume(&mut self, world: &mut World) {
         world.abandon(|key| {
-            matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Signal(..))
+            matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Kill(_))
                 || *key == Key::NodeFact("final")
         });
         self.phase = Phase::Resuming;
@@ -186,7 +189,7 @@ impl Drain {
             outcome,
             detach,
             hurried: self.budget.is_hurried(),
-            seconds: seconds(world.now.since(self.budget.started)),
+            milliseconds: world.now.since(self.budget.started).as_millis() as u64,
             volumes,
             exceptions,
             unfinished: self.unfinished(),

@@ -5,6 +5,7 @@
 
 mod budget;
 mod gates;
+mod leftovers;
 mod lifecycle;
 mod plan;
 mod units;
@@ -19,6 +20,7 @@ pub use budget::Budget;
 pub use gates::{Gate, GateState};
 pub use plan::Plan;
 
+use super::process::ProcessId;
 use super::storage::VolumeId;
 use super::task::Unit;
 use super::teardown::Step;
@@ -101,6 +103,10 @@ pub struct Drain {
     pub budget: Budget,
     pub gates: Vec<Gate>,
     pub confirmed: bool,
+    /// The operator has asked for leftover holders to be killed, though this is no shutdown.
+    pub kill_holders: bool,
+    /// Leftover holders that have had SIGTERM, each with the end of its grace.
+    warned: Vec<(ProcessId, BootTime)>,
     /// An operator asked for this drain, so it outlasts a cancelled shutdown.
     commanded: bool,
     announced: bool,
@@ -130,6 +136,11 @@ impl Drain {
 
     pub fn is_draining(&self) -> bool {
         self.phase == Phase::Draining
+    }
+
+    pub fn next_moment(&self, now: BootTime) -> Option<BootTime> {
+        let graces = self.warned.iter().map(|(_, end)| *end).filter(|end| *end > now);
+        graces.chain(self.budget.next_moment(now)).min()
     }
 
     /// Whether a shutdown is under way and has been let go.

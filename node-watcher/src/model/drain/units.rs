@@ -42,7 +42,12 @@ impl Drain {
     pub fn take_holders(&mut self, id: &VolumeId, holders: Vec<Holder>, world: &World) {
         let alive =
             |holder: &&Holder| holder.pid.is_some_and(|pid| world.processes.get(pid).is_some());
-        for workload in holders.iter().filter(alive).filter_map(|it| it.workload.as_ref()) {
+        for workload in holders
+            .iter()
+            .filter(alive)
+            .filter(|it| it.evictable().is_some())
+            .filter_map(|it| it.workload.as_ref())
+        {
             let Some(unit) = self.stoppable(workload, world) else { continue };
             self.add_user(id, unit);
             if self.units.get(unit) == Some(&Progress::Stopped) {
@@ -89,10 +94,11 @@ impl Drain {
         for unit in world.settings.units.iter().flatten() {
             self.units.entry(unit.clone()).or_insert(Progress::Found);
         }
-        let gate = |(unit, progress): (&Text, &Progress)| {
-            Gate::new(format!("stop:{unit}"), self.stop(unit, *progress, world))
+        let units = self.units.clone();
+        let gate = |(unit, progress): (Text, Progress)| {
+            Gate::new(format!("stop:{unit}"), self.stop(&unit, progress, world))
         };
-        self.units.iter().map(gate).collect()
+        units.into_iter().map(gate).collect()
     }
 
     /// systemd orders only jobs that are queued together, so the order is kept here.
@@ -110,23 +116,23 @@ impl Drain {
         self.units.entry(unit.clone()).or_insert(Progress::Found);
     }
 
-    fn stop(&self, unit: &Text, progress: Progress, world: &mut World) -> (GateState, String) {
+    fn stop(&mut self, unit: &Text, progress: Progress, world: &mut World) -> (GateState, String) {
         // Its children come and go; naming them would fill the journal.
         let processes: Vec<_> = world.processes.of_unit(unit).collect();
         let leaders = processes.iter().filter(|it| processes.iter().all(|p| p.pid != it.parent));
         let leaders = listed(leaders.map(|process| format!("{}[{}]", process.name, process.pid)));
-        let alive = !processes.is_empty();
+        let survivors: Vec<_> = processes.iter().map(|process| process.id()).collect();
+        let alive = !survivors.is_empty();
         let stop = || {
             let triggers = self.undo.units.get(unit).map(|it| it.triggers.clone());
             Task::StopUnit { unit: unit.clone(), triggers: triggers.unwrap_or_default() }
         };
-        let signal = |kill: bool| Task::SignalUnit { unit: unit.clone(), kill };
 
         if alive
             && progress != Progress::Found
             && self.budget.kill.is_some_and(|at| at <= world.now)
         {
-            world.start(signal(true));
+            world.start(Task::KillUnit(unit.clone()));
         }
         match progress {
             Progress::Found => world.start(Task::InspectUnit(unit.clone())),
@@ -142,9 +148,8 @@ impl Drain {
                 // Something may have started it again. If not, this does nothing.
                 world.start(stop());
                 // KillMode=process leaves these on purpose, but no process outlasts a shutdown.
-                let once = world.tasks.setbacks(&signal(false).key()) == 0;
-                if once && (self.is_shutdown() || self.budget.is_hurried()) {
-                    world.start(signal(false));
+                for process in survivors {
+                    self.evict(process, world);
                 }
                 return waiting(format!("the unit has stopped, but {leaders} lives on"));
             }
@@ -165,9 +170,9 @@ fn lives_on(id: &VolumeId, holders: &[Holder], world: &World) -> bool {
         Grip::Swap => true,
         // What was once a volume has become part of something else.
         Grip::StackedDevice => !volume.is_mounted(),
-        Grip::RawDevice | Grip::Namespace => false,
+        Grip::RawDevice | Grip::Namespace | Grip::Fence => false,
         _ => volume.is_mounted() && holder.workload.as_ref().is_some_and(Workload::is_essential),
     };
     !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
-        && holders.iter().any(essential)
+        && holders.iter().filter(|it| !it.suspected).any(essential)
 }

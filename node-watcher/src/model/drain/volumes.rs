@@ -8,7 +8,7 @@ use crate::model::role::Role;
 use crate::model::task::{Key, Task};
 use crate::model::teardown::{MountTree, Teardown};
 use crate::model::verdict::Verdict;
-use crate::model::volume::Volume;
+use crate::model::volume::{Volume, VolumeReport};
 use crate::model::world::World;
 use crate::text::listed;
 
@@ -51,7 +51,10 @@ impl Drain {
                 self.free(&volume, teardown, world)
             };
             let name = format!("volume:{}", volume.storage.id);
-            Gate::new(name, (state, format!("{} {detail}", volume.name())))
+            let lost = volume.path_lost.as_ref().filter(|_| state == GateState::Waiting);
+            let lost =
+                lost.map(|reason| format!("; storage path lost: {reason}")).unwrap_or_default();
+            Gate::new(name, (state, format!("{} {detail}{lost}", volume.name())))
         };
         work.into_iter().map(gate).collect()
     }
@@ -64,11 +67,17 @@ impl Drain {
                 return waiting(format!("waits for {}", listed(users)));
             }
         }
+        if self.acts(world) && world.tasks.error(&Key::Unmount(id.clone())).is_some() {
+            self.evict_holders(id, world);
+        }
         // It leaves the mount table long before a slow unmount has written everything back.
         if world.tasks.is_running(&Key::Unmount(id.clone())) {
             return self.unmounting(volume, world);
         }
         if !volume.is_mounted() {
+            if matches!(volume.verdict, Verdict::Held { .. }) {
+                self.evict_holders(id, world);
+            }
             return self.prove(volume, world);
         }
         if !self.acts(world) {
@@ -109,11 +118,11 @@ impl Drain {
     fn prove(&self, volume: &Volume, world: &mut World) -> (GateState, String) {
         let current = volume.judged_at >= self.budget.started;
         let fresh = self.closing_since.is_none_or(|since| volume.judged_at + FRESH >= since);
-        let verdict = format!("is {}", volume.verdict);
+        let verdict = format!("is {}", VolumeReport { path_lost: None, ..volume.report() }.state());
         match &volume.verdict {
             Verdict::Gone { .. } if current && fresh => return passed(verdict),
             Verdict::Unknown { lasting: true, .. } if current => return failed(verdict),
-            _ => world.prove(&volume.storage.id),
+            _ => world.prove(&volume.storage.id, false),
         }
         match volume.verdict {
             Verdict::Gone { .. } => waiting("is being proven free once more"),

@@ -1,0 +1,36 @@
+//! `unfence`
+
+use anyhow::{Context, Result, ensure};
+
+use super::check::Checker;
+use super::client::{Client, ClientError};
+use super::output::Output;
+use super::target::Target;
+use crate::config::Config;
+use crate::daemon::protocol::Question;
+use crate::text::Text;
+
+pub fn run(client: &Client, config: &Config, name: &Text, out: Output) -> Result<()> {
+    // The log calls the volume fenced until the daemon has said otherwise.
+    if let Err(error @ ClientError::NotRunning(_)) = client.status() {
+        return Err(error).context("start it first, so that the fence's end is recorded");
+    }
+    let target = Target::resolve(name, client, None).with_context(|| name.to_string())?;
+    let mut volumes: Vec<_> = target.volumes.iter().map(|volume| volume.id.clone()).collect();
+    // A fence can outlive the daemon's memory of it.
+    if let Some(storage) = target.storage.clone().filter(|_| target.mounted_at.is_empty())
+        && !target.volumes.iter().any(|volume| volume.fenced)
+        && Checker::new(client, config).judge(storage.clone())?.fence.is_some()
+    {
+        let volume = match target.covering_volumes().first() {
+            Some(volume) => volume.id.clone(),
+            None => client.volume(Question::Adopt(Box::new(storage)))?.id,
+        };
+        client.volume(Question::Check { volume: volume.clone(), fence: false })?;
+        volumes.push(volume);
+    }
+    for volume in volumes {
+        ensure!(!client.volume(Question::Unfence(volume))?.fenced, "the fence is still there");
+    }
+    out.done(&format!("{name} is not fenced"))
+}

@@ -1,0 +1,90 @@
+//! Everything by which a use of one volume can be recognised.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use super::scan::{Place, Scan};
+use crate::host::{devices, mounts};
+use crate::model::storage::{BlockDevice, DeviceNumber, Mount, MountId};
+use crate::model::task::Subject;
+
+pub struct Footprint {
+    /// Its devices, and their partitions.
+    pub inner: Vec<BlockDevice>,
+    /// Those, the disks that they are partitions of, and a multipath map's paths: a raw open of
+    /// any of them reaches the volume.
+    raw: BTreeSet<DeviceNumber>,
+    filesystems: BTreeSet<DeviceNumber>,
+    mounts: BTreeSet<MountId>,
+}
+
+impl Footprint {
+    pub fn of(subject: &Subject, scan: &Scan) -> Self {
+        let own: Vec<BlockDevice> =
+            subject.storage.devices.iter().map(devices::or_its_map).collect();
+        let inner: Vec<BlockDevice> =
+            own.iter().cloned().chain(own.iter().flat_map(devices::partitions)).collect();
+        let outer =
+            own.iter().filter_map(devices::disk_of).chain(own.iter().flat_map(devices::paths));
+        let numbers = || inner.iter().map(|device| device.number);
+        // An anonymous number is given to the next filesystem as soon as this one has ended.
+        let witness = subject.storage.witness.as_ref();
+        let lives = !subject.superblock_ended
+            && witness.map_or(subject.watched, |it| it.as_path().exists());
+        let anonymous = subject.storage.filesystem.filter(|_| lives || !subject.points.is_empty());
+        Self {
+            raw: numbers().chain(outer.map(|device| device.number)).collect(),
+            filesystems: numbers().chain(anonymous).chain(btrfs_numbers(&inner, scan)).collect(),
+            mounts: subject.mounts.iter().copied().collect(),
+            inner,
+        }
+    }
+
+    pub fn has_device(&self, place: &Place) -> bool {
+        place.device.is_some_and(|device| self.raw.contains(&device))
+    }
+
+    pub fn has_file(&self, place: &Place) -> bool {
+        self.filesystems.contains(&place.filesystem)
+            || place.mount.is_some_and(|mount| self.mounts.contains(&mount))
+    }
+
+    pub fn has_mount(&self, mount: &Mount) -> bool {
+        let on_member = || {
+            let devices = mounts::identify(mount).map(|it| it.devices).unwrap_or_default();
+            devices.iter().any(|device| self.inner.contains(device))
+        };
+        self.filesystems.contains(&mount.filesystem)
+            || mount.fstype.as_str() == "btrfs" && on_member()
+    }
+}
+
+/// btrfs gives each subvolume an anonymous number that no table lists. `statfs` ties one to its
+/// filesystem: the first word of the id that it reports is folded from the filesystem's UUID.
+fn btrfs_numbers(devices: &[BlockDevice], scan: &Scan) -> Vec<DeviceNumber> {
+    let on_them =
+        devices::live_btrfs().filter(|it| it.devices.iter().any(|it| devices.contains(it)));
+    let folded: Vec<u32> = on_them
+        .filter_map(|storage| {
+            let uuid = hex::decode(storage.uuid?.as_str().replace('-', "")).ok()?;
+            let word =
+                |index: usize| uuid.as_chunks::<4>().0.get(index).copied().map(u32::from_be_bytes);
+            Some(word(0)? ^ word(2)?)
+        })
+        .collect();
+    // statfs would wait for the server of a network filesystem.
+    let is_remote = |number: DeviceNumber| {
+        Path::new(&format!("/sys/class/bdi/{number}")).exists()
+            || scan.mounts().any(|it| it.filesystem == number && it.fstype.as_str() != "btrfs")
+    };
+    let mut seen = BTreeSet::new();
+    let touches = scan.touches.iter().filter(|touch| {
+        let number = touch.place.filesystem;
+        !folded.is_empty() && number.major == 0 && seen.insert(number) && !is_remote(number)
+    });
+    let matches = |link: &Path| {
+        nix::sys::statvfs::statvfs(link)
+            .is_ok_and(|it| folded.contains(&(it.filesystem_id() as u32)))
+    };
+    touches.filter(|touch| matches(&touch.link)).map(|touch| touch.place.filesystem).collect()
+}

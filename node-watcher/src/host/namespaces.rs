@@ -1,0 +1,37 @@
+//! Visits to other mount namespaces. A visit pins the namespace, so only a worker makes one.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use nix::fcntl::{OFlag, openat};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::stat::Mode;
+
+use crate::model::storage::Mount;
+
+/// Runs `visit` on a thread that has entered the namespace which the file stands for.
+fn inside<T: Send>(namespace: &Path, visit: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let namespace = File::open(namespace)?;
+    let enter = || {
+        // Threads share their root directory, and the kernel moves only one that has its own.
+        unshare(CloneFlags::CLONE_FS)?;
+        setns(&namespace, CloneFlags::CLONE_NEWNS)?;
+        visit()
+    };
+    std::thread::scope(|scope| scope.spawn(enter).join())
+        .map_err(|_| anyhow!("a visit panicked"))?
+}
+
+/// The mount table of a namespace, which need have no process in it.
+pub fn mounts(namespace: &Path) -> Result<Vec<Mount>> {
+    // That namespace may have no /proc of its own.
+    let proc = File::open("/proc")?;
+    inside(namespace, || {
+        let table = openat(&proc, "thread-self/mountinfo", OFlag::O_CLOEXEC, Mode::empty())?;
+        let mut bytes = Vec::new();
+        File::from(table).read_to_end(&mut bytes)?;
+        Ok(super::mountinfo::parse(&bytes)?)
+    })
+}

@@ -1,0 +1,200 @@
+//! The volumes of this node, kept in step with the mount table.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::history::History;
+use super::role::{Role, Selection};
+use super::storage::{
+    BlockDevice, DeviceNumber, Mount, MountTable, Storage, StorageKind, VolumeId,
+};
+use super::time::BootTime;
+use super::verdict::Verdict;
+use super::volume::{Epoch, Volume};
+use crate::text::Text;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Volumes {
+    known: BTreeMap<VolumeId, Volume>,
+    epochs: u64,
+    /// By superblock. Numbers are reused, which bounds it.
+    #[serde(skip)]
+    pub history: BTreeMap<DeviceNumber, History>,
+    #[serde(skip)]
+    pub mounts: Vec<Mount>,
+    /// Whether `mounts` is the whole of the host's table.
+    #[serde(skip)]
+    pub in_sync: bool,
+    /// Whether the superblock probe runs.
+    #[serde(skip)]
+    pub watching: bool,
+}
+
+impl Volumes {
+    pub fn iter(&self) -> impl Iterator<Item = &Volume> {
+        self.known.values()
+    }
+
+    pub fn get(&self, id: &VolumeId) -> Option<&Volume> {
+        self.known.get(id)
+    }
+
+    pub fn get_mut(&mut self, id: &VolumeId) -> Option<&mut Volume> {
+        self.known.get_mut(id)
+    }
+
+    /// The volume, unless it has been mounted or unmounted since `epoch`.
+    pub fn unchanged(&mut self, id: &VolumeId, epoch: Epoch) -> Option<&mut Volume> {
+        self.get_mut(id).filter(|volume| volume.epoch == epoch && !volume.is_mounted())
+    }
+
+    /// Takes in a reading of the mount table. Returns the volumes that entered or left it.
+    pub fn update(&mut self, table: MountTable, selection: &Selection) -> Vec<Volume> {
+        let mut points: BTreeMap<DeviceNumber, Vec<Text>> = BTreeMap::new();
+        for mount in &table.mounts {
+            points.entry(mount.filesystem).or_default().push(mount.point.clone());
+        }
+        let mut changed = Vec::new();
+        let mut present = BTreeSet::new();
+        for storage in table.storage {
+            let storage = self.remembered(&storage).unwrap_or(storage);
+            let points = storage.filesystem.and_then(|at| points.remove(&at)).unwrap_or_default();
+            let role = selection.role(&storage, &points);
+            let id = storage.id.clone();
+            let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
+            volume.last_seen = table.read_at;
+            volume.watched = self.watching;
+            let before = self.known.get(&id);
+            volume.said_gone = before.is_some_and(|before| before.said_gone);
+            volume.said_fenced = before.is_some_and(|before| before.said_fenced);
+            if let Some(before) = before.filter(|before| before.is_mounted()) {
+                volume.epoch = before.epoch;
+                volume.writeback = before.writeback;
+                volume.path_lost.clone_from(&before.path_lost);
+                if volume.storage.devices == before.storage.devices {
+                    let witness = volume.storage.witness.take().or(before.storage.witness.clone());
+                    (volume.storage, volume.learnt) =
+                        (Storage { witness, ..before.storage.clone() }, before.learnt);
+                }
+                // As its mounts go it keeps its name, and must not slip out of a drain.
+                let known: BTreeSet<&Text> = before.known_at.iter().collect();
+                if volume.points.iter().all(|point| known.contains(point)) {
+                    volume.known_at.clone_from(&before.known_at);
+                    volume.points.sort_by_key(|point| point != before.name());
+                    if selection.role(&volume.storage, &volume.known_at) == Role::Managed {
+                        volume.role = Role::Managed;
+                    }
+                }
+            } else {
+                volume.epoch = self.next_epoch();
+                self.forget_predecessors(&volume.storage);
+                changed.push(volume.clone());
+            }
+            present.insert(id.clone());
+            self.known.insert(id, volume);
+        }
+        if table.complete {
+            let epoch = self.next_epoch();
+            let fstypes: BTreeMap<DeviceNumber, &Text> =
+                table.mounts.iter().map(|it| (it.filesystem, &it.fstype)).collect();
+            for volume in self.known.values_mut() {
+                if volume.is_mounted() && !present.contains(&volume.storage.id) {
+                    volume.verdict = Verdict::unknown("unmounted, and not yet proven free");
+                    volume.epoch = epoch;
+                    volume.judged_at = BootTime(0);
+                    changed.push(volume.clone());
+                    if volume.role == Role::Managed {
+                        volume.points.clone_from(&volume.known_at);
+                    }
+                }
+                // An anonymous number is given to another filesystem only once this one has ended.
+                let anonymous = volume.storage.filesystem.filter(|number| number.major == 0);
+                if !volume.is_mounted()
+                    && anonymous.is_some_and(|it| {
+                        fstypes
+                            .get(&it)
+                            .is_some_and(|now| Some(*now) != volume.storage.fstype.as_ref())
+                    })
+                {
+                    volume.superblock_ended = true;
+                }
+            }
+            // The role is worked out again, because a restart may have changed the configuration.
+            self.known.retain(|_, it| {
+                it.is_mounted()
+                    || it.role == Role::Managed
+                        && selection.role(&it.storage, &it.points) == Role::Managed
+            });
+        }
+        self.mounts = table.mounts;
+        self.in_sync = table.complete;
+        changed
+    }
+
+    /// Takes in storage that is in use without being in the host's mount table.
+    pub fn adopt(&mut self, storage: Storage, selection: &Selection) {
+        let role = selection.role(&storage, &[]);
+        if role == Role::Managed && !self.known.contains_key(&storage.id) {
+            let verdict = Verdict::Held { holders: Vec::new() };
+            let epoch = self.next_epoch();
+            let volume = Volume { epoch, ..Volume::new(storage, role, Vec::new(), verdict) };
+            self.known.insert(volume.storage.id.clone(), volume);
+        }
+    }
+
+    /// For volumes that an earlier daemon knew: they may have been mounted up to this moment.
+    pub fn seen_until(&mut self, now: BootTime) {
+        self.known.values_mut().for_each(|volume| volume.last_seen = now);
+    }
+
+    pub fn events_lost(&mut self) {
+        self.known.values_mut().for_each(|volume| volume.watched &= volume.is_mounted());
+    }
+
+    /// Returns the volumes that this concerns.
+    pub fn superblock_ended(&mut self, filesystem: DeviceNumber, at: BootTime) -> Vec<VolumeId> {
+        // Device numbers are reused. Only an end that came after we last saw the volume mounted
+        // can be its own.
+        let concerned = self.known.values_mut().filter(|volume| {
+            volume.storage.filesystem == Some(filesystem) && volume.last_seen < at
+        });
+        let mark = |volume: &mut Volume| {
+            volume.superblock_ended = true;
+            volume.storage.id.clone()
+        };
+        concerned.map(mark).collect()
+    }
+
+    fn next_epoch(&mut self) -> Epoch {
+        self.epochs += 1;
+        Epoch(self.epochs)
+    }
+
+    /// A device that vanishes under a live mount leaves sysfs; the volume keeps its identity.
+    fn remembered(&self, storage: &Storage) -> Option<Storage> {
+        if storage.kind != StorageKind::Block || !storage.devices.is_empty() {
+            return None;
+        }
+        let same = |known: &&Volume| {
+            known.is_mounted()
+                && known.storage.filesystem == storage.filesystem
+                && known.storage.source == storage.source
+        };
+        self.iter().find(same).map(|known| known.storage.clone())
+    }
+
+    /// Drops unmounted volumes whose device name now belongs to something else, which keeps the
+    /// list as short as the list of device names.
+    fn forget_predecessors(&mut self, storage: &Storage) {
+        let reused = |old: &BlockDevice| storage.devices.iter().any(|new| new.path == old.path);
+        self.known.retain(|_, volume| {
+            let devices = &volume.storage.devices;
+            // One whose fence is still in the log stays until that has been taken back.
+            volume.is_mounted()
+                || volume.said_fenced
+                || devices.is_empty()
+                || !devices.iter().all(reused)
+        });
+    }
+}

@@ -1,0 +1,134 @@
+//! From a proof to a fact, and from a fence to its end.
+
+use super::fact::Statement;
+use super::storage::{StorageKind, VolumeId};
+use super::task::{Judgement, Key, Task};
+use super::time::BootTime;
+use super::verdict::{Proof, Verdict, Writeback};
+use super::volume::{Epoch, Volume, VolumeReport};
+use super::world::World;
+
+impl World {
+    /// Whether a proof of the volume, or the fact that follows from one, is under way.
+    pub fn is_proving(&self, id: &VolumeId) -> bool {
+        self.tasks.is_running(&Key::Prove(id.clone()))
+            || self.tasks.is_running(&Key::VolumeFact(id.clone()))
+    }
+
+    pub fn prove(&mut self, id: &VolumeId, fence: bool) {
+        // An unmount's result has to be in first: it says whether write-back succeeded.
+        let busy = self.is_proving(id) || self.tasks.is_running(&Key::Unmount(id.clone()));
+        let ready = |volume: &&Volume| !volume.is_mounted() && !volume.unfencing && !busy;
+        if let Some(volume) = self.volumes.get(id).filter(ready) {
+            let (subject, epoch) = (volume.subject(), volume.epoch);
+            self.start(Task::Prove { subject, epoch, began: self.now, fence });
+        }
+    }
+
+    pub(super) fn take_judgement(
+        &mut self,
+        id: &VolumeId,
+        epoch: Epoch,
+        began: BootTime,
+        judgement: Judgement,
+    ) {
+        let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
+        let Judgement { mut verdict, fence, storage, damaged } = judgement;
+        volume.judged_at = began;
+        volume.fence = fence.or(volume.fence);
+        if let Some(storage) = storage {
+            volume.storage = storage;
+        }
+        if damaged {
+            volume.writeback = Writeback::Failed;
+        }
+        // Raw devices are what loop devices and virtual machines open, out of a scan's sight.
+        let scan_only = verdict == Verdict::Gone { proof: Proof::ExclusiveOpenAndScan };
+        if scan_only && volume.storage.kind == StorageKind::Raw {
+            verdict =
+                Verdict::unknowable("a raw volume needs the kernel's count of all its openers");
+        }
+        if !verdict.is_gone() || volume.unfencing {
+            volume.verdict = if verdict.is_gone() { unfenced() } else { verdict };
+            return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
+        }
+        self.tasks.clear(&Key::Prove(id.clone()));
+        let fenced = fence.is_some();
+        if volume.verdict != verdict || volume.said_fenced != fenced {
+            // Nobody is told before the log has it.
+            volume.verdict = Verdict::unknown("its proof is being recorded");
+            volume.said_gone = true;
+            volume.said_fenced |= fenced;
+            let volume = VolumeReport { verdict, fenced, ..volume.report() };
+            self.tasks.clear(&Key::VolumeFact(id.clone()));
+            self.start(Task::Record {
+                statement: Statement::Volume { volume: Box::new(volume) },
+                epoch,
+            });
+        }
+    }
+
+    pub(super) fn volume_recorded(
+        &mut self,
+        said: VolumeReport,
+        epoch: Epoch,
+        error: Option<String>,
+    ) {
+        let VolumeReport { id, verdict, fenced, .. } = said;
+        if let Some(volume) = self.volumes.get_mut(&id).filter(|_| error.is_none()) {
+            (volume.said_gone, volume.said_fenced) = (verdict.is_gone(), fenced);
+        }
+        if !verdict.is_gone() {
+            if error.is_some() {
+                self.tasks.set_back(Key::VolumeFact(id), error, self.now);
+            }
+        } else if let Some(volume) = self.volumes.unchanged(&id, epoch) {
+            volume.verdict = error.map_or(verdict, |error| {
+                Verdict::unknowable(format!("its proof cannot be recorded: {error}"))
+            });
+        }
+    }
+
+    /// Someone may be about to detach on the strength of the fence, so it falls only after the
+    /// fact that says so has gone out.
+    pub fn unfence(&mut self, id: &VolumeId) {
+        if let Some(volume) = self.volumes.get_mut(id).filter(|it| it.fence.is_some()) {
+            volume.unfencing = true;
+        }
+    }
+
+    pub(super) fn fence_lowered(&mut self, id: &VolumeId) {
+        if let Some(volume) = self.volumes.get_mut(id) {
+            (volume.fence, volume.unfencing) = (None, false);
+        }
+    }
+
+    /// Follows each `gone` in the log that has stopped being true with a fact that says so.
+    pub(super) fn keep_facts_true(&mut self) {
+        let claimed = |volume: &&Volume| volume.said_gone || volume.fence.is_some();
+        let ids: Vec<VolumeId> =
+            self.volumes.iter().filter(claimed).map(|it| it.storage.id.clone()).collect();
+        for id in ids {
+            let busy = self.is_proving(&id) || self.tasks.is_running(&Key::Unfence(id.clone()));
+            let Some(volume) = self.volumes.get_mut(&id).filter(|_| !busy) else { continue };
+            if volume.fence.is_some_and(|fence| !self.processes.has(fence)) {
+                (volume.fence, volume.unfencing) = (None, false);
+            }
+            let fence_holds = volume.fence.is_some() && !volume.unfencing;
+            if volume.said_fenced && !fence_holds && volume.verdict.is_gone() {
+                volume.verdict = unfenced();
+            }
+            let in_use = matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. });
+            if volume.said_gone && in_use || volume.said_fenced && !fence_holds {
+                let volume = Box::new(volume.report());
+                self.record(Statement::Volume { volume });
+            } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing) {
+                self.start(Task::Unfence { volume: id, fence });
+            }
+        }
+    }
+}
+
+fn unfenced() -> Verdict {
+    Verdict::unknown("its fence is dropped")
+}
