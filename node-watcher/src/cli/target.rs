@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::client::Client;
 use crate::host::worker::{Job, run_blocking};
 use crate::host::{devices, mounts};
-use crate::model::storage::{BlockDevice, MountTable, Storage};
+use crate::model::storage::{BlockDevice, MountTable, Storage, StorageKind};
 use crate::model::verdict::Verdict;
 use crate::model::volume::VolumeReport;
 use crate::text::Text;
@@ -94,7 +94,15 @@ impl Target {
     fn mount_point(path: &Text, known: &[VolumeReport], tables: &[MountTable]) -> Option<Self> {
         let mount = tables.iter().flat_map(|table| &table.mounts).rfind(|it| it.point == *path)?;
         let storage = mounts::identify(mount);
-        let same = |it: &&VolumeReport| storage.as_ref().is_some_and(|storage| storage.id == it.id);
+        // Only the daemon knows the id of a volume whose device has vanished.
+        let same = |it: &&VolumeReport| match &storage {
+            Some(storage) if storage.devices.is_empty() && storage.kind == StorageKind::Block => {
+                it.verdict == Verdict::Mounted
+                    && it.source == mount.source
+                    && it.mount_points.contains(path)
+            }
+            storage => storage.as_ref().is_some_and(|storage| storage.id == it.id),
+        };
         let volumes = known.iter().filter(same).cloned().collect();
         Some(Self { point: Some(path.clone()), storage, mounted_at: vec![path.clone()], volumes })
     }
