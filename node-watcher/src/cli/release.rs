@@ -86,18 +86,20 @@ fn attempt(
     for volume in target.volumes.iter().filter(|volume| volume.verdict == Verdict::Mounted) {
         // Other mounts of a network filesystem may be other people's volumes.
         let point = target.point.clone().filter(|_| volume.kind == StorageKind::Network);
-        match client.ask(Question::Unmount { volume: volume.id.clone(), point }) {
-            Err(ClientError::Refused(error)) => {
-                let Reply::Holders(holders) = client.ask(Question::Holders(volume.id.clone()))?
+        match client.ask(Question::Unmount { volume: volume.id.clone(), point: point.clone() }) {
+            Err(ClientError::Refused(error)) if !error.contains("resource busy") => {
+                let lost = volume.path_lost.as_ref().map(|it| format!("; storage path lost: {it}"));
+                bail!("cannot unmount {}: {error}{}", volume.name(), lost.unwrap_or_default());
+            }
+            Err(ClientError::Refused(_)) => {
+                let Reply::Holders(mut holders) =
+                    client.ask(Question::Holders(volume.id.clone()))?
                 else {
                     bail!(ClientError::Garbled);
                 };
-                // Its last holder may have gone just now.
-                if holders.is_empty() && !error.contains("busy") {
-                    let lost =
-                        volume.path_lost.as_ref().map(|it| format!("; storage path lost: {it}"));
-                    bail!("cannot unmount {}: {error}{}", volume.name(), lost.unwrap_or_default());
-                }
+                holders.retain(|it| {
+                    point.as_ref().is_none_or(|at| it.what.as_path().starts_with(at.as_path()))
+                });
                 let verdict = Verdict::Held { holders };
                 return Ok(Finding { verdict, ..Finding::of_volume(name, volume.clone(), None) });
             }

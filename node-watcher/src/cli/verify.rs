@@ -25,7 +25,7 @@ pub struct Options {
     /// Enrol the key of a node that the file does not list yet
     #[arg(long, requires = "keys")]
     trust_on_first_use: bool,
-    /// The last fact that was verified before
+    /// Look for gaps only after this fact
     #[arg(long, value_name = "N", default_value_t = 0)]
     since: u64,
 }
@@ -44,8 +44,7 @@ pub fn run(config: &Config, options: &Options, out: Output) -> Result<ExitCode> 
             contents.map_err(|error| anyhow!("{}: {error}", file.display()))?
         }
     };
-    let first =
-        contents.facts.iter().find(|fact| fact.seq > options.since).filter(|it| it.is_signed());
+    let first = contents.facts.first().filter(|it| it.is_signed());
     let keys = keys(options, first)?;
     let flaws = verify(&contents.facts, &keys, options.since).into_iter().map(|it| it.to_string());
     let flaws: Vec<String> = contents.damage().into_iter().chain(flaws).collect();

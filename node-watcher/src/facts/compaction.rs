@@ -15,10 +15,11 @@ pub fn checkpoint(records: &[Record], keep: usize, boot_id: &str) -> Option<Stat
         let this_boot = record.boot_id == boot_id;
         match &record.statement {
             Statement::KeyRotated { .. } => true,
-            // By source, because a device that comes and goes has a new id each time.
+            // A device goes by its name, because one that comes and goes has a new id each time.
             Statement::Volume { volume } => {
+                let name = if volume.devices.is_empty() { &volume.id.0 } else { &volume.source };
                 let removed = volume.verdict == Verdict::Gone { proof: Proof::DeviceRemoved };
-                this_boot && covered.insert(volume.source.to_string()) && !removed
+                this_boot && covered.insert(name.to_string()) && !removed
             }
             Statement::Checkpoint { .. } => false,
             other => this_boot && covered.insert(format!(" {}", other.kind())),

@@ -111,6 +111,10 @@ fn verify_finds_forgeries_gaps_disorder_and_strangers() {
     assert_eq!(flaws(&stranger[..1], &facts[0]), [Flaw::UnknownKey(1, "node".into())]);
     assert_eq!(flaws(&[facts[0].clone(), stranger[1].clone()], &facts[0]), [Flaw::ChangedKey(2)]);
 
+    let enrolled = vec![(facts[0].node.clone(), facts[0].key.clone())];
+    assert_eq!(verify(&facts[2..], &enrolled, 2), []);
+    assert_eq!(verify(&stranger[..1], &enrolled, 500), [Flaw::UnknownKey(1, "node".into())]);
+
     let mut forged: Value = serde_json::to_value(&facts[1]).unwrap();
     forged["volume"]["fenced"] = true.into();
     let forged = [facts[0].clone(), serde_json::from_value(forged).unwrap()];

@@ -38,14 +38,15 @@ pub fn enrolled(text: &str) -> Result<Enrolled, String> {
     lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(entry).collect()
 }
 
-/// `since` is the last fact that the reader has verified before, or 0.
+/// `since` is the last fact that the reader has verified before, or 0. It excuses gaps, and
+/// nothing else: an old number on a fact is no reason to believe it.
 pub fn verify(records: &[Record], enrolled: &Enrolled, since: u64) -> Vec<Flaw> {
     let mut flaws = Vec::new();
     let mut seen: BTreeMap<u64, &Record> = BTreeMap::new();
     // The key that the chain from an enrolled one has led to, and whose it is.
     let mut chain: Option<(&Text, &str)> = None;
     let mut checkpoint = (0, &[][..]);
-    for record in records.iter().filter(|record| record.seq > since) {
+    for record in records {
         // Delivery is at least once.
         if seen.get(&record.seq) == Some(&record) {
             continue;

@@ -176,3 +176,13 @@ pub fn live_filesystems() -> Vec<Storage> {
     };
     LISTED_IN_SYSFS.into_iter().flat_map(of_type).chain(live_btrfs()).collect()
 }
+
+/// Whether sysfs lists a filesystem on a removed device, or on one of its partitions.
+pub fn has_orphaned_filesystem(device: &BlockDevice) -> bool {
+    let name = device.path.as_str().trim_start_matches("/dev/");
+    let btrfs = entries(Path::new("/sys/fs/btrfs")).map(|dir| dir.join("devices"));
+    let dirs = LISTED_IN_SYSFS.iter().map(|fstype| Path::new("/sys/fs").join(fstype)).chain(btrfs);
+    dirs.flat_map(|dir| entries(&dir))
+        .filter_map(|entry| entry.file_name()?.to_str().map(str::to_owned))
+        .any(|entry| entry.starts_with(name) && !Path::new("/sys/class/block").join(entry).exists())
+}

@@ -36,6 +36,10 @@ impl Volumes {
         self.known.values()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Volume> {
+        self.known.values_mut()
+    }
+
     pub fn get(&self, id: &VolumeId) -> Option<&Volume> {
         self.known.get(id)
     }
@@ -88,6 +92,7 @@ impl Volumes {
                 }
             } else {
                 volume.epoch = self.next_epoch();
+                self.take_up_overlapping(&volume);
                 self.forget_predecessors(&volume.storage);
                 changed.push(volume.clone());
             }
@@ -184,17 +189,32 @@ impl Volumes {
         self.iter().find(same).map(|known| known.storage.clone())
     }
 
+    /// A mount ends the `gone` of any other volume on the same device, or on its whole disk.
+    fn take_up_overlapping(&mut self, mounted: &Volume) {
+        let carries = |old: &BlockDevice| {
+            let same_disk = |new: &BlockDevice| {
+                new.diskseq == old.diskseq && new.path.as_bytes().starts_with(old.path.as_bytes())
+            };
+            mounted.storage.devices.iter().any(same_disk)
+        };
+        for volume in self.known.values_mut().filter(|it| it.said_gone && !it.is_mounted()) {
+            if volume.storage.id != mounted.storage.id && volume.storage.devices.iter().any(carries)
+            {
+                (volume.verdict, volume.epoch) =
+                    (Verdict::Held { holders: Vec::new() }, mounted.epoch);
+            }
+        }
+    }
+
     /// Drops unmounted volumes whose device name now belongs to something else, which keeps the
     /// list as short as the list of device names.
     fn forget_predecessors(&mut self, storage: &Storage) {
         let reused = |old: &BlockDevice| storage.devices.iter().any(|new| new.path == old.path);
         self.known.retain(|_, volume| {
             let devices = &volume.storage.devices;
-            // One whose fence is still in the log stays until that has been taken back.
-            volume.is_mounted()
-                || volume.said_fenced
-                || devices.is_empty()
-                || !devices.iter().all(reused)
+            // One of which the log says something untrue stays until that has been taken back.
+            let untrue = volume.said_fenced || volume.said_gone && !volume.verdict.is_gone();
+            volume.is_mounted() || untrue || devices.is_empty() || !devices.iter().all(reused)
         });
     }
 }

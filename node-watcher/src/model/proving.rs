@@ -33,7 +33,7 @@ impl World {
         judgement: Judgement,
     ) {
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
-        let Judgement { mut verdict, fence, storage, damaged } = judgement;
+        let Judgement { mut verdict, fence, storage, damaged, lives } = judgement;
         volume.judged_at = began;
         volume.fence = fence.or(volume.fence);
         if let Some(storage) = storage {
@@ -41,6 +41,8 @@ impl World {
         }
         if damaged {
             volume.writeback = Writeback::Failed;
+        } else if lives && volume.writeback == Writeback::Succeeded {
+            volume.writeback = Writeback::Unknown;
         }
         // Raw devices are what loop devices and virtual machines open, out of a scan's sight.
         let scan_only = verdict == Verdict::Gone { proof: Proof::ExclusiveOpenAndScan };
@@ -92,7 +94,9 @@ impl World {
     /// Someone may be about to detach on the strength of the fence, so it falls only after the
     /// fact that says so has gone out.
     pub fn unfence(&mut self, id: &VolumeId) {
-        if let Some(volume) = self.volumes.get_mut(id).filter(|it| it.fence.is_some()) {
+        // A disk's fence covers the volumes on its partitions too.
+        let Some(fence) = self.volumes.get(id).and_then(|volume| volume.fence) else { return };
+        for volume in self.volumes.iter_mut().filter(|volume| volume.fence == Some(fence)) {
             volume.unfencing = true;
         }
     }
@@ -110,6 +114,8 @@ impl World {
             self.volumes.iter().filter(claimed).map(|it| it.storage.id.clone()).collect();
         for id in ids {
             let busy = self.is_proving(&id) || self.tasks.is_running(&Key::Unfence(id.clone()));
+            let fence = self.volumes.get(&id).and_then(|volume| volume.fence);
+            let relied_on = self.volumes.iter().any(|it| it.fence == fence && it.said_fenced);
             let Some(volume) = self.volumes.get_mut(&id).filter(|_| !busy) else { continue };
             if volume.fence.is_some_and(|fence| !self.processes.has(fence)) {
                 (volume.fence, volume.unfencing) = (None, false);
@@ -122,7 +128,7 @@ impl World {
             if volume.said_gone && in_use || volume.said_fenced && !fence_holds {
                 let volume = Box::new(volume.report());
                 self.record(Statement::Volume { volume });
-            } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing) {
+            } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing && !relied_on) {
                 self.start(Task::Unfence { volume: id, fence });
             }
         }

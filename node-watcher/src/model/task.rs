@@ -120,11 +120,13 @@ pub struct Judgement {
     pub storage: Option<Storage>,
     /// Its superblock shows that it was not shut down cleanly.
     pub damaged: bool,
+    /// Its filesystem may still be taking writes.
+    pub lives: bool,
 }
 
 impl From<Verdict> for Judgement {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, fence: None, storage: None, damaged: false }
+        Self { verdict, fence: None, storage: None, damaged: false, lives: false }
     }
 }
 

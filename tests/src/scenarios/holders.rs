@@ -112,7 +112,15 @@ pub fn linked(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
     guest.sh_exits(1, "node-watcher check /dev/disk/by-id/virtio-data")?;
     guest.sh("head -c 1M /dev/urandom >/srv/data/unsaved")?;
+    let watch =
+        "node-watcher check /dev/vda --wait 8s --config /run/alone.toml; echo $? >/run/watched";
+    guest.write("/run/alone.toml", "[daemon]\nsocket = '/run/no-daemon'")?;
+    guest.sh(&format!("setsid -f sh -c '{watch}' >/dev/null 2>&1; node-watcher status"))?;
     guest.qemu.unplug()?;
+    ensure!(
+        guest.until("grep . /run/watched")? != "0",
+        "a false gone for a mounted, removed device"
+    );
     guest.until("! test -e /dev/vda")?;
     guest.sh_exits(1, "node-watcher check /dev/vda")?;
     let released = guest.ask("release /srv/data")?;

@@ -14,7 +14,7 @@ use super::{fuse, identity};
 use crate::host::ebpf::OpenerCounter;
 use crate::host::{devices, fence};
 use crate::model::process::{Pid, ProcessId};
-use crate::model::storage::{BlockDevice, StorageKind};
+use crate::model::storage::{BlockDevice, DeviceNumber, Mount, StorageKind};
 use crate::model::task::{Judgement, Subject};
 use crate::model::verdict::{Grip, Proof, Verdict};
 use crate::text::one_line;
@@ -24,30 +24,39 @@ struct Inquiry<'a> {
     counter: Option<OpenerCounter>,
     /// Kept to the end, so that nothing can mount the volume while it is looked at.
     claims: Vec<File>,
-    fence: Option<ProcessId>,
+    /// The fence of each claimed device that has one.
+    fences: Vec<ProcessId>,
 }
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
 pub fn prove(subject: &Subject, counter: Option<OpenerCounter>, fence: bool) -> Judgement {
-    let mut inquiry = Inquiry { subject, counter, claims: Vec::new(), fence: None };
+    let mut inquiry = Inquiry { subject, counter, claims: Vec::new(), fences: Vec::new() };
     let mut storage = identity::learn(subject);
     let mut verdict = inquiry.judge().unwrap_or_else(|error| Verdict::unknown(one_line(error)));
     let mut damaged = false;
+    let whole = |first: &ProcessId| {
+        inquiry.fences.iter().filter(|it| *it == first).count() == inquiry.claims.len()
+    };
+    let mut standing = inquiry.fences.first().copied().filter(whole);
     if verdict.is_gone() && !inquiry.claims.is_empty() {
         if let Some(superblock) = identity::superblock(&inquiry.claims[0]) {
             storage.uuid = Some(superblock.uuid);
             damaged = superblock.damaged && storage.kind == StorageKind::Block;
         }
-        if fence && inquiry.fence.is_none() {
+        if fence && standing.is_none() && !inquiry.fences.is_empty() {
+            verdict = Verdict::unknown("only a part of it is fenced; unfence that part first");
+        } else if fence && standing.is_none() {
             match fence::raise(&inquiry.claims, &storage.devices) {
-                Ok(process) => inquiry.fence = Some(process),
+                Ok(process) => standing = Some(process),
                 Err(error) => {
                     verdict = Verdict::unknown(format!("cannot fence it: {}", one_line(error)))
                 }
             }
         }
     }
-    Judgement { verdict, fence: inquiry.fence, storage: Some(storage), damaged }
+    let held = matches!(verdict, Verdict::Held { .. });
+    let lives = held && storage.witness.as_ref().is_none_or(|witness| witness.as_path().exists());
+    Judgement { verdict, fence: standing, storage: Some(storage), damaged, lives }
 }
 
 impl Inquiry<'_> {
@@ -91,6 +100,28 @@ impl Inquiry<'_> {
         Ok(if witness.as_path().try_exists()? { self.held() } else { Verdict::Gone { proof } })
     }
 
+    /// For a removed device of which no filesystem is known: it or a partition may have had one.
+    fn by_remains(&self) -> Result<Verdict> {
+        let scan = Scan::run()?;
+        let own = &self.subject.storage.devices;
+        let is_dead = |number: DeviceNumber| number.major != 0 && !devices::sysfs(number).exists();
+        let named = |mount: &Mount| {
+            own.iter().any(|it| mount.source.as_bytes().starts_with(it.path.as_bytes()))
+        };
+        let remains = own.iter().any(devices::has_orphaned_filesystem)
+            || scan.mounts().any(|mount| is_dead(mount.filesystem) && named(mount))
+            || scan.touches.iter().any(|touch| is_dead(touch.place.filesystem));
+        Ok(match scan.gap {
+            _ if remains => {
+                Verdict::unknown("it is removed, but a filesystem that was on it may live on")
+            }
+            Some(gap) => {
+                Verdict::unknown(format!("it is removed, and its users cannot be ruled out: {gap}"))
+            }
+            None => Verdict::Gone { proof: Proof::DeviceRemoved },
+        })
+    }
+
     fn by_servers(&self, gone: Verdict) -> Result<Verdict> {
         let storage = &self.subject.storage;
         if storage.servers.is_empty() || !crate::host::procfs::sees_every_process() {
@@ -122,7 +153,7 @@ impl Inquiry<'_> {
             // Whatever had a device open outlives its removal, and so does a filesystem.
             let removed = match storage.kind {
                 StorageKind::Block => self.by_superblock(Proof::DeviceRemoved)?,
-                _ => Verdict::Gone { proof: Proof::DeviceRemoved },
+                _ => self.by_remains()?,
             };
             if !removed.is_gone() || present.is_empty() {
                 return Ok(removed);
@@ -173,7 +204,7 @@ impl Inquiry<'_> {
         else {
             return Ok(None);
         };
-        self.fence = Some(fence);
+        self.fences.push(fence);
         Ok(open(device, OFlag::empty())?.map(|file| (file, 1 + u32::from(held == device.number))))
     }
 

@@ -86,3 +86,31 @@ fn init_agents_and_storage_plugins_are_protected() {
     assert!(protects(1, "init") && protects(7, "kubelet") && protects(7, "aws-ebs-csi-dri"));
     assert!(!protects(7, "postgres"));
 }
+
+#[test]
+fn write_back_is_unknown_once_a_holder_has_kept_the_filesystem_alive() {
+    use crate::model::verdict::Writeback;
+    let mut node = Node::shutting_down(&[("/data", 1)]);
+    node.mount(&[]);
+    let synced = Unmounted { writeback: Writeback::Succeeded, error: None };
+    node.finish(&Key::Unmount(id(1)), Ok(Done::Unmounted(synced)));
+    let judgement = Judgement { lives: true, ..Verdict::Held { holders: vec![] }.into() };
+    node.finish(&Key::Prove(id(1)), Ok(Done::Judged(Box::new(judgement))));
+    node.wait(1);
+    node.judge(1, GONE);
+    assert_eq!(node.final_fact().volumes[0].writeback, Writeback::Unknown);
+}
+
+#[test]
+fn mounting_a_partition_supersedes_its_disks_gone() {
+    let mut node = Node::with(&[("/data", 1)], Selection::default());
+    node.mount(&[]);
+    node.model.world.prove(&id(1), false);
+    node.wait(0);
+    node.judge(1, GONE);
+    node.sync_facts();
+    // /dev/d12 stands for a partition of /dev/d1.
+    node.mount(&[("/part", 12)]);
+    node.sync_facts();
+    assert!(node.facts[1].sentence().contains("(/dev/d1) is held"), "{:?}", node.facts);
+}
