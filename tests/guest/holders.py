@@ -38,6 +38,9 @@ FILESYSTEM = [
     Way("Overlay's upper layer", "overlay",
         "up; mount -t overlay -o lowerdir=/usr,upperdir=/mnt/a,workdir=/mnt/b o /media; umount /mnt"),
     Way("Loop device's backing file", "loop-device", "up; losetup -f /mnt/file" + LAZY),
+    Way("Lazy unmount, swap file", "swap",
+        "up; touch /mnt/swap; chattr +C /mnt/swap || true; head -c 4M /dev/zero >>/mnt/swap; chmod 600 /mnt/swap"
+        "; mkswap -q /mnt/swap; swapon /mnt/swap" + LAZY),
 ]
 DEVICE = [
     Way("Raw open", "raw-device", "hold bash -c 'exec 3<>$DEV; exec ready'"),

@@ -62,7 +62,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
 
 /// For a volume that is in use by nothing that can be tied to it: the kernel's users of files
 /// whose paths now lead nowhere, as they do once their filesystem has been unmounted.
-pub fn suspects(scan: &Scan) -> Vec<Holder> {
+pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let dangles = |path: &Text| {
         let error = locate(path.as_path(), AtFlags::empty()).err();
         path.as_path().is_absolute() && error.is_some_and(|it| procfs::has_vanished(&it))
@@ -74,7 +74,13 @@ pub fn suspects(scan: &Scan) -> Vec<Holder> {
     let orphans =
         devices::loops().into_iter().filter(|(device, path)| dangles(path) && anonymous(device));
     suspects.extend(orphans.map(|(device, _)| loop_device(device)));
-    suspects.extend(swaps().into_iter().filter(dangles).map(swap));
+    suspects.extend(swaps().into_iter().filter(dangles).map(|path| {
+        // swapoff takes only a path, so the volume has to be mounted once more to give it one.
+        let (source, file) = (subject.storage.source.quoted(), path.quoted());
+        let remedy =
+            format!("d=$(mktemp -d) && mount {source} $d && swapoff $d/{file} && umount $d");
+        Holder::new(Grip::Swap, path, remedy)
+    }));
     suspects.into_iter().map(|holder| Holder { suspected: true, ..holder }).collect()
 }
 

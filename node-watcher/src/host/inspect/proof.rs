@@ -77,7 +77,7 @@ impl Inquiry<'_> {
         let explain = |scan: Scan| {
             Some(holders(self.subject, &scan))
                 .filter(|it| !it.is_empty())
-                .unwrap_or_else(|| suspects(&scan))
+                .unwrap_or_else(|| suspects(self.subject, &scan))
         };
         Verdict::Held { holders: Scan::run().map(explain).unwrap_or_default() }
     }
