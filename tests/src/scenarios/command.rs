@@ -51,8 +51,7 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
         .sh("for unit in writer follower sleeper{,.socket}; do systemctl is-active $unit; done")?;
 
     // An operator's own shell is named, and left alone.
-    guest
-        .sh("systemd-run --unit=login --slice=user -p WorkingDirectory=/srv/data sleep infinity")?;
+    guest.sh("systemd-run --unit=login --slice=user env -C /srv/data sleep infinity")?;
     guest.sh("node-watcher drain --detach")?;
     guest.until_status("the blocker", |it| gate_says(it, "volume:", "of login.service"))?;
     let lines = guest.sh_exits(1, "node-watcher drain --deadline 2s")?;
