@@ -114,8 +114,6 @@ impl World {
             self.volumes.iter().filter(claimed).map(|it| it.storage.id.clone()).collect();
         for id in ids {
             let busy = self.is_proving(&id) || self.tasks.is_running(&Key::Unfence(id.clone()));
-            let fence = self.volumes.get(&id).and_then(|volume| volume.fence);
-            let relied_on = self.volumes.iter().any(|it| it.fence == fence && it.said_fenced);
             let Some(volume) = self.volumes.get_mut(&id).filter(|_| !busy) else { continue };
             if volume.fence.is_some_and(|fence| !self.processes.has(fence)) {
                 (volume.fence, volume.unfencing) = (None, false);
@@ -128,7 +126,9 @@ impl World {
             if volume.said_gone && in_use || volume.said_fenced && !fence_holds {
                 let volume = Box::new(volume.report());
                 self.record(Statement::Volume { volume });
-            } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing && !relied_on) {
+            } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing)
+                && !self.volumes.iter().any(|it| it.fence == Some(fence) && it.said_fenced)
+            {
                 self.start(Task::Unfence { volume: id, fence });
             }
         }

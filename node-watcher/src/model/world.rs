@@ -129,13 +129,8 @@ impl World {
 
     /// The volumes that a power cut now would leave without a clean unmount.
     pub fn in_use(&self) -> Vec<VolumeReport> {
-        let alive = |it: &&Volume| {
-            it.role == Role::Managed
-                && !it.verdict.is_gone()
-                && !it.said_gone
-                && !it.superblock_ended
-        };
-        let back = |it: &&Volume| it.role == Role::Managed && it.is_mounted();
-        self.volumes.iter().filter(|it| alive(it) || back(it)).map(Volume::report).collect()
+        let ended = |it: &Volume| it.verdict.is_gone() || it.said_gone || it.superblock_ended;
+        let managed = self.volumes.iter().filter(|it| it.role == Role::Managed);
+        managed.filter(|it| it.is_mounted() || !ended(it)).map(Volume::report).collect()
     }
 }
