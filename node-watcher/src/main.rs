@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod daemon;
 mod facts;
+mod hook;
 mod host;
 mod model;
 mod orchestrator;

@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 
 use crate::guest::Guest;
-use crate::{Lab, wait_for};
+use crate::{Lab, Story, wait_for};
 
 pub fn demo(lab: &Lab) -> Result<()> {
     println!("Booting a throwaway Debian guest with node-watcher installed...");
-    lab.play("demo", story)
+    lab.play("demo", Story::Alone(story))
 }
 
 fn story(guest: &mut Guest) -> Result<()> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::disk::Disk;
 use crate::image::Payload;
 use crate::journal::Journal;
-use crate::qemu::Qemu;
+use crate::qemu::{Port, Qemu};
 use crate::{Lab, wait_for};
 
 pub struct Guest {
@@ -17,18 +17,26 @@ pub struct Guest {
     pub qemu: Qemu,
     kernel: PathBuf,
     dir: PathBuf,
+    port: Option<Port>,
     /// /dev/vda in the guest: ext4, and empty at first.
     pub disk: Disk,
 }
 
 impl Guest {
-    pub(crate) fn create(lab: &Lab, dir: &Path) -> Result<Self> {
+    /// Starts a guest with `programs` in its /usr/local/bin, and does not wait for it to boot.
+    pub(crate) fn create(
+        lab: &Lab,
+        dir: &Path,
+        port: Option<Port>,
+        programs: &[PathBuf],
+    ) -> Result<Self> {
+        fs::create_dir_all(dir)?;
         let shipped = |from: &str, to: &str| Payload {
             from: lab.checkout.join(from),
             to: format!("{to}/{}", from.rsplit('/').next().unwrap_or(from)),
         };
-        let files = [
-            Payload { from: lab.binary.clone(), to: "/usr/bin/node-watcher".into() },
+        let mut files = vec![
+            Payload { from: lab.programs.join("node-watcher"), to: "/usr/bin/node-watcher".into() },
             shipped("systemd/node-watcher.service", "/etc/systemd/system"),
             shipped("systemd/zz-node-watcher.conf", "/etc/systemd/logind.conf.d"),
             shipped("tests/guest/lab-agent.service", "/etc/systemd/system"),
@@ -36,11 +44,24 @@ impl Guest {
             shipped("tests/guest/lab-agent", "/usr/local/bin"),
             shipped("tests/guest/slow-writer", "/usr/local/bin"),
         ];
-        let units = ["node-watcher.service", "lab-agent.service", "lab-journal.service"];
+        let mut units = vec!["node-watcher.service", "lab-agent.service", "lab-journal.service"];
+        if port.is_some() {
+            files.push(shipped("tests/guest/lab-network.service", "/etc/systemd/system"));
+            units.push("lab-network.service");
+        }
+        files.extend(programs.iter().map(|from| Payload {
+            from: from.clone(),
+            to: format!("/usr/local/bin/{}", from.file_name().unwrap_or_default().display()),
+        }));
         lab.image.instantiate(&dir.join("root.img"), &files, &units)?;
         let disk = Disk::format(dir.join("data.img"))?;
         let kernel = lab.image.kernel();
-        Ok(Self { qemu: Qemu::boot(&kernel, dir)?, kernel, dir: dir.to_owned(), disk })
+        let qemu = Qemu::start(&kernel, dir, port.as_ref())?;
+        Ok(Self { qemu, kernel, dir: dir.to_owned(), port, disk })
+    }
+
+    pub fn address(&self) -> String {
+        self.port.as_ref().map(Port::address).unwrap_or_default()
     }
 
     /// Runs a bash script, which must succeed.
@@ -137,7 +158,7 @@ impl Guest {
         ensure!(self.is_off()?, "the guest is still running");
         let boot = fs::read_dir(&self.dir)?.count();
         fs::write(self.dir.join(format!("earlier-{boot}.txt")), self.journal().as_text())?;
-        self.qemu = Qemu::boot(&self.kernel, &self.dir)?;
-        Ok(())
+        self.qemu = Qemu::start(&self.kernel, &self.dir, self.port.as_ref())?;
+        self.qemu.until_booted()
     }
 }

@@ -5,9 +5,13 @@ mod disk;
 mod guest;
 mod image;
 mod journal;
+mod monitor;
+mod nomad;
 mod qemu;
 mod scenarios;
 pub mod shell;
+mod site;
+mod tools;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -20,6 +24,7 @@ use guest::Guest;
 use image::Image;
 use journal::Journal;
 pub use scenarios::SCENARIOS;
+use site::Site;
 
 /// Debian packages that the lab and the tests on this kernel need.
 pub const HOST_PACKAGES: &[&str] = &[
@@ -29,6 +34,9 @@ pub const HOST_PACKAGES: &[&str] = &[
     "e2fsprogs",
     "python3-jsonschema",
     "openssl",
+    "busybox",
+    "curl",
+    "iproute2",
 ];
 
 pub struct Scenario {
@@ -36,37 +44,64 @@ pub struct Scenario {
     pub shows: &'static str,
     /// Whether `cargo xtask test` runs it.
     pub core: bool,
-    story: fn(&mut Guest) -> Result<()>,
+    story: Story,
+}
+
+#[derive(Clone, Copy)]
+enum Story {
+    /// One guest, with no network.
+    Alone(fn(&mut Guest) -> Result<()>),
+    Cluster(fn(&Site) -> Result<()>),
+}
+
+impl Scenario {
+    pub fn needs_root(&self) -> bool {
+        matches!(self.story, Story::Cluster(_))
+    }
 }
 
 pub struct Lab {
     checkout: PathBuf,
-    binary: PathBuf,
+    /// Where static builds of node-watcher and lab-csi are.
+    programs: PathBuf,
     image: Image,
-    runs: PathBuf,
+    cache: PathBuf,
 }
 
 impl Lab {
-    pub fn prepare(checkout: &Path, binary: &Path, cache: &Path) -> Result<Self> {
+    pub fn prepare(checkout: &Path, programs: &Path, cache: &Path) -> Result<Self> {
         ensure!(cfg!(target_arch = "x86_64"), "the lab's guests run this machine's x86-64 build");
         Ok(Self {
             checkout: checkout.to_owned(),
-            binary: binary.to_owned(),
+            programs: programs.to_owned(),
             image: Image::cached(checkout, cache)?,
-            runs: cache.join("runs"),
+            cache: cache.to_owned(),
         })
     }
 
-    /// Plays a story in a fresh guest. If it fails, the journal and the console are kept.
-    fn play(&self, name: &str, story: fn(&mut Guest) -> Result<()>) -> Result<()> {
-        let dir = self.runs.join(format!("{name}-{}", std::process::id()));
+    /// Plays a story in fresh guests. If it fails, journals, consoles and logs are kept.
+    fn play(&self, name: &str, story: Story) -> Result<()> {
+        let dir = self.cache.join(format!("runs/{name}-{}", std::process::id()));
         fs::create_dir_all(&dir)?;
-        let Err(error) = Guest::create(self, &dir).and_then(|mut guest| story(&mut guest)) else {
-            return Ok(fs::remove_dir_all(&dir)?);
+        let played = match story {
+            Story::Alone(story) => Guest::create(self, &dir, None, &[]).and_then(|mut guest| {
+                guest.qemu.until_booted()?;
+                story(&mut guest)
+            }),
+            // A thread of its own, because the thread is what enters the site's namespace.
+            Story::Cluster(story) => std::thread::scope(|scope| {
+                let thread = scope.spawn(|| story(&Site::enter(self, dir.clone())?));
+                thread.join().unwrap_or_else(|_| bail!("the scenario panicked"))
+            }),
         };
-        fs::write(dir.join("journal.txt"), Journal::read(&dir.join("journal.json")).as_text())?;
-        let _ = fs::remove_file(dir.join("root.img"));
-        bail!("{error:#}\nThe guest's journal.txt and console.log are in {}", dir.display())
+        let Err(error) = played else { return Ok(fs::remove_dir_all(&dir)?) };
+        for guest in fs::read_dir(&dir)?.flatten().map(|it| it.path()).chain([dir.clone()]) {
+            if fs::remove_file(guest.join("root.img")).is_ok() {
+                let journal = Journal::read(&guest.join("journal.json"));
+                fs::write(guest.join("journal.txt"), journal.as_text())?;
+            }
+        }
+        bail!("{error:#}\nEach guest's journal.txt and console.log are under {}", dir.display())
     }
 }
 
@@ -100,7 +135,7 @@ pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> 
 
 /// Polls until `look` finds something. The limit only turns a hang into a failure.
 fn wait_for<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let limit = Instant::now() + Duration::from_secs(120);
+    let limit = Instant::now() + Duration::from_secs(240);
     loop {
         if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
             return Ok(found);

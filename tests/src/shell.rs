@@ -1,8 +1,18 @@
 //! Running programs on the machine that hosts the lab.
 
-use std::process::Command;
+use std::process::{Child, Command};
 
 use anyhow::{Context, Result, ensure};
+
+/// A child that ends with its owner.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
 
 /// Runs a command with its output on ours, and fails if it does.
 pub fn run(command: &mut Command) -> Result<()> {

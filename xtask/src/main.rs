@@ -29,6 +29,9 @@ enum Task {
         #[arg(long, conflicts_with = "names")]
         all: bool,
     },
+    /// Play scenarios with what `lab` has built, as root.
+    #[command(hide = true)]
+    Play { programs: PathBuf, cache: PathBuf, names: Vec<String> },
     /// Rebuild the committed eBPF object.
     Ebpf {
         /// Lint the probes, and fail if the committed object is stale. Changes nothing.
@@ -53,10 +56,13 @@ fn perform(task: Task) -> Result<()> {
             }
             Ok(())
         }
-        Task::Lab { all: true, .. } => lab::run(&prepare_lab()?, lab::SCENARIOS.iter()),
+        Task::Lab { all: true, .. } => play(&prepare_lab()?, lab::SCENARIOS.iter().collect()),
         Task::Lab { names, .. } => {
             let chosen = lab::named(&names)?;
-            lab::run(&prepare_lab()?, chosen)
+            play(&prepare_lab()?, chosen)
+        }
+        Task::Play { programs, cache, names } => {
+            lab::run(&lab::Lab::prepare(checkout(), &programs, &cache)?, lab::named(&names)?)
         }
         Task::Ebpf { check } => ebpf::build(check),
     }
@@ -71,26 +77,31 @@ fn test() -> Result<()> {
         tests.args(["--config", "target.'cfg(unix)'.runner = 'sudo -E'"]);
     }
     run(&mut tests)?;
-    lab::run(&lab, lab::SCENARIOS.iter().filter(|scenario| scenario.core))
+    play(&lab, lab::SCENARIOS.iter().filter(|scenario| scenario.core).collect())
+}
+
+fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
+    if setup::is_root() || !scenarios.iter().any(|scenario| scenario.needs_root()) {
+        return lab::run(lab, scenarios);
+    }
+    println!("A cluster needs a network namespace, so the scenarios run under sudo.");
+    run(lab::shell::as_root("env")
+        .arg(format!("PATH={}", std::env::var("PATH")?))
+        .arg(std::env::current_exe()?)
+        .arg("play")
+        .args([target_dir().join("lab"), setup::cache_dir()?])
+        .args(scenarios.iter().map(|scenario| scenario.name)))
 }
 
 fn prepare_lab() -> Result<lab::Lab> {
     setup::packages(lab::HOST_PACKAGES)?;
-    // Static, because this machine's C library may be newer than the guest's.
-    run(cargo()
-        .args([
-            "rustc",
-            "--locked",
-            "--profile",
-            "lab",
-            "-p",
-            "node-watcher",
-            "--bin",
-            "node-watcher",
-        ])
-        .args(["--", "-Ctarget-feature=+crt-static"]))?;
-    let binary = target_dir().join("lab/node-watcher");
-    lab::Lab::prepare(checkout(), &binary, &setup::cache_dir()?)
+    for program in ["node-watcher", "lab-csi"] {
+        // Static, because this machine's C library may be newer than the guest's.
+        run(cargo()
+            .args(["rustc", "--locked", "--profile", "lab", "-p", program, "--bin", program])
+            .args(["--", "-Ctarget-feature=+crt-static"]))?;
+    }
+    lab::Lab::prepare(checkout(), &target_dir().join("lab"), &setup::cache_dir()?)
 }
 
 fn cargo() -> Command {

@@ -55,7 +55,7 @@ async fn empty_fd_store() -> Result<()> {
     if systemd.inspect(&unit).await?.active {
         // A daemon that wedges as it starts would sit out the stop's timeout.
         systemd.0.stop_unit(UNIT, "replace").await?;
-        let _ = systemd.signal(&unit, Signal::SIGKILL).await;
+        let _ = systemd.signal(&unit, "all", Signal::SIGKILL).await;
         systemd.stop(&unit).await?;
         // systemd refuses this once it is shutting down, which is as it should be.
         let _ = systemd.0.start_unit(UNIT, "fail").await;

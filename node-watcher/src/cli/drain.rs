@@ -1,4 +1,4 @@
-//! `drain`. The daemon does the draining; this only watches, so Ctrl-C stops nothing else.
+//! `drain` and `leave`. The daemon does the draining; this only watches, so Ctrl-C stops nothing else.
 
 use std::io::{IsTerminal, stdout};
 use std::process::ExitCode;
@@ -8,20 +8,23 @@ use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::DrainOptions;
-use super::client::{Client, ClientError};
+use super::client::Client;
 use super::output::Output;
+use super::plan;
 use super::status::headline;
-use crate::daemon::protocol::{Question, Reply};
-use crate::model::Command;
-use crate::model::drain::{Gate, Outcome, Phase, Plan};
-use crate::model::settings::{Mode, OrchestratorKind};
+use crate::model::drain::{Gate, Manner, Outcome, Phase};
+use crate::model::settings::Mode;
+use crate::model::{Command, Request};
 
 const REFRESH: Duration = Duration::from_millis(200);
 
-pub fn run(client: &Client, options: &DrainOptions, out: Output) -> Result<ExitCode> {
-    if options.dry_run || client.status()?.mode == Mode::Observe {
-        let Reply::Plan(plan) = client.ask(Question::Plan)? else { bail!(ClientError::Garbled) };
-        out.show(&plan, || describe(&plan))?;
+pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) -> Result<ExitCode> {
+    let DrainOptions { deadline, force, kill_holders, terminating, in_place, .. } = *options;
+    let manner = terminating.then_some(Manner::Terminating).or(in_place.then_some(Manner::InPlace));
+    let status = client.status()?;
+    if options.dry_run || status.mode == Mode::Observe {
+        let plan = plan::ask(client, manner)?;
+        out.show(&plan, || plan::describe(&plan, manner, leave))?;
         if !options.dry_run {
             // A script must not take this for a drained node.
             eprintln!("node-watcher: the daemon only observes, so nothing was drained");
@@ -29,22 +32,29 @@ pub fn run(client: &Client, options: &DrainOptions, out: Output) -> Result<ExitC
         }
         return Ok(ExitCode::SUCCESS);
     }
-    let message = client.command(Command::Drain {
-        deadline: options.deadline,
-        force: options.force,
-        kill_holders: options.kill_holders,
-    })?;
+    let joins = status.drain.is_some_and(|drain| drain.phase == Phase::Draining);
+    // With no plan to be had, the drain itself tries again, and checks before each move.
+    if status.orchestrator.is_cluster()
+        && !(force || joins || manner.is_some())
+        && let Ok(plan) = plan::ask(client, None)
+        && !plan.forecast.refusals.is_empty()
+    {
+        let reasons = plan.forecast.refusals.join("; ");
+        bail!("nothing was changed, because {reasons}. --force drains all the same");
+    }
+    let message =
+        client.command(Command::Drain(Request { deadline, force, kill_holders, manner, leave }))?;
     if options.detach {
         return out.done(&message).map(|()| ExitCode::SUCCESS);
     }
     out.done(&format!("{message}. Ctrl-C stops watching, not the drain"))?;
-    let drained = watch(client, out)? == Outcome::Drained;
+    let drained = watch(client, out)?;
     Ok(if drained { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// A terminal keeps the waiting gates in place below the settled ones. Anything else gets a
-/// line for each change.
-fn watch(client: &Client, out: Output) -> Result<Outcome> {
+/// line for each change. Returns whether all went well.
+fn watch(client: &Client, out: Output) -> Result<bool> {
     let mut live = ProgressBar::hidden();
     if stdout().is_terminal() && !out.json {
         live = ProgressBar::with_draw_target(None, ProgressDrawTarget::stdout());
@@ -69,7 +79,7 @@ fn watch(client: &Client, out: Output) -> Result<Outcome> {
                     blockers.map(|gate| format!("\n  unfinished: {gate}")).collect();
                 let undo = "`node-watcher resume` puts the node back in service.";
                 out.show(&drain, || format!("The {}.{blockers}\n{undo}", headline(&drain)))?;
-                return Ok(outcome);
+                return Ok(outcome == Outcome::Drained && blockers.is_empty());
             }
         }
         let waiting = drain.gates.iter().filter(|gate| gate.is_waiting()).take(20).map(line);
@@ -80,20 +90,4 @@ fn watch(client: &Client, out: Output) -> Result<Outcome> {
         shown = drain.gates;
         std::thread::sleep(REFRESH);
     }
-}
-
-fn describe(plan: &Plan) -> String {
-    let mut lines = Vec::new();
-    if plan.orchestrator == OrchestratorKind::External {
-        lines.push("Would tell the orchestrator, and wait for `node-watcher confirm`".to_owned());
-    }
-    lines.extend(plan.stop.iter().map(|unit| format!("Would stop {unit}")));
-    lines.extend(plan.volumes.iter().map(|volume| format!("Would free {volume}")));
-    lines.extend(plan.blockers.iter().map(|holder| format!("Would be blocked by {holder}")));
-    if lines.is_empty() {
-        lines.push("Would have nothing to stop or free".to_owned());
-    }
-    lines
-        .extend(plan.exceptions.iter().map(|it| format!("Would leave {it}, which is {}", it.role)));
-    lines.join("\n")
 }

@@ -9,6 +9,7 @@ mod events;
 mod facts;
 mod finding;
 mod output;
+mod plan;
 mod ps;
 mod release;
 mod resume;
@@ -77,6 +78,8 @@ enum Verb {
     },
     /// Stop the workloads, free the volumes, and wait until that is done
     Drain(DrainOptions),
+    /// Drain, stop the cluster's agent, and remove this node from the cluster
+    Leave(DrainOptions),
     /// Undo a drain, drop every fence, and lift a bypass
     Resume,
     /// Say that the external orchestrator has finished its part of the drain
@@ -147,15 +150,21 @@ fn target() -> impl TypedValueParser<Value = Text> {
 
 #[derive(Args)]
 struct DrainOptions {
-    /// Give up after this long [default: shutdown.deadline]
+    /// Give up after this long; with Nomad, stop what is left then [default: shutdown.deadline]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     deadline: Option<Duration>,
-    /// Start as if `hurry` had been run
+    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room
     #[arg(long)]
     force: bool,
     /// Send SIGTERM, and then SIGKILL, to processes that are left holding a volume
     #[arg(long)]
     kill_holders: bool,
+    /// The machine is about to be taken away: go on as a shutdown would, and end by the deadline
+    #[arg(long)]
+    terminating: bool,
+    /// The whole cluster is going down: stop everything here, move nothing, and ask nobody
+    #[arg(long, conflicts_with = "terminating")]
+    in_place: bool,
     /// Return at once, and let the drain go on
     #[arg(long)]
     detach: bool,
@@ -191,7 +200,11 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
     let client = Client::new(&config.socket);
     match verb {
         Verb::Check { target, wait } => return check::run(&client, &config, &target, wait, out),
-        Verb::Drain(options) => return drain::run(&client, &options, out),
+        Verb::Drain(options) => return drain::run(&client, &options, false, out),
+        Verb::Leave(DrainOptions { in_place: true, .. }) => {
+            return Ok(out.fail("leaving needs the cluster, so it cannot be done in place", USAGE));
+        }
+        Verb::Leave(options) => return drain::run(&client, &options, true, out),
         Verb::Release(options) => return release::run(&client, &config, &options, out),
         Verb::Facts { action: Some(FactsAction::Verify(options)), .. } => {
             return verify::run(&config, &options, out);

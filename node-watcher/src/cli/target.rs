@@ -35,6 +35,15 @@ impl Target {
             let mounted_at = if mounted { volume.mount_points.clone() } else { Vec::new() };
             return Ok(Self { mounted_at, volumes: vec![volume.clone()], ..Self::default() });
         }
+        // Each time that it was attached is a volume of its own here, and all have to be gone.
+        let claimed =
+            known.iter().filter(|volume| volume.claims.iter().any(|it| it.is_called(name)));
+        let volumes: Vec<VolumeReport> = claimed.cloned().collect();
+        if !volumes.is_empty() {
+            let mounted = volumes.iter().filter(|volume| volume.verdict == Verdict::Mounted);
+            let mounted_at = mounted.flat_map(|volume| volume.mount_points.clone()).collect();
+            return Ok(Self { mounted_at, volumes, ..Self::default() });
+        }
         // The caller's own table counts too: it may be a container's.
         let own = mounts::read(Path::new(mounts::OWN_TABLE)).context("reading the mount table")?;
         let tables = [mounts::read(Path::new("/proc/1/mountinfo")).unwrap_or_default(), own];

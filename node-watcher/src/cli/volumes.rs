@@ -23,6 +23,9 @@ fn row(volume: &VolumeReport) -> [String; 6] {
         volume.backing(),
         volume.fstype.as_ref().map_or_else(|| volume.kind.to_string(), ToString::to_string),
         volume.role.to_string(),
-        volume.state(),
+        match volume.claims.as_slice() {
+            [] => volume.state(),
+            claims => format!("{}; claimed as {}", volume.state(), listed(claims)),
+        },
     ]
 }

@@ -5,9 +5,10 @@ use toml::de::DeValue;
 
 use super::Config;
 use super::values::{
-    address, count, flag, list, path, secure_url, socket, span, string, unit, url, word,
+    address, command, count, flag, list, name, nomad_address, path, secure_url, socket, span,
+    string, unit, url, word,
 };
-use crate::model::settings::{Leftovers, Mode, OrchestratorKind};
+use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
 use crate::text::Text;
 use crate::webhook::redacted;
 
@@ -30,6 +31,10 @@ impl Key {
 
 fn texts(texts: &[Text]) -> Value {
     texts.iter().map(Text::as_str).collect()
+}
+
+fn spelt(span: std::time::Duration) -> Value {
+    humantime::format_duration(span).to_string().into()
 }
 
 fn paths(value: &DeValue<'_>) -> Result<Vec<Text>, String> {
@@ -65,9 +70,34 @@ pub const KEYS: &[Key] = &[
         show: |config| json!(config.orchestrator),
     },
     Key {
+        name: "orchestrator.unit",
+        set: |config, value| unit(value).map(|it| config.agent_unit = Some(it)),
+        show: |config| json!(config.agent_unit.as_ref().map(Text::as_str)),
+    },
+    Key {
+        name: "orchestrator.placement_timeout",
+        set: |config, value| span(value).map(|it| config.placement_timeout = it),
+        show: |config| spelt(config.placement_timeout),
+    },
+    Key {
         name: "shutdown.deadline",
         set: |config, value| span(value).map(|it| config.deadline = it),
-        show: |config| json!(humantime::format_duration(config.deadline).to_string()),
+        show: |config| spelt(config.deadline),
+    },
+    Key {
+        name: "shutdown.reserve",
+        set: |config, value| span(value).map(|it| config.reserve = it),
+        show: |config| spelt(config.reserve),
+    },
+    Key {
+        name: "shutdown.on_reboot",
+        set: |config, value| word(value, OnReboot::ALL).map(|it| config.on_reboot = it),
+        show: |config| json!(config.on_reboot),
+    },
+    Key {
+        name: "shutdown.leave_on_poweroff",
+        set: |config, value| flag(value).map(|it| config.leave_on_poweroff = it),
+        show: |config| json!(config.leave_on_poweroff),
     },
     Key {
         name: "shutdown.mode",
@@ -82,7 +112,7 @@ pub const KEYS: &[Key] = &[
     Key {
         name: "shutdown.leftover_grace",
         set: |config, value| span(value).map(|it| config.leftover_grace = it),
-        show: |config| json!(humantime::format_duration(config.leftover_grace).to_string()),
+        show: |config| spelt(config.leftover_grace),
     },
     Key {
         name: "shutdown.protect",
@@ -108,13 +138,7 @@ pub const KEYS: &[Key] = &[
     },
     Key {
         name: "external.command",
-        set: |config, value| {
-            config.hook.command = list(value, |item| string(item).map(str::to_owned))?;
-            match config.hook.command.first() {
-                Some(program) if program.trim().is_empty() => Err("the program is empty".into()),
-                _ => Ok(()),
-            }
-        },
+        set: |config, value| command(value).map(|it| config.hook.command = it),
         show: |config| json!(config.hook.command),
     },
     Key {
@@ -126,7 +150,82 @@ pub const KEYS: &[Key] = &[
     Key {
         name: "external.timeout",
         set: |config, value| span(value).map(|it| config.hook.timeout = it),
-        show: |config| json!(humantime::format_duration(config.hook.timeout).to_string()),
+        show: |config| spelt(config.hook.timeout),
+    },
+    Key {
+        name: "nomad.address",
+        set: |config, value| nomad_address(value).map(|it| config.nomad.address = Some(it)),
+        show: |config| json!(config.nomad.address.as_ref().map(ToString::to_string)),
+    },
+    Key {
+        name: "nomad.token_file",
+        set: |config, value| path(value).map(|it| config.nomad.token_file = Some(it)),
+        show: |config| json!(config.nomad.token_file),
+    },
+    Key {
+        name: "nomad.ca_file",
+        set: |config, value| path(value).map(|it| config.nomad.ca_file = Some(it)),
+        show: |config| json!(config.nomad.ca_file),
+    },
+    Key {
+        name: "nomad.cert_file",
+        set: |config, value| path(value).map(|it| config.nomad.cert_file = Some(it)),
+        show: |config| json!(config.nomad.cert_file),
+    },
+    Key {
+        name: "nomad.key_file",
+        set: |config, value| path(value).map(|it| config.nomad.key_file = Some(it)),
+        show: |config| json!(config.nomad.key_file),
+    },
+    Key {
+        name: "nomad.tls_server_name",
+        set: |config, value| name(value).map(|it| config.nomad.tls_server_name = Some(it)),
+        show: |config| json!(config.nomad.tls_server_name),
+    },
+    Key {
+        name: "nomad.region",
+        set: |config, value| name(value).map(|it| config.nomad.region = Some(it)),
+        show: |config| json!(config.nomad.region),
+    },
+    Key {
+        name: "nomad.namespace",
+        set: |config, value| name(value).map(|it| config.nomad.namespace = Some(it)),
+        show: |config| json!(config.nomad.namespace),
+    },
+    Key {
+        name: "nomad.data_dir",
+        set: |config, value| path(value).map(|it| config.nomad.data_dir = Some(it)),
+        show: |config| json!(config.nomad.data_dir),
+    },
+    Key {
+        name: "nomad.servers",
+        set: |config, value| list(value, nomad_address).map(|it| config.nomad.servers = it),
+        show: |config| config.nomad.servers.iter().map(ToString::to_string).collect(),
+    },
+    Key {
+        name: "nomad.stop_last",
+        set: |config, value| list(value, name).map(|it| config.nomad.stop_last = it),
+        show: |config| json!(config.nomad.stop_last),
+    },
+    Key {
+        name: "hooks.notice",
+        set: |config, value| command(value).map(|it| config.hooks.notice = it),
+        show: |config| json!(config.hooks.notice),
+    },
+    Key {
+        name: "hooks.notice_interval",
+        set: |config, value| span(value).map(|it| config.hooks.notice_interval = it),
+        show: |config| spelt(config.hooks.notice_interval),
+    },
+    Key {
+        name: "hooks.notice_deadline",
+        set: |config, value| span(value).map(|it| config.hooks.notice_deadline = it),
+        show: |config| spelt(config.hooks.notice_deadline),
+    },
+    Key {
+        name: "hooks.on_drained",
+        set: |config, value| command(value).map(|it| config.hooks.on_drained = it),
+        show: |config| json!(config.hooks.on_drained),
     },
     Key {
         name: "facts.webhook",

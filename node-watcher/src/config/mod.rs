@@ -15,7 +15,8 @@ use std::time::Duration;
 pub use keys::KEYS;
 pub use values::duration;
 
-use crate::model::settings::{Leftovers, Mode, OrchestratorKind};
+use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
+use crate::orchestrator::nomad::Address;
 use crate::text::Text;
 
 pub const DEFAULT_FILE: &str = "/etc/node-watcher/config.toml";
@@ -37,7 +38,14 @@ pub struct Config {
     pub leftovers: Leftovers,
     pub leftover_grace: Duration,
     pub protect: Vec<Text>,
+    pub reserve: Duration,
+    pub placement_timeout: Duration,
+    pub on_reboot: OnReboot,
+    pub leave_on_poweroff: bool,
+    pub agent_unit: Option<Text>,
     pub hook: Hook,
+    pub hooks: Hooks,
+    pub nomad: NomadConfig,
     pub fact_webhook: Option<ureq::http::Uri>,
     pub fact_ca_file: Option<PathBuf>,
     pub keep_facts: usize,
@@ -52,6 +60,30 @@ pub struct Hook {
     pub command: Vec<String>,
     pub webhook: Option<ureq::http::Uri>,
     pub timeout: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hooks {
+    pub notice: Vec<String>,
+    pub notice_interval: Duration,
+    pub notice_deadline: Duration,
+    pub on_drained: Vec<String>,
+}
+
+/// What is unset is taken from the environment, as Nomad's command line takes it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NomadConfig {
+    pub address: Option<Address>,
+    pub token_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub tls_server_name: Option<String>,
+    pub region: Option<String>,
+    pub namespace: Option<String>,
+    pub data_dir: Option<PathBuf>,
+    pub servers: Vec<Address>,
+    pub stop_last: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -84,6 +116,18 @@ impl Default for Config {
             exclude: Vec::new(),
             units: Vec::new(),
             hook: Hook { command: Vec::new(), webhook: None, timeout: Duration::from_secs(30) },
+            hooks: Hooks {
+                notice: Vec::new(),
+                notice_interval: Duration::from_secs(5),
+                notice_deadline: Duration::from_secs(25),
+                on_drained: Vec::new(),
+            },
+            nomad: NomadConfig::default(),
+            reserve: Duration::from_secs(90),
+            placement_timeout: Duration::from_secs(120),
+            on_reboot: OnReboot::Drain,
+            leave_on_poweroff: false,
+            agent_unit: None,
             leftovers: Leftovers::Kill,
             leftover_grace: Duration::from_secs(5),
             protect: Vec::new(),
@@ -129,6 +173,16 @@ impl Config {
             if self.hook.webhook.is_some() {
                 refuse("external.webhook", problem())?;
             }
+        }
+        let kind = self.orchestrator.map_or("", OrchestratorKind::word);
+        for key in self.origins.keys().filter(|key| key.starts_with("nomad.") && kind != "nomad") {
+            refuse(key, "has no effect unless orchestrator.kind is \"nomad\"".to_owned())?;
+        }
+        if self.leave_on_poweroff && !self.orchestrator.is_some_and(OrchestratorKind::is_cluster) {
+            refuse(
+                "shutdown.leave_on_poweroff",
+                "needs a cluster as orchestrator.kind".to_owned(),
+            )?;
         }
         Ok(())
     }

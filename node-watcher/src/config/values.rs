@@ -9,6 +9,7 @@ use toml::de::DeValue;
 use ureq::http::Uri;
 
 use crate::model::workload::is_vital;
+use crate::orchestrator::nomad::Address;
 use crate::text::Text;
 
 const LONGEST_SPAN: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -32,6 +33,29 @@ pub fn string<'a>(value: &'a DeValue<'_>) -> Result<&'a str, String> {
         Some(text) => Ok(text),
         None => Err(mismatch("a string in quotes", value)),
     }
+}
+
+pub fn name(value: &DeValue<'_>) -> Result<String, String> {
+    match string(value)? {
+        "" => Err("is empty".to_owned()),
+        given if given.trim() != given => {
+            Err(format!("{:?} has white space at an end", Text::from(given)))
+        }
+        given => Ok(given.to_owned()),
+    }
+}
+
+/// A program and its arguments.
+pub fn command(value: &DeValue<'_>) -> Result<Vec<String>, String> {
+    let words = list(value, |item| string(item).map(str::to_owned))?;
+    match words.first() {
+        Some(program) if program.trim().is_empty() => Err("the program is empty".into()),
+        _ => Ok(words),
+    }
+}
+
+pub fn nomad_address(value: &DeValue<'_>) -> Result<Address, String> {
+    Address::parse(string(value)?).map_err(|error| error.to_string())
 }
 
 pub fn flag(value: &DeValue<'_>) -> Result<bool, String> {

@@ -8,7 +8,7 @@ use super::{Daemon, Input};
 use crate::host::clock;
 use crate::host::worker::Job;
 use crate::model::Command;
-use crate::model::drain::Trigger;
+use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
 use crate::model::role::selects;
 use crate::model::settings::Mode;
@@ -78,7 +78,7 @@ impl Daemon {
                     recorder.rotate_key().await.map(|_| Reply::Done(String::new()))
                 });
             }
-            Question::Plan => return self.rehearse(Trigger::Command, Some(answer)),
+            Question::Plan(manner) => return self.rehearse(Trigger::Command, manner, Some(answer)),
             Question::Command(command) => self.obey(command),
         };
         let _ = answer.send(reply);
@@ -96,20 +96,34 @@ impl Daemon {
         }
     }
 
-    pub(super) fn rehearse(&mut self, trigger: Trigger, answer: Option<oneshot::Sender<Reply>>) {
+    pub(super) fn rehearse(
+        &mut self,
+        trigger: Trigger,
+        manner: Option<Manner>,
+        answer: Option<oneshot::Sender<Reply>>,
+    ) {
         let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
+        let cluster = self.performer.cluster.clone().filter(|_| manner != Some(Manner::InPlace));
+        let survey = async move {
+            let mut survey = host.survey(subjects).await?;
+            if let Some(cluster) = cluster {
+                survey.forecast = cluster.forecast().await?;
+            }
+            anyhow::Ok(survey)
+        };
         self.performer.spawn(async move {
-            Input::Rehearsed(trigger, host.survey(subjects).await.map_err(one_line), answer)
+            Input::Rehearsed(trigger, manner, survey.await.map_err(one_line), answer)
         });
     }
 
     pub(super) fn rehearsed(
         &mut self,
         trigger: Trigger,
+        manner: Option<Manner>,
         survey: Result<Survey, String>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
-        let plan = survey.map(|survey| self.model.plan(trigger, survey));
+        let plan = survey.map(|survey| self.model.plan(trigger, manner, survey));
         if self.model.world.settings.mode == Mode::Observe {
             let message = match &plan {
                 Ok(plan) => format!("Only observing. For this {trigger} the daemon would {plan}"),

@@ -14,6 +14,7 @@ use super::{Daemon, Input};
 use crate::host::clock;
 use crate::host::network::NetworkWatch;
 use crate::host::worker::Job;
+use crate::model::cluster::News;
 use crate::model::drain::{Drain, Phase};
 use crate::model::event::{Event, EventKind};
 use crate::model::time::BootTime;
@@ -93,10 +94,18 @@ impl Daemon {
                 self.performer.running.remove(&ticket);
                 self.model.observe(Observation::Finished(ticket, result), clock::now());
             }
-            Some(Input::Rehearsed(trigger, survey, answer)) => {
-                self.rehearsed(trigger, survey, answer)
+            Some(Input::Rehearsed(trigger, manner, survey, answer)) => {
+                self.rehearsed(trigger, manner, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
+            Some(Input::Cluster(news)) => {
+                if matches!(&news, News::Root(root) if Some(root) != self.model.world.cluster.root.as_ref())
+                {
+                    self.mounts.forget();
+                }
+                self.model.observe(Observation::Cluster(news), clock::now());
+                self.sense_mounts();
+            }
             Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
             None => {}
         }
@@ -125,9 +134,12 @@ impl Daemon {
                 Action::Start(ticket, task) => self.performer.start(ticket, *task),
                 Action::Cancel(ticket) => self.performer.cancel(ticket),
                 Action::Report(event) => self.report(event),
-                Action::Rehearse(trigger) => self.rehearse(trigger, None),
+                Action::Rehearse(trigger) => self.rehearse(trigger, None, None),
             }
         }
+        let focus = self.model.focus();
+        self.focus.send_if_modified(|before| std::mem::replace(before, focus.clone()) != focus);
+        self.note(Topic::Cluster, self.model.world.cluster_problem());
         let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();
             (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())

@@ -2,6 +2,7 @@
 
 mod answers;
 mod bus;
+mod cluster;
 mod control;
 mod event_loop;
 mod hold;
@@ -27,7 +28,8 @@ use crate::facts::{PreviousShutdown, Shelf};
 use crate::host::mounts::MountWatch;
 use crate::host::processes::ProcessFeed;
 use crate::model::Model;
-use crate::model::drain::Trigger;
+use crate::model::cluster::{Focus, News};
+use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
 use crate::model::task::{Done, Survey, Ticket};
 use crate::report::status::Status;
@@ -39,9 +41,10 @@ enum Input {
     Question(Question, oneshot::Sender<Reply>),
     Bus(bus::News),
     Network,
+    Cluster(News),
     Finished(Ticket, Result<Done, String>),
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
-    Rehearsed(Trigger, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
+    Rehearsed(Trigger, Option<Manner>, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
     Problem(problems::Topic, Option<String>),
 }
 
@@ -55,6 +58,8 @@ struct Daemon {
     hold: hold::Hold,
     /// Has the bus follower look again.
     prompt_bus: Arc<Notify>,
+    /// Tells the cluster's watch what to follow.
+    focus: watch::Sender<Focus>,
     performer: perform::Performer,
     runtime: runtime::RuntimeDir,
     handle: Handle,

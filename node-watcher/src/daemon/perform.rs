@@ -12,20 +12,22 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::Input;
+use crate::config::Hooks;
 use crate::facts::{Outbox, Recorder};
 use crate::host::ebpf::OpenerCounter;
 use crate::host::signals;
 use crate::host::systemd::Systemd;
 use crate::host::worker::{Job, Workers};
+use crate::model::drain::{Errand, Outcome};
 use crate::model::fact::Statement;
 use crate::model::task::{Done, Task, Ticket};
-use crate::orchestrator::{External, Standalone};
+use crate::orchestrator::{Cluster, External, Standalone, hooks};
 use crate::text::one_line;
 
-/// How long a shutdown waits for the webhook to take a final fact: one that authorises a detach,
-/// and any other.
+/// How long a shutdown waits for its receivers to take a final fact: one that authorises a detach
+/// or ends a clean drain, and any other.
 const DELIVERY: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(1));
-/// How long one attempt to drop a fence waits for the webhook to hear of it first.
+/// How long one attempt to drop a fence waits for the receivers to hear of it first.
 const WARNING: Duration = Duration::from_secs(10);
 
 pub struct Performer {
@@ -33,6 +35,8 @@ pub struct Performer {
     pub workers: Workers,
     pub systemd: Option<Systemd>,
     pub external: Arc<External>,
+    pub cluster: Option<Cluster>,
+    pub hooks: Hooks,
     pub recorder: Recorder,
     pub outbox: Outbox,
     pub counter: Option<OpenerCounter>,
@@ -67,10 +71,12 @@ impl Performer {
         let (host, external, counter) = (self.standalone(), self.external.clone(), self.counter);
         let outbox = self.outbox.clone();
         let finished = |()| Done::Finished;
+        let cluster = self.cluster.clone().context("this node is in no cluster");
         match task {
-            Task::Record { statement, .. } => {
+            Task::Record { statement, agent_stopped, .. } => {
+                let outbox = self.reachable(agent_stopped);
                 let budget = match &statement {
-                    Statement::Final(summary) if summary.detach => DELIVERY.0,
+                    Statement::Final(summary) if summary.outcome == Outcome::Drained => DELIVERY.0,
                     Statement::Final(_) => DELIVERY.1,
                     _ => Duration::ZERO,
                 };
@@ -85,8 +91,45 @@ impl Performer {
             Task::Survey(subjects) => {
                 async move { host.survey(subjects).await.map(Done::Surveyed) }.boxed()
             }
-            Task::Announce { trigger, left, volumes } => {
-                async move { external.drain(trigger, left, volumes).await.map(finished) }.boxed()
+            Task::Announce { trigger, manner, left, volumes } => {
+                async move { external.drain(trigger, manner, left, volumes).await.map(finished) }
+                    .boxed()
+            }
+            Task::Cordon => async move { cluster?.cordon().await.map(finished) }.boxed(),
+            Task::Uncordon { only_forget } => {
+                async move { cluster?.uncordon(only_forget).await.map(finished) }.boxed()
+            }
+            Task::Evict { tenant, force, needs_room } => {
+                async move { cluster?.evict(&tenant, force, needs_room).await.map(Done::Evicted) }
+                    .boxed()
+            }
+            Task::SignalTenant { processes, kill, .. } => {
+                let sent: Vec<_> =
+                    processes.into_iter().map(|it| signals::send(it, kill)).collect();
+                async move { Ok(sent.into_iter().collect::<Result<(), _>>().map(finished)?) }
+                    .boxed()
+            }
+            Task::StopAgent { unit, patience } => {
+                async move { host.stop_agent(&unit, patience).await.map(finished) }.boxed()
+            }
+            Task::Audit { subject, .. } => self.job(Job::Audit(Box::new(subject)), Done::Audited),
+            Task::Errand { errand: Errand::Leave, agent } => {
+                let told = outbox.acknowledged(self.recorder.shelf.borrow().last_seq());
+                async move {
+                    let _ = timeout(WARNING, told).await;
+                    cluster?
+                        .leave(host.stop_agent(&agent, Duration::from_secs(5)))
+                        .await
+                        .map(finished)
+                }
+                .boxed()
+            }
+            Task::Errand { errand: Errand::OnDrained, .. } => {
+                let (hooks, facts) = (self.hooks.clone(), &self.recorder.shelf.borrow().facts);
+                let fact =
+                    facts.iter().rfind(|it| matches!(it.statement, Statement::Final(_))).cloned();
+                let fact = fact.context("there is no final fact");
+                async move { hooks::on_drained(&hooks, &fact?).await.map(finished) }.boxed()
             }
             Task::InspectUnit(unit) => {
                 async move { host.inspect(&unit).await.map(Done::Inspected) }.boxed()
@@ -111,12 +154,13 @@ impl Performer {
                     timeout(WARNING, told)
                         .await
                         .ok()
-                        .context("the webhook has not acknowledged its end")?;
+                        .context("its end has not been acknowledged by all who get facts")?;
                     lowered.await
                 }
                 .boxed()
             }
             Task::Restore(undo) => {
+                let outbox = self.reachable(undo.agent.is_some());
                 let retraction = {
                     let facts = &self.recorder.shelf.borrow().facts;
                     facts
@@ -135,6 +179,14 @@ impl Performer {
                 }
                 .boxed()
             }
+        }
+    }
+
+    /// The receivers that can be waited for.
+    fn reachable(&self, agent_stopped: bool) -> Outbox {
+        match agent_stopped && self.cluster.as_ref().is_some_and(Cluster::needs_agent) {
+            true => self.outbox.clone().without_cluster(),
+            false => self.outbox.clone(),
         }
     }
 

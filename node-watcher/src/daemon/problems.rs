@@ -10,6 +10,8 @@ use crate::model::event::{Event, EventKind};
 pub enum Topic {
     Agent,
     Bus,
+    Cluster,
+    Notice,
     Limit,
     FdStore,
     Namespace,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::facts::Record;
 use crate::model::Command;
-use crate::model::drain::Plan;
+use crate::model::drain::{Manner, Plan};
 use crate::model::event::Event;
 use crate::model::history::History;
 use crate::model::process::Process;
@@ -48,7 +48,7 @@ pub enum Question {
         device: Option<DeviceNumber>,
     },
     RotateKey,
-    Plan,
+    Plan(Option<Manner>),
     Command(Command),
 }
 

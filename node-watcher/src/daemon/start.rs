@@ -27,7 +27,7 @@ use crate::model::event::{Event, EventKind};
 use crate::model::role::Selection;
 use crate::model::settings::{OrchestratorKind, Settings};
 use crate::model::{Command, Memory, Model};
-use crate::orchestrator::External;
+use crate::orchestrator::{Cluster, External};
 use crate::report::{http, journal};
 use crate::text::Text;
 use crate::webhook::Webhook;
@@ -89,6 +89,8 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
             workers,
             systemd: None,
             external: Arc::new(external),
+            cluster: Cluster::new(&config, &runtime.boot_id),
+            hooks: config.hooks.clone(),
             outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
             recorder,
             counter: probes.openers.clone().ok(),
@@ -96,6 +98,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         },
         processes: ProcessFeed::new(probes),
         prompt_bus: Arc::new(Notify::new()),
+        focus: Default::default(),
         handle: handle.clone(),
         config,
         node,
@@ -115,6 +118,8 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         .note(Topic::Recall, unrecalled.map(|it| format!("the last daemon's state is lost: {it}")));
     daemon.listen().await;
     daemon.take_over();
+    daemon.join_cluster();
+    daemon.await_notice();
     tokio::spawn(control::serve(socket, handle));
     tokio::spawn(Follower { inputs, wants_lock, prompt: daemon.prompt_bus.clone() }.run());
     daemon.run(queue).await
@@ -133,11 +138,17 @@ async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Setting
         mode: config.mode,
         orchestrator: config.orchestrator.unwrap_or(OrchestratorKind::Standalone),
         deadline: config.deadline,
-        selection: Selection { include, exclude, own },
+        selection: Selection { include, exclude, own, root: None },
         units: Some(config.units.clone()).filter(|units| !units.is_empty()),
         leftovers: config.leftovers,
         leftover_grace: config.leftover_grace,
         protect: config.protect.clone(),
+        reserve: config.reserve,
+        placement_timeout: config.placement_timeout,
+        agent_unit: config.agent_unit.clone(),
+        on_reboot: config.on_reboot,
+        leave_on_poweroff: config.leave_on_poweroff,
+        has_on_drained: !config.hooks.on_drained.is_empty(),
     }
 }
 

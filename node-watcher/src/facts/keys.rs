@@ -37,7 +37,8 @@ impl Keyring {
 
     /// The stored key with this public half, if it was made on this machine.
     pub fn find(&self, public: &str) -> io::Result<Option<Key>> {
-        let stored = super::load::<Stored>(&self.path)?.filter(|it| it.machine == self.machine);
+        let stored =
+            super::files::load::<Stored>(&self.path)?.filter(|it| it.machine == self.machine);
         let mut keys =
             stored.iter().flat_map(|it| &it.seeds).filter_map(|seed| Key::from_seed(seed));
         Ok(keys.find(|key| key.public() == public))
@@ -45,6 +46,6 @@ impl Keyring {
 
     pub fn store(&self, keys: &[&Key]) -> io::Result<()> {
         let seeds = keys.iter().map(|key| key.seed.clone()).collect();
-        super::store(&self.path, Stored { machine: self.machine.clone(), seeds })
+        super::files::store(&self.path, Stored { machine: self.machine.clone(), seeds })
     }
 }

@@ -39,7 +39,7 @@ pub fn rewrite(dir: &Path, facts: &[Record]) -> Result<(), LogError> {
     let path = dir.join(FILE);
     let bytes: Vec<u8> =
         HEADER.iter().copied().chain(facts.iter().flat_map(format::encode)).collect();
-    super::replace(&path, &bytes).map_err(|cause| LogError::Io { path, cause })
+    super::files::replace(&path, &bytes).map_err(|cause| LogError::Io { path, cause })
 }
 
 impl Log {

@@ -1,6 +1,7 @@
 //! Facts: their envelope and signature, the log that holds them, and their delivery.
 
 mod compaction;
+pub mod files;
 mod format;
 mod keys;
 mod log;
@@ -14,51 +15,9 @@ mod tests;
 pub mod verify;
 mod writer;
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
-
-use serde::{Deserialize, Serialize};
-
 pub use format::decode_any;
 pub use log::read;
 pub use outbox::Outbox;
 pub use previous::PreviousShutdown;
 pub use record::{Fact, Record};
 pub use recorder::{Recorder, Shelf};
-
-/// A small file beside the log. Its version is its first field.
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    content: T,
-}
-
-/// Replaces a file so that a crash leaves the old one or the new one, whole.
-fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
-    File::open(path.parent().unwrap_or(Path::new("/")))?.sync_all()
-}
-
-fn store<T: Serialize>(path: &Path, content: T) -> io::Result<()> {
-    replace(path, &serde_json::to_vec(&Versioned { version: 1, content })?)
-}
-
-fn load<T: serde::de::DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    let unusable = |why: String| io::Error::other(format!("{}: {why}", path.display()));
-    let stored: Versioned<T> = match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-        bytes => serde_json::from_slice(&bytes?).map_err(|error| unusable(error.to_string()))?,
-    };
-    match stored.version {
-        1 => Ok(Some(stored.content)),
-        version => Err(unusable(format!("format {version} is newer than this program"))),
-    }
-}

@@ -1,5 +1,5 @@
-//! Delivers facts to a webhook: in order, and at least once. The log itself is the outbox, and
-//! a file beside it says how far delivery has come.
+//! Delivers facts. A webhook gets each in order and at least once: the log itself is its outbox,
+//! and a file beside it says how far delivery has come. A cluster gets the latest ones, together.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::Shelf;
+use super::{Record, Shelf};
 use crate::text::one_line;
 use crate::webhook::Webhook;
 
@@ -26,32 +26,78 @@ struct Cursor {
     delivered: u64,
 }
 
+/// More than any cluster has room for.
+const LATEST: usize = 200;
+
 #[derive(Clone)]
 pub struct Outbox {
-    /// None if no webhook is configured.
-    progress: Option<watch::Receiver<Progress>>,
+    webhook: Option<watch::Receiver<Progress>>,
+    cluster: Option<watch::Receiver<Progress>>,
 }
 
 impl Outbox {
     pub fn start(webhook: Option<Webhook>, dir: &Path, shelf: watch::Receiver<Shelf>) -> Self {
-        let progress = webhook.map(|webhook| {
+        let webhook = webhook.map(|webhook| {
             let (progress, reader) = watch::channel(Progress::default());
             tokio::spawn(deliver(webhook, dir.join(FILE), shelf, progress));
             reader
         });
-        Self { progress }
+        Self { webhook, cluster: None }
     }
 
+    /// Calls `publish` with the latest facts, until it has succeeded with the newest.
+    pub fn add_cluster<Published: Future<Output = anyhow::Result<()>> + Send>(
+        &mut self,
+        mut shelf: watch::Receiver<Shelf>,
+        publish: impl Fn(Vec<Record>) -> Published + Send + 'static,
+    ) {
+        let (progress, reader) = watch::channel(Progress::default());
+        self.cluster = Some(reader);
+        tokio::spawn(async move {
+            let mut failures = 0;
+            loop {
+                let latest = {
+                    let facts = &shelf.borrow_and_update().facts;
+                    facts[facts.len().saturating_sub(LATEST)..].to_vec()
+                };
+                let newest = latest.last().map_or(0, |fact| fact.seq);
+                if let Err(error) = publish(latest).await {
+                    progress.send_modify(|it| it.failure = Some(one_line(error)));
+                    pause(&mut failures, &mut shelf).await;
+                    continue;
+                }
+                failures = 0;
+                progress.send_replace(Progress { delivered: newest, failure: None });
+                if shelf.changed().await.is_err() {
+                    return;
+                }
+            }
+        });
+    }
+
+    pub fn without_cluster(self) -> Self {
+        Self { cluster: None, ..self }
+    }
+
+    /// That of the receiver that is furthest behind. None if there is no receiver.
     pub fn progress(&self) -> Option<Progress> {
-        self.progress.as_ref().map(|progress| progress.borrow().clone())
+        let all = self.webhook.iter().chain(&self.cluster).map(|it| it.borrow().clone());
+        all.min_by_key(|it| (it.delivered, it.failure.is_none()))
     }
 
-    /// Returns once the receiver has acknowledged this fact, and so all before it.
-    pub async fn acknowledged(mut self, seq: u64) {
-        if let Some(progress) = &mut self.progress {
+    /// Returns once every receiver has acknowledged this fact, and so all before it.
+    pub async fn acknowledged(self, seq: u64) {
+        for mut progress in self.webhook.into_iter().chain(self.cluster) {
             let _ = progress.wait_for(|progress| progress.delivered >= seq).await;
         }
     }
+}
+
+/// A new fact cuts it short: that may be a shutdown's last.
+async fn pause(failures: &mut u32, shelf: &mut watch::Receiver<Shelf>) {
+    let pause = Duration::from_millis(200 << (*failures).min(7));
+    let _ = tokio::time::timeout(pause, shelf.changed()).await;
+    *failures += 1;
 }
 
 async fn deliver(
@@ -62,7 +108,8 @@ async fn deliver(
 ) {
     let receiver = crc32fast::hash(webhook.url.to_string().as_bytes());
     // A cursor that cannot be read only means that facts are delivered again.
-    let cursor = super::load::<Cursor>(&file).ok().flatten().filter(|it| it.receiver == receiver);
+    let cursor =
+        super::files::load::<Cursor>(&file).ok().flatten().filter(|it| it.receiver == receiver);
     let newest = shelf.borrow().facts.last().map_or(0, |fact| fact.seq);
     let mut delivered = cursor.map(|it| it.delivered).filter(|seq| *seq <= newest).unwrap_or(0);
     progress.send_replace(Progress { delivered, failure: None });
@@ -81,14 +128,11 @@ async fn deliver(
         }
         progress.send_replace(Progress { delivered, failure: failure.clone() });
         if failure.is_some() {
-            // A new fact cuts the pause short: it may be a shutdown's last.
-            let pause = Duration::from_millis(200 << failures.min(7));
-            let _ = tokio::time::timeout(pause, shelf.changed()).await;
-            failures += 1;
+            pause(&mut failures, &mut shelf).await;
         } else {
             let file = file.clone();
             let _ = tokio::task::spawn_blocking(move || {
-                super::store(&file, Cursor { receiver, delivered })
+                super::files::store(&file, Cursor { receiver, delivered })
             })
             .await;
         }

@@ -49,7 +49,7 @@ impl Writer {
             }
         };
         if let Some(PreviousShutdown { boot_id, outcome, .. }) = previous {
-            let noted = super::load::<InUse>(&self.dir.join(IN_USE)).ok().flatten();
+            let noted = super::files::load::<InUse>(&self.dir.join(IN_USE)).ok().flatten();
             let not_released = noted.filter(|it| it.boot_id == boot_id).map(|it| it.volumes);
             self.append(Statement::BootEnded { ended_boot_id: boot_id, outcome, not_released })?;
         }
@@ -182,7 +182,7 @@ impl Writer {
             return;
         }
         let path = self.dir.join(IN_USE);
-        if super::store(&path, InUse { boot_id: self.boot_id.clone(), volumes }).is_err() {
+        if super::files::store(&path, InUse { boot_id: self.boot_id.clone(), volumes }).is_err() {
             // A stale list would be believed. A missing one is reported as not known.
             let _ = fs::remove_file(path);
         }

@@ -25,7 +25,8 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     let parent = MountId(word()?.parse().ok()?);
     let filesystem = DeviceNumber::parse(word()?)?;
     let [root, point, options] = [(); 3].map(|()| fields.next().map(unescape));
-    fields.find(|field| *field == b"-")?;
+    let peers = |field: &&[u8]| field.starts_with(b"shared:") || field.starts_with(b"master:");
+    let follows = fields.by_ref().take_while(|field| *field != b"-").filter(peers).count() > 0;
     let [fstype, source, filesystem_options] = [(); 3].map(|()| fields.next().map(unescape));
     Some(Mount {
         id,
@@ -37,6 +38,7 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
         fstype: fstype?,
         source: source?,
         filesystem_options: filesystem_options?,
+        follows,
     })
 }
 

@@ -47,6 +47,11 @@ impl MountWatch {
         self.waker.wait().await;
     }
 
+    /// Has the next look read the table, changed or not.
+    pub fn forget(&mut self) {
+        self.unread = true;
+    }
+
     /// The table, if it has changed since it was last read whole.
     pub fn read_if_changed(&mut self) -> io::Result<Option<MountTable>> {
         self.unread |= has_changed(&self.mark)?;
@@ -73,13 +78,30 @@ pub fn read(file: &Path) -> io::Result<MountTable> {
         let mut seen = BTreeSet::new();
         let first = mounts.iter().filter(|mount| seen.insert(mount.filesystem));
         let storage = first.filter_map(identify).collect();
-        table =
-            MountTable { mounts, storage, read_at: clock::now(), complete: !has_changed(&file)? };
+        let bound = mounts.iter().filter_map(bound_device).collect();
+        table = MountTable {
+            mounts,
+            storage,
+            bound,
+            read_at: clock::now(),
+            complete: !has_changed(&file)?,
+        };
         if table.complete {
             break;
         }
     }
     Ok(table)
+}
+
+fn bound_device(mount: &Mount) -> Option<(Text, Storage)> {
+    let node = mount
+        .root
+        .as_path()
+        .strip_prefix("/")
+        .ok()
+        .filter(|_| mount.fstype.as_str() == "devtmpfs")?;
+    let device = devices::by_node(&Path::new("/dev").join(node))?;
+    Some((mount.point.clone(), devices::raw(device)))
 }
 
 /// Reads only sysfs and /dev: touching the mount itself could hang, or make an unmount fail.

@@ -173,8 +173,13 @@ impl Systemd {
         }
     }
 
-    pub async fn signal(&self, name: &Text, signal: nix::sys::signal::Signal) -> Result<()> {
-        Ok(self.0.kill_unit(name.as_str(), "all", signal as i32).await?)
+    pub async fn signal(
+        &self,
+        name: &Text,
+        whom: &str,
+        signal: nix::sys::signal::Signal,
+    ) -> Result<()> {
+        Ok(self.0.kill_unit(name.as_str(), whom, signal as i32).await?)
     }
 
     async fn is_active(&self, name: &Text) -> Result<bool> {

@@ -33,6 +33,7 @@ const MOST_WORKERS: usize = 32;
 pub enum Job {
     Survey(Vec<Subject>),
     Learn(Box<Subject>),
+    Audit(Box<Subject>),
     Prove {
         subject: Box<Subject>,
         counter: Option<OpenerCounter>,
@@ -56,7 +57,7 @@ impl Job {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
             Self::Unmount(_) | Self::Remount(_) => 300,
-            Self::Survey(_) | Self::Learn(_) | Self::Prove { .. } => 30,
+            Self::Survey(_) | Self::Learn(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Resolve(_) | Self::Wall(_) => 5,
         })
@@ -66,6 +67,7 @@ impl Job {
         Ok(match self {
             Self::Survey(subjects) => to_value(inspect::survey(&subjects)?)?,
             Self::Learn(subject) => to_value(inspect::learn(&subject))?,
+            Self::Audit(subject) => to_value(inspect::audit(&subject)?)?,
             Self::Prove { subject, counter, fence } => {
                 to_value(inspect::prove(&subject, counter, fence))?
             }

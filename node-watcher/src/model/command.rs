@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Model;
-use super::drain::{Budget, Drain, Outcome, Phase, Trigger};
+use super::drain::{Budget, Drain, Manner, Outcome, Phase, Trigger};
 use super::event::{Event, EventKind};
 use super::role::Role;
 use super::settings::{Mode, OrchestratorKind};
@@ -18,11 +18,26 @@ use crate::text::{Text, listed};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
-    Drain { deadline: Option<Duration>, force: bool, kill_holders: bool },
+    Drain(Request),
+    /// The machine will be taken away after this long. It may be said again and again.
+    Notice(Duration),
     Resume,
     Confirm,
     Hurry,
-    Bypass { reason: String },
+    Bypass {
+        reason: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Request {
+    pub deadline: Option<Duration>,
+    pub force: bool,
+    pub kill_holders: bool,
+    pub manner: Option<Manner>,
+    /// Quit the cluster afterwards.
+    pub leave: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -33,8 +48,12 @@ pub enum Refusal {
     NoDrain,
     #[error("a shutdown is under way, and logind offers no way to call it off")]
     ShuttingDown,
-    #[error("only the external orchestrator confirms; this node's is standalone")]
-    NotExternal,
+    #[error("only the external orchestrator confirms; this node's is {0}")]
+    NotExternal(OrchestratorKind),
+    #[error("this node's orchestrator is {0}, so there is no cluster to leave")]
+    NoCluster(OrchestratorKind),
+    #[error("the last drain is just ending; try again in a moment")]
+    Ending,
     #[error("{0} is not a volume that the daemon manages")]
     NotManaged(VolumeId),
     #[error("other volumes are mounted inside it: {0}")]
@@ -47,15 +66,20 @@ impl Model {
         self.world.now = now;
         self.touched = true;
         match command {
-            Command::Drain { deadline, force, kill_holders } => {
-                let message = self.start_drain(deadline, force)?;
-                self.drain.iter_mut().for_each(|drain| drain.kill_holders |= kill_holders);
-                Ok(message)
+            Command::Drain(request) => self.start_drain(request),
+            Command::Notice(left) => {
+                let heeded =
+                    |it: &Drain| it.is_in_force() && it.manner == Some(Manner::Terminating);
+                if self.drain.as_ref().is_some_and(|it| heeded(it) && !it.is_draining()) {
+                    return Ok("The node is drained for its termination already".to_owned());
+                }
+                let manner = Some(Manner::Terminating);
+                self.start_drain(Request { deadline: Some(left), manner, ..Request::default() })
             }
             Command::Resume => self.resume(),
             Command::Confirm => {
                 if self.world.settings.orchestrator != OrchestratorKind::External {
-                    return Err(Refusal::NotExternal);
+                    return Err(Refusal::NotExternal(self.world.settings.orchestrator));
                 }
                 let drain = self.drain.as_mut().filter(|drain| drain.is_in_force());
                 drain.ok_or(Refusal::NoDrain)?.confirmed = true;
@@ -88,28 +112,46 @@ impl Model {
         Ok(())
     }
 
-    fn start_drain(&mut self, deadline: Option<Duration>, force: bool) -> Result<String, Refusal> {
+    fn start_drain(&mut self, request: Request) -> Result<String, Refusal> {
         let world = &mut self.world;
+        let kind = world.settings.orchestrator;
         if world.settings.mode == Mode::Observe {
             return Err(Refusal::Observing);
+        } else if request.leave && !kind.is_cluster() {
+            return Err(Refusal::NoCluster(kind));
         }
         let under_way = |drain: &&mut Drain| {
             drain.is_shutdown() || matches!(drain.phase, Phase::Draining | Phase::Publishing { .. })
         };
         let message = if let Some(drain) = self.drain.as_mut().filter(under_way) {
-            if let Some(left) = deadline {
-                drain.budget.shorten(world.now, left);
+            if !drain.is_draining() && (request.leave || request.manner.is_some()) {
+                return Err(if drain.is_shutdown() {
+                    Refusal::ShuttingDown
+                } else {
+                    Refusal::Ending
+                });
             }
+            drain.heed(request, world);
             format!("Joined the {} that is under way", drain.trigger)
         } else {
-            let wanted = deadline.unwrap_or(world.settings.deadline);
-            let budget = Budget::new(world.now, wanted, None);
-            self.drain = Some(Drain::begin(Trigger::Command, budget, self.drain.take(), world));
-            let message = format!("Draining this node on request, for up to {}", spoken(wanted));
+            let wanted = request.deadline.unwrap_or(world.settings.deadline);
+            let budget = Budget::commanded(world.now, wanted, &world.settings);
+            let mut drain = Drain::begin(Trigger::Command, budget, self.drain.take(), world);
+            drain.heed(request, world);
+            self.drain = Some(drain);
+            let why = match request.manner {
+                Some(Manner::Terminating) => "for its termination",
+                Some(Manner::InPlace) => "in place",
+                None => "on request",
+            };
+            let message = format!("Draining this node {why}, for up to {}", spoken(wanted));
             world.report(Event::new(EventKind::DrainStarted, &message));
             message
         };
-        if force && self.drain.as_ref().is_some_and(Drain::is_draining) {
+        // In a cluster, `--force` means what it does to the cluster's own drain.
+        let hurries =
+            request.force && (!kind.is_cluster() || request.manner == Some(Manner::InPlace));
+        if hurries && self.drain.as_ref().is_some_and(Drain::is_draining) {
             self.hurry()?;
         }
         Ok(message)
@@ -127,6 +169,10 @@ impl Model {
             Some(drain) => {
                 drain.resume(&mut self.world);
                 "Undoing the drain"
+            }
+            None if self.world.cluster.view.mark.is_some() => {
+                self.world.cluster.resuming = true;
+                "Our cordon is lifted as soon as the node is healthy"
             }
             None if !fenced.is_empty() => "The fences are dropped",
             None if bypassed => "The bypass is lifted",

@@ -23,6 +23,8 @@ words! {
         MountRemoved = "mount-removed",
         PathLost = "storage-path-lost",
         PathRestored = "storage-path-restored",
+        FreedWhileHeld = "freed-while-held",
+        Uncordoned = "uncordoned",
         Signalled = "holder-signalled",
         DrainStarted = "drain-started",
         GateWaiting = "gate-waiting",

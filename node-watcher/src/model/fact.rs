@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::drain::{Gate, Outcome, Trigger};
+use super::drain::{Gate, Manner, Outcome, Trigger};
 use super::volume::VolumeReport;
 use crate::text::listed;
 
@@ -37,6 +37,8 @@ pub enum Statement {
 pub struct Summary {
     #[serde(flatten)]
     pub trigger: Trigger,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manner: Option<Manner>,
     pub outcome: Outcome,
     /// Whether the devices of `volumes` may be detached.
     pub detach: bool,

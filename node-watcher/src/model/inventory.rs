@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::found::Found;
 use super::history::History;
 use super::role::{Role, Selection};
 use super::storage::{
@@ -55,15 +56,22 @@ impl Volumes {
 
     /// Takes in a reading of the mount table. Returns the volumes that entered or left it.
     pub fn update(&mut self, table: MountTable, selection: &Selection) -> Vec<Volume> {
-        let mut points: BTreeMap<DeviceNumber, Vec<Text>> = BTreeMap::new();
+        let mut mounts: BTreeMap<DeviceNumber, Vec<&Mount>> = BTreeMap::new();
         for mount in &table.mounts {
-            points.entry(mount.filesystem).or_default().push(mount.point.clone());
+            mounts.entry(mount.filesystem).or_default().push(mount);
+        }
+        let mut found: Vec<Found> = Vec::new();
+        for storage in table.storage {
+            let storage = self.remembered(&storage).unwrap_or(storage);
+            let own = storage.filesystem.and_then(|at| mounts.remove(&at)).unwrap_or_default();
+            found.push(Found::mounted(storage, &own, selection));
+        }
+        for (point, storage) in table.bound {
+            Found::bind(&mut found, point, storage, selection);
         }
         let mut changed = Vec::new();
         let mut present = BTreeSet::new();
-        for storage in table.storage {
-            let storage = self.remembered(&storage).unwrap_or(storage);
-            let points = storage.filesystem.and_then(|at| points.remove(&at)).unwrap_or_default();
+        for Found { storage, points, signs } in found {
             let role = selection.role(&storage, &points);
             let id = storage.id.clone();
             let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
@@ -72,6 +80,7 @@ impl Volumes {
             let before = self.known.get(&id);
             volume.said_gone = before.is_some_and(|before| before.said_gone);
             volume.said_fenced = before.is_some_and(|before| before.said_fenced);
+            volume.take_signs(signs, before.filter(|before| before.is_mounted()));
             if let Some(before) = before.filter(|before| before.is_mounted()) {
                 volume.epoch = before.epoch;
                 volume.writeback = before.writeback;

@@ -1,11 +1,15 @@
 //! The daemon's reasoning: (state, observation, now) -> actions. It does no I/O and reads no clock.
 
+pub mod claim;
+pub mod cluster;
 mod command;
 pub mod drain;
 pub mod event;
 pub mod fact;
+mod found;
 pub mod history;
 pub mod inventory;
+pub mod membership;
 pub mod process;
 mod proving;
 mod results;
@@ -27,11 +31,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use command::Command;
-use drain::{Budget, Drain, Outcome, Plan, ShutdownKind, Trigger};
+use cluster::{Focus, News};
+pub use command::{Command, Request};
+use drain::{Budget, Drain, Manner, Outcome, Plan, ShutdownKind, Trigger};
 use event::{Event, EventKind};
 use history::Deed;
 use inventory::Volumes;
+use membership::Membership;
 use settings::{Mode, Settings};
 use storage::{DeviceNumber, MountTable};
 use task::{Done, Key, Survey, Task, Ticket};
@@ -51,6 +57,7 @@ pub enum Observation {
         deed: Deed,
     },
     NetworkChanged,
+    Cluster(News),
     /// logind is waiting for the delay locks, for `limit` at most. `held` says if ours is one.
     ShutdownBegan {
         kind: ShutdownKind,
@@ -79,6 +86,8 @@ pub enum Action {
 pub struct Memory {
     volumes: Volumes,
     drain: Option<Drain>,
+    #[serde(default)]
+    cluster: Membership,
 }
 
 pub struct Model {
@@ -91,18 +100,34 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(settings: Settings, memory: Memory, now: BootTime) -> Self {
-        let Memory { mut volumes, drain } = memory;
+    pub fn new(mut settings: Settings, memory: Memory, now: BootTime) -> Self {
+        let Memory { mut volumes, drain, mut cluster } = memory;
+        if !settings.orchestrator.is_cluster() {
+            cluster = Membership::default();
+        }
+        settings.selection.root.clone_from(&cluster.root);
         volumes.seen_until(now);
         let (processes, tasks, actions) = Default::default();
-        let world =
-            World { settings, volumes, processes, tasks, now, network_changed: true, actions };
+        let world = World {
+            settings,
+            volumes,
+            processes,
+            cluster,
+            tasks,
+            now,
+            network_changed: true,
+            actions,
+        };
         Self { world, drain, bypass: None, touched: true, job_seen: false }
     }
 
     /// None if nothing that is remembered can have changed, as after most process events.
     pub fn memory_if_changed(&mut self) -> Option<Memory> {
-        let memory = || Memory { volumes: self.world.volumes.clone(), drain: self.drain.clone() };
+        let memory = || Memory {
+            volumes: self.world.volumes.clone(),
+            drain: self.drain.clone(),
+            cluster: self.world.cluster.clone(),
+        };
         std::mem::take(&mut self.touched).then(memory)
     }
 
@@ -120,6 +145,7 @@ impl Model {
                 self.world.volumes.history.entry(filesystem).or_default().add(deed, lazy_unmount);
             }
             Observation::NetworkChanged => self.world.network_changed = true,
+            Observation::Cluster(news) => self.world.take_news(news),
             Observation::ShutdownBegan { kind, held, limit } => {
                 self.shutdown_began(kind, held.then_some(limit));
             }
@@ -141,8 +167,18 @@ impl Model {
         self.world.now = now;
         self.world.keep_facts_true();
         self.world.keep_informed();
+        self.world.keep_custody();
         if let Some(drain) = &mut self.drain {
             drain.advance(&mut self.world);
+        }
+        if self.drain.take_if(|drain| drain.is_undone(&self.world)).is_some() {
+            let message = "The drain is undone: this node is back in service";
+            self.world.report(Event::new(EventKind::Resumed, message));
+        }
+        if self.world.settings.mode == Mode::Enforce
+            && !self.drain.as_ref().is_some_and(Drain::is_draining)
+        {
+            self.world.lift_cordon_when_due(self.drain.as_ref().is_some_and(Drain::is_in_force));
         }
         self.touched |= !self.world.actions.is_empty();
         std::mem::take(&mut self.world.actions)
@@ -152,7 +188,13 @@ impl Model {
     pub fn next_wake(&self) -> Option<BootTime> {
         let now = self.world.now;
         let budget = self.drain.as_ref().and_then(|drain| drain.next_moment(now));
-        budget.into_iter().chain(self.world.tasks.next_retry(now)).min()
+        let others = [self.world.tasks.next_retry(now), self.world.next_custody_moment()];
+        others.into_iter().flatten().chain(budget).min()
+    }
+
+    pub fn focus(&self) -> Focus {
+        let draining = self.drain.as_ref().is_some_and(Drain::is_draining);
+        Focus { round: self.world.cluster.round, draining }
     }
 
     /// Whether the inhibitor lock should be held.
@@ -164,8 +206,8 @@ impl Model {
         !self.drain.as_ref().is_some_and(over) && (armed || holding)
     }
 
-    pub fn plan(&mut self, trigger: Trigger, survey: Survey) -> Plan {
-        Plan::new(trigger, survey, &mut self.world)
+    pub fn plan(&mut self, trigger: Trigger, manner: Option<Manner>, survey: Survey) -> Plan {
+        Plan::new(trigger, manner, survey, &mut self.world)
     }
 
     /// `limit` is None if the shutdown will not wait for us.
@@ -184,7 +226,7 @@ impl Model {
         } else if limit.is_none() {
             drain.conclude(Outcome::Unheld, &mut self.world);
         } else {
-            let left = spoken(budget.deadline.since(budget.started));
+            let left = spoken(drain.budget.deadline.since(budget.started));
             let message = format!("Holding the {trigger} for up to {left} to drain this node");
             self.world.report(Event::new(EventKind::DrainStarted, message));
         }

@@ -39,7 +39,8 @@ impl World {
         if let Some(storage) = storage {
             volume.storage = storage;
         }
-        if damaged {
+        // An orchestrator's volume may be mounted on another node by now, and so look unclean.
+        if damaged && !(volume.orchestrated && volume.writeback == Writeback::Unknown) {
             volume.writeback = Writeback::Failed;
         } else if lives && volume.writeback == Writeback::Succeeded {
             volume.writeback = Writeback::Unknown;
@@ -66,6 +67,7 @@ impl World {
             self.start(Task::Record {
                 statement: Statement::Volume { volume: Box::new(volume) },
                 epoch,
+                agent_stopped: false,
             });
         }
     }

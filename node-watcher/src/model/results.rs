@@ -1,7 +1,7 @@
 //! What the model makes of a task's result.
 
 use super::Model;
-use super::drain::Phase;
+use super::drain::{Drain, Phase};
 use super::event::{Event, EventKind};
 use super::fact::Statement;
 use super::task::{Done, Key, Task, Ticket, Unmounted};
@@ -15,7 +15,7 @@ impl Model {
         let key = task.key();
         let draining = self.drain.as_mut().filter(|drain| drain.is_draining());
         match (task, result, draining) {
-            (Task::Record { statement, epoch }, result, _) => {
+            (Task::Record { statement, epoch, .. }, result, _) => {
                 let seq = match result {
                     Ok(Done::Recorded(seq)) => Ok(seq),
                     other => Err(failure(other)),
@@ -62,6 +62,35 @@ impl Model {
                 }
                 world.tasks.set_back(key, None, world.now);
             }
+            (Task::Audit { subject, epoch }, Ok(Done::Audited(mut holders)), _) => {
+                holders.iter_mut().for_each(|holders| world.attribute(holders));
+                world.audited(&subject.storage.id, epoch, holders);
+            }
+            (Task::Audit { .. } | Task::Uncordon { .. }, Err(error), _) => {
+                world.tasks.set_back(key, Some(error), world.now);
+            }
+            (Task::Uncordon { only_forget }, Ok(_), _) => {
+                world.tasks.clear(&key);
+                world.cluster.read_afresh();
+                let message = match only_forget {
+                    true => {
+                        "Someone else has changed whether this node takes work, so that is left to them"
+                    }
+                    false => "Lifted our cordon: this node takes work again",
+                };
+                world.report(Event::new(EventKind::Uncordoned, message));
+            }
+            (Task::Cordon, Ok(_), draining) => {
+                world.tasks.clear(&key);
+                // Only a list that is read from now on is sure to have every tenant.
+                world.cluster.read_afresh();
+                draining.into_iter().for_each(Drain::cordon_made);
+            }
+            (Task::Errand { errand, .. }, result, _) => {
+                if let Some(drain) = &mut self.drain {
+                    drain.errand_run(errand, result.err(), world);
+                }
+            }
             (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
             (Task::Reach(_), ..) => {}
             (Task::Unfence { volume, .. }, Ok(_), _) => {
@@ -91,8 +120,12 @@ impl Model {
             (_, Err(error), Some(_)) => world.tasks.set_back(key, Some(error), world.now),
             // What these were meant to bring about is seen elsewhere. If it is not, they are
             // repeated, and the pause keeps that from becoming a spin.
-            (Task::KillUnit(_), Ok(_), _) => {
+            (Task::KillUnit(_) | Task::SignalTenant { .. }, Ok(_), _) => {
                 world.tasks.set_back(key, None, world.now);
+            }
+            (Task::Evict { tenant, .. }, Ok(Done::Evicted(answer)), Some(drain)) => {
+                world.tasks.set_back(key, None, world.now);
+                drain.eviction_answered(&tenant, answer);
             }
             (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
                 world.tasks.set_back(key, None, world.now);
@@ -103,6 +136,7 @@ impl Model {
                 match (task, done) {
                     (Task::Survey(_), Done::Surveyed(survey)) => drain.take_survey(survey, world),
                     (Task::Announce { .. }, _) => drain.announcement_made(),
+                    (Task::StopAgent { .. }, _) => drain.agent_stopped(world),
                     (Task::InspectUnit(name), Done::Inspected(unit)) => {
                         drain.unit_inspected(name, unit);
                     }
@@ -153,9 +187,7 @@ impl Model {
             return;
         };
         let Some(reason) = error else {
-            self.drain = None;
-            let message = "The drain is undone: this node is back in service";
-            return self.world.report(Event::new(EventKind::Resumed, message));
+            return drain.restored(&mut self.world);
         };
         let message = format!("Cannot resume: {reason}. Mend that, then run `node-watcher resume`");
         self.world.report(Event::new(EventKind::ResumeFailed, message));

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::claim::Sign;
 use super::storage::Storage;
 use super::word::words;
 use crate::text::Text;
@@ -50,9 +51,15 @@ pub struct Selection {
     pub exclude: Vec<Text>,
     /// The daemon's program and directories.
     pub own: Vec<Text>,
+    /// The directory of a cluster's agent, once that is known.
+    pub root: Option<Text>,
 }
 
 impl Selection {
+    pub fn sign(&self, point: &Text) -> Option<Sign> {
+        Sign::of(point, self.root.as_ref()?)
+    }
+
     pub fn role(&self, storage: &Storage, points: &[Text]) -> Role {
         let carries = |path: &Path| points.iter().any(|point| path.starts_with(point.as_path()));
         let matches = |entry: &Text| selects(entry, storage, points);
@@ -66,7 +73,7 @@ impl Selection {
             Role::Managed
         } else if SYSTEM.iter().map(Path::new).any(carries) || IMAGES.iter().any(image) {
             Role::Resident
-        } else if self.include.is_empty() {
+        } else if self.include.is_empty() || points.iter().any(|it| self.sign(it).is_some()) {
             Role::Managed
         } else {
             Role::Excluded

@@ -20,6 +20,47 @@ words! {
     OrchestratorKind {
         Standalone = "standalone",
         External = "external",
+        Nomad = "nomad",
+    }
+}
+
+impl OrchestratorKind {
+    pub fn is_cluster(self) -> bool {
+        !matches!(self, Self::Standalone | Self::External)
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Standalone => "systemd",
+            Self::External => "the orchestrator",
+            Self::Nomad => "Nomad",
+        }
+    }
+
+    pub fn noun(self) -> &'static str {
+        "allocation"
+    }
+
+    pub fn usual_unit(self) -> &'static str {
+        "nomad.service"
+    }
+
+    /// Whether a commanded drain stops what is left at its deadline, as `nomad node drain` does.
+    pub fn forces_at_deadline(self) -> bool {
+        self == Self::Nomad
+    }
+
+    /// Whether a volume that it has mounted always shows as claimed.
+    pub fn claims_every_volume(self) -> bool {
+        self == Self::Nomad
+    }
+}
+
+words! {
+    OnReboot {
+        Drain = "drain",
+        /// Stop and unmount here, and expect to be back before anything is moved.
+        Keep = "keep",
     }
 }
 
@@ -48,6 +89,15 @@ pub struct Settings {
     pub leftover_grace: Duration,
     /// Further processes and units that are never signalled.
     pub protect: Vec<Text>,
+    /// The end of a drain, which is kept for stopping what is left and freeing the volumes.
+    pub reserve: Duration,
+    /// How long a replacement may go unplaced.
+    pub placement_timeout: Duration,
+    /// The agent's unit. None means that of its process.
+    pub agent_unit: Option<Text>,
+    pub on_reboot: OnReboot,
+    pub leave_on_poweroff: bool,
+    pub has_on_drained: bool,
 }
 
 impl Settings {

@@ -86,6 +86,9 @@ pub struct Mount {
     pub fstype: Text,
     pub source: Text,
     pub filesystem_options: Text,
+    /// It is a peer or a slave of other mounts, and so may go when they do.
+    #[serde(default)]
+    pub follows: bool,
 }
 
 impl Mount {
@@ -145,6 +148,8 @@ pub struct MountTable {
     pub mounts: Vec<Mount>,
     /// The block-backed and network filesystems among them.
     pub storage: Vec<Storage>,
+    /// Block devices whose nodes are bound to other paths, as raw volumes are published.
+    pub bound: Vec<(Text, Storage)>,
     /// When the read ended.
     pub read_at: BootTime,
     /// False if the table changed during the read, which may then have skipped a mount.

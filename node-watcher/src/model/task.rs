@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::drain::{Trigger, Undo};
+use super::cluster::{Eviction, Forecast};
+use super::drain::{Errand, Manner, Trigger, Undo};
 use super::fact::Statement;
 use super::process::{Pid, ProcessId};
 use super::storage::{MountId, Storage, VolumeId};
@@ -23,8 +24,42 @@ pub enum Task {
     /// Tell the outside orchestrator that a drain has begun.
     Announce {
         trigger: Trigger,
+        manner: Option<Manner>,
         left: Duration,
         volumes: Vec<VolumeReport>,
+    },
+    Cordon,
+    Uncordon {
+        /// Drop our mark, and leave the node as it is.
+        only_forget: bool,
+    },
+    /// Have the orchestrator stop a tenant.
+    Evict {
+        tenant: Text,
+        /// Whatever its job can spare.
+        force: bool,
+        /// Only if there is a node for its replacement.
+        needs_room: bool,
+    },
+    /// Stop a tenant without the orchestrator.
+    SignalTenant {
+        tenant: Text,
+        processes: Vec<ProcessId>,
+        kill: bool,
+    },
+    /// Stop the agent, and kill it after `patience`.
+    StopAgent {
+        unit: Text,
+        patience: Duration,
+    },
+    /// Look for a volume's holders without opening its device.
+    Audit {
+        subject: Subject,
+        epoch: Epoch,
+    },
+    Errand {
+        errand: Errand,
+        agent: Text,
     },
     InspectUnit(Text),
     /// Stop the unit and what would start it again; done when it is inactive.
@@ -63,6 +98,8 @@ pub enum Task {
     Record {
         statement: Statement,
         epoch: Epoch,
+        /// We have stopped the cluster's agent.
+        agent_stopped: bool,
     },
     /// Put back what a drain took away.
     Restore(Undo),
@@ -106,6 +143,9 @@ pub enum Done {
     Learnt(Box<Storage>),
     Reached(BTreeMap<IpAddr, String>),
     Unmounted(Unmounted),
+    Evicted(Eviction),
+    /// None if nothing was found to use the volume.
+    Audited(Option<Vec<Holder>>),
     /// The fact's sequence number.
     Recorded(u64),
     Finished,
@@ -143,6 +183,12 @@ pub struct Survey {
     pub dependents: BTreeMap<VolumeId, Vec<Text>>,
     /// Block storage that is in use, and in none of the host's mounts.
     pub strays: Vec<Storage>,
+    /// Copies of a mounted volume in other namespaces, which will not go when the host's does.
+    pub pins: BTreeMap<VolumeId, Vec<Holder>>,
+    /// The allocation of each container that Nomad has started.
+    pub containers: BTreeMap<Text, Text>,
+    /// Made only for a dry run.
+    pub forecast: Forecast,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -163,6 +209,13 @@ pub struct Unit {
 pub enum Key {
     Survey,
     Announce,
+    /// Lifting it too, so that the two cannot cross.
+    Cordon,
+    Evict(Text),
+    Tenant(Text, bool),
+    Agent,
+    Audit(VolumeId),
+    Errand,
     Unit(Text),
     Kill(Text),
     Unmount(VolumeId),
@@ -181,6 +234,12 @@ impl Task {
         match self {
             Self::Survey(_) => Key::Survey,
             Self::Announce { .. } => Key::Announce,
+            Self::Cordon | Self::Uncordon { .. } => Key::Cordon,
+            Self::Evict { tenant, .. } => Key::Evict(tenant.clone()),
+            Self::SignalTenant { tenant, kill, .. } => Key::Tenant(tenant.clone(), *kill),
+            Self::StopAgent { .. } => Key::Agent,
+            Self::Audit { subject, .. } => Key::Audit(subject.storage.id.clone()),
+            Self::Errand { .. } => Key::Errand,
             Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
             Self::KillUnit(unit) => Key::Kill(unit.clone()),
             Self::Unmount { volume, .. } => Key::Unmount(volume.clone()),

@@ -36,6 +36,7 @@ pub struct MountTree<'a> {
     mounts: BTreeMap<DeviceNumber, Vec<&'a Mount>>,
     volumes: BTreeMap<DeviceNumber, (&'a Volume, Role)>,
     overlays: Vec<(&'a Mount, Vec<Text>)>,
+    all: &'a [Mount],
 }
 
 impl<'a> MountTree<'a> {
@@ -50,6 +51,7 @@ impl<'a> MountTree<'a> {
                 .filter(|it| !it.1.is_empty())
                 .collect(),
             mounts: BTreeMap::new(),
+            all: &volumes.mounts,
             volumes: mounted
                 .filter_map(|it| Some((it.storage.filesystem?, (it, role(it)))))
                 .collect(),
@@ -71,6 +73,11 @@ impl<'a> MountTree<'a> {
         let mut ready: BTreeMap<MountId, bool> = BTreeMap::new();
         let mut stack: Vec<(&Mount, bool)> =
             own.into_iter().flatten().map(|mount| (*mount, false)).collect();
+        if volume.is_mounted() && filesystem.is_none() {
+            let nodes = self.all.iter().filter(|mount| volume.points.contains(&mount.point));
+            plan.steps = nodes.map(|it| Step { mount: it.clone(), storage: None }).collect();
+            return plan;
+        }
         // An overlay keeps its layers alive wherever it is mounted.
         let on_it = |layer: &Text| {
             volume.is_mounted()

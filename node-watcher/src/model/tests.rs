@@ -42,6 +42,7 @@ fn table(entries: &[(&str, u32)], now: BootTime) -> MountTable {
             fstype: "ext4".into(),
             source: source.clone(),
             filesystem_options: "rw".into(),
+            follows: false,
         });
         if *disk != 0 && table.storage.iter().all(|it| it.id != id(*disk)) {
             table.storage.push(Storage {
@@ -88,6 +89,12 @@ impl Node {
             leftovers: Leftovers::Kill,
             leftover_grace: Duration::from_secs(5),
             protect: Vec::new(),
+            reserve: Duration::from_secs(30),
+            placement_timeout: Duration::from_secs(20),
+            agent_unit: None,
+            on_reboot: settings::OnReboot::Drain,
+            leave_on_poweroff: false,
+            has_on_drained: false,
         };
         let now = BootTime(1_000_000_000);
         let mut model = Model::new(settings, Memory::default(), now);
@@ -402,9 +409,7 @@ fn a_mount_after_the_final_fact_retracts_it() {
 #[test]
 fn a_commanded_drain_authorises_nothing_and_outlasts_a_cancelled_shutdown() {
     let mut node = Node::with(&[], Selection::default());
-    node.model
-        .command(Command::Drain { deadline: None, force: false, kill_holders: false }, node.now)
-        .unwrap();
+    node.model.command(Command::Drain(Request::default()), node.now).unwrap();
     node.wait(0);
     node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
     assert!(!node.final_fact().detach && node.model.wants_lock());
@@ -470,9 +475,7 @@ fn units_stop_in_the_reverse_of_their_order_and_again_if_they_come_back() {
 fn the_confirmation_of_a_finished_drain_does_not_release_a_later_shutdown() {
     let mut node = Node::with(&[], Selection::default());
     node.model.world.settings.orchestrator = OrchestratorKind::External;
-    node.model
-        .command(Command::Drain { deadline: None, force: false, kill_holders: false }, node.now)
-        .unwrap();
+    node.model.command(Command::Drain(Request::default()), node.now).unwrap();
     node.model.command(Command::Confirm, node.now).unwrap();
     node.wait(0);
     node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));

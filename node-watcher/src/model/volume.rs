@@ -5,6 +5,8 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::claim::Claim;
+use super::membership::Custody;
 use super::process::ProcessId;
 use super::role::Role;
 use super::storage::{BlockDevice, Storage, StorageKind, VolumeId};
@@ -44,6 +46,16 @@ pub struct Volume {
     /// The probe has been listening for the end of its superblock ever since it was mounted.
     #[serde(skip)]
     pub watched: bool,
+    /// The orchestrator has mounted it, and is the one to unmount it.
+    #[serde(default)]
+    pub orchestrated: bool,
+    #[serde(default)]
+    pub claims: Vec<Claim>,
+    /// The allocations or pods that it is published to, or last was.
+    #[serde(default)]
+    pub tenants: BTreeSet<Text>,
+    #[serde(default)]
+    pub custody: Custody,
     /// Its mount points before they began to go, one by one.
     pub(super) known_at: Vec<Text>,
     #[serde(skip)]
@@ -67,6 +79,10 @@ pub struct VolumeReport {
     pub former_mount_points: Vec<Text>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub peers: Vec<IpAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub claims: Vec<Claim>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub freed_while_held: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path_lost: Option<String>,
     pub fenced: bool,
@@ -94,6 +110,10 @@ impl Volume {
             path_lost: None,
             learnt: false,
             superblock_ended: false,
+            orchestrated: false,
+            claims: Vec::new(),
+            tenants: BTreeSet::new(),
+            custody: Custody::Unknown,
             last_seen: BootTime(0),
         }
     }
@@ -121,6 +141,8 @@ impl Volume {
                 .filter(|it| !now.contains(it))
                 .cloned()
                 .collect(),
+            claims: self.claims.clone(),
+            freed_while_held: self.custody == Custody::FreedWhileHeld && !self.verdict.is_gone(),
             path_lost: self.path_lost.clone(),
             fenced: self.verdict.is_gone() && self.said_fenced,
             writeback: self.writeback,
@@ -157,6 +179,7 @@ impl VolumeReport {
         let notes = [
             self.fenced.then(|| "fenced by node-watcher".to_owned()),
             (self.writeback == Writeback::Failed).then(|| "WRITE-BACK FAILED".to_owned()),
+            self.freed_while_held.then(|| "FREED BY THE ORCHESTRATOR".to_owned()),
             mapped.map(|transport| format!("still mapped here by {transport}")),
             self.path_lost.as_ref().map(|reason| format!("storage path lost: {reason}")),
         ];
@@ -177,6 +200,9 @@ impl VolumeReport {
 
 impl std::fmt::Display for VolumeReport {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(out, "volume {} ({})", self.name(), self.backing())
+        match self.claims.as_slice() {
+            [] => write!(out, "volume {} ({})", self.name(), self.backing()),
+            claims => write!(out, "volume {} ({})", listed(claims), self.backing()),
+        }
     }
 }

@@ -126,7 +126,7 @@ fn pod_uid(part: &str) -> Option<String> {
 }
 
 /// `ALLOCATION.TASK.scope`
-fn allocation_id(part: &str) -> Option<&str> {
+pub fn allocation_id(part: &str) -> Option<&str> {
     part.split('.').next().filter(|id| is_id(id, 36))
 }
 

@@ -7,6 +7,7 @@ use super::Action;
 use super::event::{Event, EventKind};
 use super::fact::Statement;
 use super::inventory::Volumes;
+use super::membership::Membership;
 use super::process::ProcessTree;
 use super::role::Role;
 use super::settings::Settings;
@@ -22,6 +23,7 @@ pub struct World {
     pub settings: Settings,
     pub volumes: Volumes,
     pub processes: ProcessTree,
+    pub cluster: Membership,
     pub tasks: Tasks,
     /// The time of the observation that is being handled.
     pub now: BootTime,
@@ -46,7 +48,7 @@ impl World {
     }
 
     pub fn record(&mut self, statement: Statement) {
-        self.start(Task::Record { statement, epoch: Epoch::default() });
+        self.start(Task::Record { statement, epoch: Epoch::default(), agent_stopped: false });
     }
 
     pub fn subjects(&self) -> Vec<Subject> {

@@ -1,18 +1,15 @@
 //! Tells an outside orchestrator that a drain has begun or been undone. It answers later, with
 //! `node-watcher confirm`.
 
-use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use nix::sys::signal::{Signal, killpg};
+use anyhow::Result;
 use serde::Serialize;
-use tokio::io::AsyncWriteExt;
-use tokio::process::Command;
 
 use crate::config::Hook;
-use crate::model::drain::Trigger;
-use crate::model::time::{seconds, spoken};
+use crate::hook::Call;
+use crate::model::drain::{Manner, Trigger};
+use crate::model::time::seconds;
 use crate::model::volume::VolumeReport;
 use crate::text::Text;
 use crate::webhook::Webhook;
@@ -36,6 +33,8 @@ struct Notice<'a> {
 struct Details {
     #[serde(flatten)]
     trigger: Trigger,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    manner: Option<Manner>,
     seconds_left: f64,
     volumes: Vec<VolumeReport>,
 }
@@ -44,10 +43,12 @@ impl External {
     pub async fn drain(
         &self,
         trigger: Trigger,
+        manner: Option<Manner>,
         left: Duration,
         volumes: Vec<VolumeReport>,
     ) -> Result<()> {
-        self.tell("drain", Some(Details { trigger, seconds_left: seconds(left), volumes })).await
+        self.tell("drain", Some(Details { trigger, manner, seconds_left: seconds(left), volumes }))
+            .await
     }
 
     pub async fn resume(&self) -> Result<()> {
@@ -60,59 +61,19 @@ impl External {
         if let Some(url) = self.hook.webhook.clone() {
             Webhook { url, timeout: self.hook.timeout, ca_file: None }.post(body.clone()).await?;
         }
-        if let Some((program, arguments)) = self.hook.command.split_first() {
-            let ran = self.run(program, arguments, &notice, &body).await;
-            ran.with_context(|| format!("command {}", Text::new(program)))?;
+        if self.hook.command.is_empty() {
+            return Ok(());
         }
-        Ok(())
-    }
-
-    async fn run(
-        &self,
-        program: &str,
-        arguments: &[String],
-        notice: &Notice<'_>,
-        body: &str,
-    ) -> Result<()> {
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir("/").stdin(Stdio::piped()).process_group(0);
-        for ours in ["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDS", "LISTEN_PID"] {
-            command.env_remove(ours);
-        }
-        command
-            .env("NODE_WATCHER_EVENT", notice.event)
-            .env("NODE_WATCHER_NODE", self.node.as_path());
+        let mut variables = vec![("EVENT", event.into()), ("NODE", self.node.as_path().into())];
         let mut patience = self.hook.timeout;
         if let Some(Details { trigger, seconds_left, .. }) = notice.drain {
-            command.env("NODE_WATCHER_TRIGGER", trigger.to_string());
-            command.env("NODE_WATCHER_SECONDS_LEFT", (seconds_left as u64).to_string());
+            variables.push(("TRIGGER", trigger.to_string().into()));
+            variables.push(("SECONDS_LEFT", (seconds_left as u64).to_string().into()));
             // The command may be the whole drain, ending in `confirm`. Only the deadline ends it.
             patience = patience.max(Duration::from_secs_f64(seconds_left));
         }
-        let mut child = command.spawn()?;
-        let mut group = Group(child.id());
-        let mut input = child.stdin.take().context("no standard input")?;
-        let finished = async {
-            // It need not read the notice.
-            let _ = input.write_all(body.as_bytes()).await;
-            drop(input);
-            child.wait().await
-        };
-        let status = tokio::time::timeout(patience, finished).await;
-        let status = status.map_err(|_| anyhow!("still running after {}", spoken(patience)))??;
-        group.0 = None;
-        ensure!(status.success(), "{status}");
-        Ok(())
-    }
-}
-
-/// Ends a command, with its children, that is no longer waited for.
-struct Group(Option<u32>);
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        if let Some(leader) = self.0 {
-            let _ = killpg(nix::unistd::Pid::from_raw(leader as i32), Signal::SIGTERM);
-        }
+        Call { command: &self.hook.command, variables, input: body, patience: Some(patience) }
+            .run()
+            .await
     }
 }

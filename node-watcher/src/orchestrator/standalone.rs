@@ -1,5 +1,7 @@
 //! Plain systemd: the daemon stops units and unmounts volumes itself, and puts both back.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use nix::sys::signal::Signal;
@@ -46,7 +48,19 @@ impl Standalone {
     }
 
     pub async fn kill(&self, unit: &Text) -> Result<()> {
-        self.systemd()?.signal(unit, Signal::SIGKILL).await
+        self.systemd()?.signal(unit, "all", Signal::SIGKILL).await
+    }
+
+    /// An agent may try to drain as it stops, or wait for servers that are gone.
+    pub async fn stop_agent(&self, unit: &Text, patience: Duration) -> Result<()> {
+        let systemd = self.systemd()?;
+        let mut stopped = std::pin::pin!(systemd.stop(unit));
+        if let Ok(result) = tokio::time::timeout(patience, &mut stopped).await {
+            return result;
+        }
+        // It may have just gone.
+        let (result, _) = tokio::join!(stopped, systemd.signal(unit, "main", Signal::SIGKILL));
+        result
     }
 
     pub async fn restore(&self, undo: &Undo) -> Result<()> {
@@ -56,7 +70,7 @@ impl Standalone {
         while !waiting.is_empty() {
             waiting = self.remount_round(&waiting).await?;
         }
-        let mut starts = Vec::new();
+        let mut starts: Vec<&Text> = undo.agent.iter().collect();
         for (name, unit) in &undo.units {
             starts.extend(&unit.triggers);
             for dependent in &unit.dependents {

@@ -63,7 +63,7 @@ pub fn write(event: &Event) {
     }
     use EventKind::*;
     match event.event {
-        DrainUnfinished | ResumeFailed | FactLost => at!(Level::ERROR),
+        DrainUnfinished | ResumeFailed | FactLost | FreedWhileHeld => at!(Level::ERROR),
         Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled => {
             at!(Level::WARN)
         }
@@ -84,6 +84,8 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::VolumeUnmounted => "73c9ba98d09447d892bf8d12efe0a737",
         EventKind::PathLost => "83cdb8a98f884798957e910ee6d8ede5",
         EventKind::PathRestored => "925c63661223495db9e9b513723d448e",
+        EventKind::FreedWhileHeld => "e2b1c6f04a7d4f6c8b35d19a70c4e85f",
+        EventKind::Uncordoned => "4f80a3d95c1e47b2a6d7083be59c21f4",
         EventKind::Signalled => "1ba92a87ca0f483fb015b233e59e6cc5",
         EventKind::DrainStarted => "edefe6f5383047c491a212743500b1fa",
         EventKind::GateWaiting => "393e89d7d24b498797591d75e02f8b46",

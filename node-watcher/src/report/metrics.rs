@@ -60,11 +60,7 @@ pub fn render(status: &Status) -> Result<String> {
     page.single("problems", "Problems that `status` lists.", status.problems.len() as f64)?;
     page.single("last_fact_sequence", "The number of the latest fact.", status.last_fact as f64)?;
     let undelivered = status.last_delivered.map(|seq| status.last_fact.saturating_sub(seq) as f64);
-    page.single(
-        "undelivered_facts",
-        "Facts that the webhook has yet to acknowledge.",
-        undelivered,
-    )?;
+    page.single("undelivered_facts", "Facts that a receiver has yet to acknowledge.", undelivered)?;
     let events = EventKind::ALL.iter().filter(|kind| super::journal::message_id(**kind).is_some());
     let events = events.map(|kind| ([kind.word()], *status.events.get(kind).unwrap_or(&0) as f64));
     page.family("events_total", "Journal events since the daemon started.", ["event"], events)?;
@@ -125,6 +121,11 @@ fn machine(page: &Page, status: &Status) -> Result<()> {
         "unreachable_volumes",
         "Volumes whose storage path is lost.",
         count(|it| it.path_lost.is_some()),
+    )?;
+    page.single(
+        "freed_while_held_volumes",
+        "Volumes that the orchestrator has let go of while they are in use here.",
+        count(|it| it.freed_while_held),
     )?;
     let probes = status.probes.iter().map(|(probe, up)| ([probe.as_str()], f64::from(*up)));
     page.family(

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::facts::PreviousShutdown;
 use crate::host::processes::Counts;
-use crate::model::drain::{Drain, Gate, Phase, Trigger};
+use crate::model::drain::{Drain, Gate, Manner, Phase, Trigger};
 use crate::model::event::EventKind;
 use crate::model::settings::{Mode, OrchestratorKind};
 use crate::model::time::{BootTime, seconds};
@@ -31,7 +31,7 @@ pub struct Status {
     pub probes: BTreeMap<String, bool>,
     pub problems: Vec<String>,
     pub last_fact: u64,
-    /// The last fact that the webhook has acknowledged, if there is a webhook.
+    /// The last fact that the webhook and the cluster have acknowledged, if there is either.
     pub last_delivered: Option<u64>,
     pub previous_shutdown: Option<PreviousShutdown>,
     /// Events since this daemon started, for the metrics.
@@ -65,6 +65,8 @@ pub struct Hold {
 pub struct DrainStatus {
     #[serde(flatten)]
     pub trigger: Trigger,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub manner: Option<Manner>,
     #[serde(flatten)]
     pub phase: Phase,
     pub seconds_elapsed: f64,
@@ -93,6 +95,7 @@ impl DrainStatus {
         let left = if drain.is_draining() { drain.budget.deadline } else { now };
         Self {
             trigger: drain.trigger,
+            manner: drain.manner,
             phase: drain.phase.clone(),
             seconds_elapsed: seconds(now.since(drain.budget.started)),
             seconds_left: seconds(left.since(now)),

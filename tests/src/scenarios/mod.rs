@@ -9,6 +9,7 @@ mod facts;
 mod hold;
 mod holders;
 mod network;
+mod nomad;
 mod processes;
 mod restart;
 mod volumes;
@@ -16,15 +17,24 @@ mod volumes;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::Scenario;
 use crate::guest::Guest;
+use crate::site::Site;
+use crate::{Scenario, Story};
 
 const fn scenario(
     name: &'static str,
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story }
+    Scenario { name, shows, core: true, story: Story::Alone(story) }
+}
+
+const fn cluster(
+    name: &'static str,
+    story: fn(&Site) -> Result<()>,
+    shows: &'static str,
+) -> Scenario {
+    Scenario { name, shows, core: true, story: Story::Cluster(story) }
 }
 
 /// Left to `cargo xtask lab`, to keep `cargo xtask test` short.
@@ -59,6 +69,12 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("detach-on-fact", facts::detach_on_fact, "50 disks pulled the instant the fact arrives are all whole")),
     longer(scenario("nfs-and-fuse", network::nfs_and_fuse, "network and FUSE verdicts, with and without the probe")),
     longer(scenario("path-lost", network::path_lost, "NFS, iSCSI and nbd volumes report the loss of their route")),
+    cluster("nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
+    longer(cluster("nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),
+    longer(cluster("nomad-csi", nomad::csi::moves, "a CSI volume moves by itself; a leaked mount withholds gone")),
+    longer(cluster("nomad-restart", nomad::restart::story, "restarts, a weak token, no servers, mTLS, a termination, a cold start, leave")),
+    longer(cluster("nomad-command", nomad::command::story, "dry run, refusal, abort, a rescheduled replacement, the deadline, a joined drain")),
+    longer(cluster("nomad-in-place", nomad::in_place::story, "a Docker task stopped in place and resumed; a notice and its hook")),
 ];
 
 fn says(text: &str, expected: &str) -> Result<()> {

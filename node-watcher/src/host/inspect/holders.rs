@@ -60,6 +60,14 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     holders
 }
 
+/// Copies of a mounted volume that no unmount on the host will reach.
+pub fn pins(subject: &Subject, scan: &Scan) -> Vec<Holder> {
+    let is_pin =
+        |mount: &&Mount| Some(mount.filesystem) == subject.storage.filesystem && !mount.follows;
+    let pin = |it: &Namespace| mounted_in(it, Grip::Namespace, it.mounts.iter().find(is_pin)?);
+    scan.namespaces.values().filter_map(pin).collect()
+}
+
 /// For a volume that is in use by nothing that can be tied to it: the kernel's users of files
 /// whose paths now lead nowhere, as they do once their filesystem has been unmounted.
 pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {

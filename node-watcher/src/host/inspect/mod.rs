@@ -12,4 +12,4 @@ mod survey;
 pub use identity::{addresses, learn, tagged};
 pub use proof::prove;
 pub use scan::locate;
-pub use survey::survey;
+pub use survey::{audit, survey};

@@ -3,11 +3,14 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::holders::holders;
-use super::scan::Scan;
+use super::holders::{holders, pins};
+use super::scan::{Anchor, Namespace, Scan};
 use crate::host::{devices, fence, mounts, procfs};
 use crate::model::storage::{BlockDevice, DeviceNumber, Storage, StorageKind};
 use crate::model::task::{Subject, Survey};
+use crate::model::verdict::Holder;
+use crate::model::workload::{WorkloadKind, allocation_id};
+use crate::text::Text;
 
 /// Opens no device, so it can make nobody's mount fail.
 pub fn survey(subjects: &[Subject]) -> io::Result<Survey> {
@@ -17,7 +20,29 @@ pub fn survey(subjects: &[Subject]) -> io::Result<Survey> {
     let found: Vec<Subject> = strays.iter().map(as_subject).collect();
     let managed = subjects.iter().chain(&found).filter(|subject| subject.managed);
     let holders = managed.map(|it| (it.storage.id.clone(), holders(it, &scan))).collect();
-    Ok(Survey { holders, strays, ..Survey::default() })
+    let mounted = subjects.iter().filter(|it| it.managed && !it.points.is_empty());
+    let pins = mounted.map(|it| (it.storage.id.clone(), pins(it, &scan))).collect();
+    let containers = scan.namespaces.values().filter_map(allocation_in).collect();
+    Ok(Survey { holders, strays, pins, containers, ..Survey::default() })
+}
+
+/// The holders of an unmounted volume, or None if it shows no sign of use. It proves nothing.
+pub fn audit(subject: &Subject) -> io::Result<Option<Vec<Holder>>> {
+    let lives = subject.storage.witness.as_ref().map(|witness| witness.as_path().exists());
+    if lives == Some(false) {
+        return Ok(None);
+    }
+    let holders = holders(subject, &Scan::run()?);
+    Ok((lives == Some(true) || !holders.is_empty()).then_some(holders))
+}
+
+/// A container's cgroup does not name its allocation, but what Nomad has bound to its /alloc does.
+fn allocation_in(namespace: &Namespace) -> Option<(Text, Text)> {
+    let Anchor::Process(pid, _) = namespace.anchor else { return None };
+    let shared = namespace.mounts.iter().find(|mount| mount.point.as_bytes() == b"/alloc")?;
+    let id = allocation_id(shared.root.as_str().strip_suffix("/alloc")?.rsplit('/').next()?)?;
+    let workload = procfs::sight(pid).ok()??.workload?;
+    (workload.kind == WorkloadKind::Container).then(|| (workload.name, id.into()))
 }
 
 fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::settings::Settings;
 use crate::model::time::BootTime;
 
 /// Time for the final fact, after the gates' deadline.
@@ -12,7 +13,7 @@ const PUBLISH: Duration = Duration::from_secs(2);
 const SLACK: Duration = Duration::from_secs(1);
 /// In a hurry: time for workloads to stop before SIGKILL, and time for the whole drain.
 const HURRIED_GRACE: Duration = Duration::from_secs(3);
-const HURRIED_DEADLINE: Duration = Duration::from_secs(8);
+pub(super) const HURRIED_DEADLINE: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Budget {
@@ -23,6 +24,12 @@ pub struct Budget {
     pub release: BootTime,
     /// Set by `hurry`: when workloads that have not stopped are killed.
     pub kill: Option<BootTime>,
+    /// When a cluster's tenants stop, whatever their jobs can spare.
+    #[serde(default)]
+    pub give_way: Option<BootTime>,
+    /// When the daemon kills the tenants that are left, and unmounts for their plugins.
+    #[serde(default)]
+    pub last_resort: Option<BootTime>,
 }
 
 impl Budget {
@@ -30,7 +37,32 @@ impl Budget {
     pub fn new(now: BootTime, wanted: Duration, limit: Option<Duration>) -> Self {
         let gates = Self::fitted(wanted, limit);
         let publish = limit.map_or(PUBLISH, |limit| PUBLISH.min(limit / 4));
-        Self { started: now, deadline: now + gates, release: now + gates + publish, kill: None }
+        let (deadline, release) = (now + gates, now + gates + publish);
+        Self { started: now, deadline, release, kill: None, give_way: None, last_resort: None }
+    }
+
+    /// Where the deadline means "stop what is left", the reserve comes after it.
+    pub fn commanded(now: BootTime, wanted: Duration, settings: &Settings) -> Self {
+        if !settings.orchestrator.forces_at_deadline() {
+            return Self::new(now, wanted, None);
+        }
+        Self { give_way: Some(now + wanted), ..Self::new(now, wanted + settings.reserve, None) }
+    }
+
+    /// Takes the earlier of each moment.
+    pub fn tighten(&mut self, other: Self) {
+        self.deadline = self.deadline.min(other.deadline);
+        self.release = self.release.min(other.release);
+        self.give_way = self.give_way.into_iter().chain(other.give_way).min();
+        self.last_resort = self.last_resort.into_iter().chain(other.last_resort).min();
+    }
+
+    /// Keeps the end of the time that is left for the later gates: half of it at most.
+    pub fn reserve(&mut self, now: BootTime, most: Duration) {
+        let left = self.deadline.since(now);
+        let reserve = most.min(left / 2);
+        let (give_way, last_resort) = (now + (left - reserve), now + (left - reserve / 3));
+        self.tighten(Self { give_way: Some(give_way), last_resort: Some(last_resort), ..*self });
     }
 
     /// The longest deadline up to `wanted` that leaves time to publish within `limit`.
@@ -47,6 +79,7 @@ impl Budget {
     pub fn hurry(&mut self, now: BootTime) {
         self.kill.get_or_insert(now + HURRIED_GRACE);
         self.shorten(now, HURRIED_DEADLINE);
+        self.tighten(Self { last_resort: self.kill, ..*self });
     }
 
     pub fn is_hurried(&self) -> bool {
@@ -54,7 +87,8 @@ impl Budget {
     }
 
     pub fn next_moment(&self, now: BootTime) -> Option<BootTime> {
-        [self.deadline, self.release].into_iter().chain(self.kill).filter(|at| *at > now).min()
+        let optional = [self.kill, self.give_way, self.last_resort].into_iter().flatten();
+        optional.chain([self.deadline, self.release]).filter(|at| *at > now).min()
     }
 }
 

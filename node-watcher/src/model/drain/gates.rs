@@ -8,6 +8,7 @@ use super::{Drain, Outcome};
 use crate::model::event::{Event, EventKind};
 use crate::model::settings::OrchestratorKind;
 use crate::model::task::{Key, Task};
+use crate::model::volume::Volume;
 use crate::model::word::words;
 use crate::model::world::World;
 
@@ -22,7 +23,7 @@ words! {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gate {
-    /// `cordon`, `confirm`, `stop:UNIT`, `volume:ID` or `publish`.
+    /// Such as `cordon`, `stop:UNIT`, `volume:ID` or `publish`.
     pub name: String,
     pub state: GateState,
     /// What it waits for, or how it ended.
@@ -74,7 +75,9 @@ impl Drain {
             self.closing_since = Some(world.now);
             gates = self.look(world);
         }
-        let outcome = if gates.iter().any(Gate::is_waiting) || !world.volumes.in_sync {
+        let outcome = if self.migration.aborted {
+            Some(Outcome::Aborted)
+        } else if gates.iter().any(Gate::is_waiting) || !world.volumes.in_sync {
             (world.now >= self.budget.deadline).then_some(Outcome::Deadline)
         } else if gates.iter().any(Gate::blocks) {
             Some(Outcome::Incomplete)
@@ -101,16 +104,21 @@ impl Drain {
         self.gates.push(Gate::new(PUBLISH, state));
     }
 
-    /// Whether the daemon stops workloads and unmounts volumes itself.
+    /// Whether the daemon stops units and unmounts their volumes itself.
     pub(super) fn acts(&self, world: &World) -> bool {
-        world.settings.orchestrator == OrchestratorKind::Standalone || self.budget.is_hurried()
+        world.settings.orchestrator != OrchestratorKind::External
+            || self.budget.is_hurried()
+            || self.is_in_place()
     }
 
     fn look(&mut self, world: &mut World) -> Vec<Gate> {
+        if world.settings.orchestrator.is_cluster() {
+            return self.look_in_cluster(world);
+        }
         let cordon = Gate::new("cordon", self.cordon(world));
         let mut ready = !cordon.is_waiting();
         let mut gates = vec![cordon];
-        if world.settings.orchestrator == OrchestratorKind::External {
+        if world.settings.orchestrator == OrchestratorKind::External && !self.is_in_place() {
             let confirm = Gate::new("confirm", self.confirmation());
             ready &= !confirm.is_waiting();
             gates.push(confirm);
@@ -118,11 +126,13 @@ impl Drain {
         if ready && self.acts(world) {
             gates.extend(self.stop_gates(world));
         }
-        gates.extend(self.volume_gates(ready, world));
+        let early =
+            |volume: &Volume, _: &World| (!ready).then(|| format!("is {}", volume.verdict.word()));
+        gates.extend(self.volume_gates(|_| true, early, world));
         gates
     }
 
-    fn cordon(&mut self, world: &mut World) -> (GateState, String) {
+    pub(super) fn cordon(&mut self, world: &mut World) -> (GateState, String) {
         if !world.volumes.in_sync && !self.surveyed {
             return waiting("the mount table keeps changing while it is read");
         }
@@ -135,11 +145,16 @@ impl Drain {
             return waiting("looking for the volumes' users");
         }
         let external = world.settings.orchestrator == OrchestratorKind::External;
-        if external && !self.announced {
+        if external && !self.announced && !self.is_in_place() {
             self.undo.announced = true;
             let (volumes, _) = self.reports(world);
             let left = self.budget.deadline.since(world.now);
-            world.start(Task::Announce { trigger: self.trigger, left, volumes });
+            world.start(Task::Announce {
+                trigger: self.trigger,
+                manner: self.manner,
+                left,
+                volumes,
+            });
             if !self.confirmed && !self.budget.is_hurried() {
                 return waiting(match world.tasks.error(&Key::Announce) {
                     Some(error) => format!("cannot tell the orchestrator, trying again: {error}"),

@@ -9,12 +9,14 @@ use crate::model::verdict::Holder;
 use crate::model::world::World;
 
 impl Drain {
-    /// Signals the volume's holders, but none whose unit is still having its time to stop.
+    /// Signals the volume's holders, but none whose unit or tenant is still having its time to stop.
     pub(super) fn evict_holders(&mut self, id: &VolumeId, world: &mut World) {
         let stopping = |holder: &Holder| {
             let unit = holder.workload.as_ref().and_then(|it| it.unit.as_ref());
             let progress = unit.and_then(|unit| self.units.get(unit));
+            let tenant = holder.workload.as_ref().and_then(|it| self.migration.tenant_of(it));
             self.acts(world) && progress.is_some_and(|progress| *progress != Progress::Stopped)
+                || tenant.is_some_and(|id| self.migration.is_leaving(id))
         };
         let holders = self.holders.get(id).into_iter().flatten().filter(|it| !stopping(it));
         for process in holders.filter_map(Holder::evictable).collect::<Vec<ProcessId>>() {
@@ -26,7 +28,7 @@ impl Drain {
     pub(super) fn evict(&mut self, id: ProcessId, world: &mut World) {
         let policy = match world.settings.leftovers {
             _ if self.kill_holders => Leftovers::Kill,
-            policy if self.is_shutdown() => policy,
+            policy if self.goes_on() => policy,
             _ => return,
         };
         let Some(process) = world.processes.get(id.pid).filter(|_| world.processes.has(id)) else {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::gates::{failed, passed, waiting};
-use super::{Budget, Drain, Gate, Outcome, Phase, Progress, Trigger};
+use super::{Budget, Drain, Gate, Manner, Outcome, Phase, Progress, Trigger};
+use crate::model::Request;
 use crate::model::event::{Event, EventKind};
 use crate::model::fact::{Statement, Summary};
 use crate::model::role::Role;
@@ -35,6 +36,12 @@ impl Drain {
             holders: Default::default(),
             resident: Default::default(),
             undo: Default::default(),
+            manner: None,
+            terminates: None,
+            keeps: false,
+            migration: Default::default(),
+            epilogue: Default::default(),
+            restored: false,
         }
     }
 
@@ -48,9 +55,16 @@ impl Drain {
         let mut drain = Self::new(trigger, budget);
         world.abandon(|key| {
             matches!(key, Key::Survey | Key::Announce | Key::NodeFact(_) | Key::Restore)
+                || matches!(key, Key::Evict(_) | Key::Errand)
         });
+        world.cluster.resuming = false;
+        world.cluster.read_afresh();
+        drain.take_shutdown_rules(earlier.as_ref(), world);
         if let Some(earlier) = earlier {
             drain.commanded |= earlier.commanded && earlier.is_in_force();
+            if earlier.is_in_force() {
+                drain.migration.carry_on(&earlier.migration, earlier.is_draining());
+            }
             // After a drain has ended, the orchestrator may put work back without telling us.
             drain.confirmed = earlier.confirmed && earlier.is_draining();
             // A unit that is slow to stop, or about to start, may have no file open.
@@ -84,11 +98,12 @@ impl Drain {
         match self.phase {
             Phase::Publishing { outcome } => self.publish(outcome, world),
             Phase::Resuming => {
-                let busy =
-                    world.tasks.any_running(|key| matches!(key, Key::Unmount(_) | Key::Prove(_)));
+                let busy = world.tasks.any_running(|key| {
+                    matches!(key, Key::Unmount(_) | Key::Prove(_) | Key::Cordon | Key::Agent)
+                });
                 // Someone may be detaching a disk on the strength of the final fact.
                 let unfencing = world.volumes.iter().any(|volume| volume.unfencing);
-                if !self.detach_authorised && !busy && !unfencing {
+                if !self.detach_authorised && !busy && !unfencing && !self.restored {
                     world.start(Task::Restore(self.undo.clone()));
                 }
             }
@@ -98,9 +113,14 @@ impl Drain {
 
     /// Settles the outcome, and stops working on the gates.
     pub fn conclude(&mut self, outcome: Outcome, world: &mut World) {
-        world.abandon(|key| *key == Key::Survey);
+        world.abandon(|key| matches!(key, Key::Survey | Key::Evict(_)));
+        self.plan_errands(outcome, world);
         // A slow disk may have some more time for a fact that somebody is waiting for.
-        let grace = if outcome == Outcome::Drained { 10 } else { 0 };
+        let grace = match outcome {
+            Outcome::Drained if self.epilogue.errands.is_empty() => 10,
+            Outcome::Drained => 60,
+            _ => 0,
+        };
         self.budget.shorten(world.now, Duration::from_secs(grace));
         self.phase = Phase::Publishing { outcome };
         self.set_publish_gate(waiting("writing the final fact"));
@@ -108,10 +128,20 @@ impl Drain {
 
     pub fn final_recorded(&mut self, result: Result<u64, String>, world: &mut World) {
         let Phase::Publishing { outcome } = self.phase else { return };
+        if result.is_err() {
+            self.epilogue.errands.retain(|errand| *errand != super::Errand::OnDrained);
+        }
         self.set_publish_gate(match result {
             Ok(seq) => passed(format!("the final fact is number {seq}")),
             Err(error) => failed(format!("the final fact is not recorded: {error}")),
         });
+        self.epilogue.begun = true;
+        if !self.run_errands(world) {
+            self.end(outcome, world);
+        }
+    }
+
+    fn end(&mut self, outcome: Outcome, world: &mut World) {
         self.phase = Phase::Ended { outcome };
         let took = spoken(world.now.since(self.budget.started));
         let mut message = format!("The {} ends as {outcome} after {took}", self.trigger);
@@ -120,7 +150,8 @@ impl Drain {
             message += &format!("; unfinished: {}", listed(unfinished));
         }
         let kind = match outcome {
-            Outcome::Drained | Outcome::Observed => EventKind::DrainFinished,
+            Outcome::Drained if self.unfinished().is_empty() => EventKind::DrainFinished,
+            Outcome::Observed => EventKind::DrainFinished,
             _ => EventKind::DrainUnfinished,
         };
         world.report(Event { outcome: Some(outcome), ..Event::new(kind, message) });
@@ -138,9 +169,20 @@ impl Drain {
     pub fn resume(&mut self, world: &mut World) {
         world.abandon(|key| {
             matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Kill(_))
-                || *key == Key::NodeFact("final")
+                || matches!(key, Key::Evict(_) | Key::Errand | Key::NodeFact("final"))
         });
-        self.phase = Phase::Resuming;
+        (self.phase, self.restored) = (Phase::Resuming, false);
+    }
+
+    pub fn restored(&mut self, world: &mut World) {
+        self.restored = true;
+        world.cluster.resuming = self.undo.cordoned && world.settings.orchestrator.is_cluster();
+        world.cluster.read_afresh();
+    }
+
+    pub fn is_undone(&self, world: &World) -> bool {
+        let lifted = world.cluster.fresh().is_some_and(|view| view.mark.is_none());
+        self.phase == Phase::Resuming && self.restored && (lifted || !world.cluster.resuming)
     }
 
     /// The shutdown is off. A drain that an operator had asked for goes on; any other is undone.
@@ -149,8 +191,11 @@ impl Drain {
             self.retract = Some("the shutdown was cancelled".to_owned());
         }
         if self.commanded {
-            let budget = Budget::new(world.now, world.settings.deadline, None);
-            return Self::begin(Trigger::Command, budget, Some(self), world);
+            let budget = Budget::commanded(world.now, world.settings.deadline, &world.settings);
+            let request = Request { manner: self.manner, ..Request::default() };
+            let mut drain = Self::begin(Trigger::Command, budget, Some(self), world);
+            drain.heed(request, world);
+            return drain;
         }
         self.trigger = Trigger::Command;
         self.resume(world);
@@ -172,6 +217,12 @@ impl Drain {
     }
 
     fn publish(&mut self, outcome: Outcome, world: &mut World) {
+        if self.epilogue.begun {
+            if !self.run_errands(world) {
+                self.end(outcome, world);
+            }
+            return;
+        }
         if world.now >= self.budget.release {
             return self.final_recorded(Err("the fact log did not answer in time".into()), world);
         }
@@ -181,11 +232,13 @@ impl Drain {
         }
         let (volumes, exceptions) = self.reports(world);
         let detach = self.is_shutdown()
+            && !self.is_in_place()
             && outcome == Outcome::Drained
             && volumes.iter().all(|volume| volume.verdict.is_gone());
         self.detach_authorised |= detach;
-        world.record(Statement::Final(Summary {
+        let statement = Statement::Final(Summary {
             trigger: self.trigger,
+            manner: self.manner.or(self.keeps.then_some(Manner::InPlace)),
             outcome,
             detach,
             hurried: self.budget.is_hurried(),
@@ -193,6 +246,8 @@ impl Drain {
             volumes,
             exceptions,
             unfinished: self.unfinished(),
-        }));
+        });
+        let agent_stopped = self.migration.agent_stopped.is_some();
+        world.start(Task::Record { statement, epoch: Default::default(), agent_stopped });
     }
 }

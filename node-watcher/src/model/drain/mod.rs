@@ -4,10 +4,16 @@
 //! and asks for whatever is missing, so a lost task or a restarted daemon needs no special path.
 
 mod budget;
+mod cluster;
+mod epilogue;
 mod gates;
+mod handover;
 mod leftovers;
 mod lifecycle;
 mod plan;
+mod rules;
+mod takeover;
+mod tenants;
 mod units;
 mod volumes;
 
@@ -17,6 +23,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use budget::Budget;
+pub use epilogue::Errand;
 pub use gates::{Gate, GateState};
 pub use plan::Plan;
 
@@ -48,12 +55,24 @@ pub enum Trigger {
 }
 
 words! {
+    /// A drain that is no shutdown, and yet goes on as one does.
+    Manner {
+        /// The machine is about to be taken away.
+        Terminating = "terminating",
+        /// Stop everything here, and move nothing.
+        InPlace = "in-place",
+    }
+}
+
+words! {
     Outcome {
         /// Every gate passed.
         Drained = "drained",
         /// Nothing was left to wait for, but some gate had failed.
         Incomplete = "incomplete",
         Deadline = "deadline",
+        /// A commanded drain stopped short, and left the rest running.
+        Aborted = "aborted",
         Bypassed = "bypassed",
         Observed = "observed",
         /// The machine went down without the daemon being able to delay it.
@@ -86,6 +105,12 @@ pub struct Undo {
     pub units: BTreeMap<Text, Unit>,
     /// Whether the outside orchestrator may have been told.
     pub announced: bool,
+    /// Whether the node may have been cordoned.
+    #[serde(default)]
+    pub cordoned: bool,
+    /// The cluster's agent, if it may have been stopped.
+    #[serde(default)]
+    pub agent: Option<Text>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -127,6 +152,21 @@ pub struct Drain {
     /// Volumes that an essential service was found to live on.
     resident: BTreeSet<VolumeId>,
     undo: Undo,
+    #[serde(default)]
+    pub manner: Option<Manner>,
+    /// When the machine is taken away.
+    #[serde(default)]
+    terminates: Option<BootTime>,
+    /// A reboot that keeps its workloads.
+    #[serde(default)]
+    keeps: bool,
+    #[serde(default)]
+    migration: cluster::Migration,
+    #[serde(default)]
+    epilogue: epilogue::Epilogue,
+    /// All is put back but the cordon.
+    #[serde(default)]
+    restored: bool,
 }
 
 impl Drain {
@@ -139,7 +179,8 @@ impl Drain {
     }
 
     pub fn next_moment(&self, now: BootTime) -> Option<BootTime> {
-        let graces = self.warned.iter().map(|(_, end)| *end).filter(|end| *end > now);
+        let graces = self.warned.iter().map(|(_, end)| *end).chain(self.migration.wake);
+        let graces = graces.filter(|end| *end > now);
         graces.chain(self.budget.next_moment(now)).min()
     }
 

@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Budget, Drain, Trigger};
+use super::{Budget, Drain, Manner, Trigger};
+use crate::model::cluster::Forecast;
 use crate::model::settings::OrchestratorKind;
 use crate::model::task::Survey;
 use crate::model::verdict::Holder;
@@ -21,13 +22,25 @@ pub struct Plan {
     pub exceptions: Vec<VolumeReport>,
     /// Holders that the drain would not stop, and so would wait for.
     pub blockers: Vec<Holder>,
+    #[serde(flatten)]
+    pub forecast: Forecast,
 }
 
 impl Plan {
     /// Runs a real drain's reasoning on a survey, and leaves `world` as it was.
-    pub fn new(trigger: Trigger, survey: Survey, world: &mut World) -> Self {
+    pub fn new(
+        trigger: Trigger,
+        manner: Option<Manner>,
+        mut survey: Survey,
+        world: &mut World,
+    ) -> Self {
         let before = world.volumes.clone();
         let mut drain = Drain::new(trigger, Budget::new(world.now, world.settings.deadline, None));
+        drain.manner = manner;
+        let mut forecast = std::mem::take(&mut survey.forecast);
+        if drain.goes_on() {
+            forecast.refusals.clear();
+        }
         drain.take_survey(survey, world);
         let (volumes, exceptions) = drain.reports(world);
         let mut plan = Self {
@@ -36,14 +49,19 @@ impl Plan {
             volumes,
             exceptions,
             blockers: Vec::new(),
+            forecast,
         };
         if drain.acts(world) {
             let found = || drain.units.keys().cloned().collect();
             plan.stop = world.settings.units.clone().unwrap_or_else(found);
             let stays = |holder: &&Holder| {
-                holder.workload.as_ref().and_then(|it| drain.stoppable(it, world)).is_none()
+                let workload = holder.workload.as_ref();
+                let is_tenant = workload.is_some_and(|it| drain.migration.tenant_of(it).is_some());
+                !(is_tenant && plan.orchestrator.is_cluster())
+                    && workload.and_then(|it| drain.stoppable(it, world)).is_none()
             };
-            plan.blockers = drain.holders.values().flatten().filter(stays).cloned().collect();
+            let holders = drain.holders.values().flatten().filter(stays);
+            plan.blockers = holders.chain(&drain.migration.pins).cloned().collect();
         }
         world.volumes = before;
         plan
@@ -56,6 +74,10 @@ impl fmt::Display for Plan {
             OrchestratorKind::External => write!(out, "wait for the orchestrator to confirm")?,
             OrchestratorKind::Standalone if self.stop.is_empty() => write!(out, "stop nothing")?,
             OrchestratorKind::Standalone => write!(out, "stop {}", listed(&self.stop))?,
+            _ if self.forecast.workloads.is_empty() => write!(out, "cordon the node")?,
+            _ => {
+                write!(out, "drain {}", listed(self.forecast.workloads.iter().map(|it| &it.name)))?
+            }
         }
         match self.volumes.as_slice() {
             [] => write!(out, "; free no volume")?,

@@ -1,7 +1,7 @@
 //! Which units a drain stops, and the `stop` gate of each.
 
 use super::gates::{passed, waiting};
-use super::{Drain, Gate, GateState, Progress};
+use super::{Drain, Gate, GateState, Manner, Progress};
 use crate::model::role::selects;
 use crate::model::storage::VolumeId;
 use crate::model::task::{Key, Survey, Task, Unit};
@@ -15,10 +15,15 @@ impl Drain {
         for stray in survey.strays {
             world.volumes.adopt(stray, &world.settings.selection);
         }
+        self.take_cluster_survey(&mut survey.pins, std::mem::take(&mut survey.containers), world);
         let ids: Vec<VolumeId> = self.volumes(world).map(|it| it.storage.id.clone()).collect();
         for id in ids {
             let mut holders = survey.holders.remove(&id).unwrap_or_default();
             world.attribute(&mut holders);
+            if is_orchestrated(&id, world) {
+                self.take_holders(&id, holders, world);
+                continue;
+            }
             if !self.surveyed && lives_on(&id, &holders, world) {
                 self.resident.insert(id);
                 continue;
@@ -48,7 +53,8 @@ impl Drain {
             .filter(|it| it.evictable().is_some())
             .filter_map(|it| it.workload.as_ref())
         {
-            let Some(unit) = self.stoppable(workload, world) else { continue };
+            let unit = self.stoppable(workload, world).filter(|_| !is_orchestrated(id, world));
+            let Some(unit) = unit else { continue };
             self.add_user(id, unit);
             if self.units.get(unit) == Some(&Progress::Stopped) {
                 self.units.insert(unit.clone(), Progress::Found);
@@ -68,11 +74,17 @@ impl Drain {
     }
 
     pub(super) fn stoppable<'a>(&self, workload: &'a Workload, world: &World) -> Option<&'a Text> {
-        let unit = workload.unit.as_ref()?;
+        let is_tenant = self.migration.tenant_of(workload).is_some();
+        let unit = workload
+            .unit
+            .as_ref()
+            .filter(|_| !(is_tenant && world.settings.orchestrator.is_cluster()))?;
         let allowed = match &world.settings.units {
             Some(units) => units.contains(unit),
             // The session may be that of the operator who asked for the drain.
-            None if workload.kind == WorkloadKind::Session => self.is_shutdown(),
+            None if workload.kind == WorkloadKind::Session => {
+                self.is_shutdown() || self.manner == Some(Manner::Terminating)
+            }
             None => !workload.is_essential(),
         };
         allowed.then_some(unit)
@@ -160,6 +172,10 @@ impl Drain {
             None => "stopping".to_owned(),
         })
     }
+}
+
+fn is_orchestrated(id: &VolumeId, world: &World) -> bool {
+    world.volumes.get(id).is_some_and(|volume| volume.orchestrated)
 }
 
 /// Whether the system itself lives on a volume that nobody asked for by name.

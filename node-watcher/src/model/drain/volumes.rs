@@ -40,34 +40,51 @@ impl Drain {
         self.volumes(world).any(in_use)
     }
 
-    pub(super) fn volume_gates(&mut self, ready: bool, world: &mut World) -> Vec<Gate> {
+    /// The gates of the `chosen` volumes. `early` says why one's turn has not come.
+    pub(super) fn volume_gates(
+        &mut self,
+        chosen: impl Fn(&Volume) -> bool,
+        early: impl Fn(&Volume, &World) -> Option<String>,
+        world: &mut World,
+    ) -> Vec<Gate> {
         let tree = MountTree::new(&world.volumes, |volume| self.role(volume));
-        let work: Vec<(Volume, Teardown)> =
-            self.volumes(world).map(|volume| (volume.clone(), tree.teardown(volume))).collect();
+        let work: Vec<(Volume, Teardown)> = self
+            .volumes(world)
+            .filter(|it| chosen(it))
+            .map(|volume| (volume.clone(), tree.teardown(volume)))
+            .collect();
         let gate = |(volume, teardown): (Volume, Teardown)| {
-            let (state, detail) = if !ready {
-                waiting(format!("is {}", volume.verdict.word()))
-            } else {
-                self.free(&volume, teardown, world)
+            let (state, detail) = match early(&volume, world) {
+                Some(reason) => waiting(reason),
+                None => self.free(&volume, teardown, world),
+            };
+            let title = match volume.claims.as_slice() {
+                [] => volume.name().to_string(),
+                claims => listed(claims),
             };
             let name = format!("volume:{}", volume.storage.id);
             let lost = volume.path_lost.as_ref().filter(|_| state == GateState::Waiting);
             let lost =
                 lost.map(|reason| format!("; storage path lost: {reason}")).unwrap_or_default();
-            Gate::new(name, (state, format!("{} {detail}{lost}", volume.name())))
+            Gate::new(name, (state, format!("{title} {detail}{lost}")))
         };
         work.into_iter().map(gate).collect()
     }
 
     fn free(&mut self, volume: &Volume, plan: Teardown, world: &mut World) -> (GateState, String) {
         let id = &volume.storage.id;
-        if self.acts(world) {
+        let acts = if volume.orchestrated {
+            self.unmounts_for_plugin(volume, world)
+        } else {
+            self.acts(world)
+        };
+        if acts && !volume.orchestrated {
             let users = self.users_running(id, world);
             if !users.is_empty() {
                 return waiting(format!("waits for {}", listed(users)));
             }
         }
-        if self.acts(world) && world.tasks.error(&Key::Unmount(id.clone())).is_some() {
+        if acts && world.tasks.error(&Key::Unmount(id.clone())).is_some() {
             self.evict_holders(id, world);
         }
         // It leaves the mount table long before a slow unmount has written everything back.
@@ -80,7 +97,14 @@ impl Drain {
             }
             return self.prove(volume, world);
         }
-        if !self.acts(world) {
+        if !acts && volume.custody.is_freed() {
+            let remedy = volume.points.iter().map(|point| format!("`umount {}`", point.quoted()));
+            return waiting(format!(
+                "is leaked: its plugin has let go, but it needs {}",
+                listed(remedy)
+            ));
+        }
+        if !acts {
             return waiting("is still mounted: the orchestrator has to unmount it");
         }
         if !plan.staying.is_empty() {
@@ -95,7 +119,8 @@ impl Drain {
             world.start(Task::Survey(world.subjects()));
             return waiting("is new: looking for its users");
         }
-        for step in &plan.steps {
+        // An agent mounts its own volumes again when it finds them gone.
+        for step in plan.steps.iter().filter(|_| !volume.orchestrated) {
             if !self.undo.mounts.contains(step) {
                 self.undo.mounts.push(step.clone());
             }

@@ -61,7 +61,7 @@ fn signals(prepare: impl Fn(&mut Node)) -> [bool; 2] {
 fn leftover_holders_are_signalled_only_in_a_shutdown_or_on_request() {
     let drain = |kill_holders: bool| {
         move |node: &mut Node| {
-            let command = Command::Drain { deadline: None, force: false, kill_holders };
+            let command = Command::Drain(Request { kill_holders, ..Request::default() });
             node.model.command(command, node.now).unwrap();
         }
     };

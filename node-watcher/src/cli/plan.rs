@@ -1,0 +1,63 @@
+//! `drain --dry-run`
+
+use anyhow::{Result, bail};
+
+use super::client::{Client, ClientError};
+use crate::daemon::protocol::{Question, Reply};
+use crate::model::cluster::{Prospect, Turn};
+use crate::model::drain::{Manner, Plan};
+use crate::model::settings::OrchestratorKind;
+
+pub fn ask(client: &Client, manner: Option<Manner>) -> Result<Plan> {
+    let Reply::Plan(plan) = client.ask(Question::Plan(manner))? else {
+        bail!(ClientError::Garbled)
+    };
+    Ok(plan)
+}
+
+pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
+    let mut lines = Vec::new();
+    let in_place = manner == Some(Manner::InPlace);
+    if plan.orchestrator == OrchestratorKind::External && !in_place {
+        lines.push("Would tell the orchestrator, and wait for `node-watcher confirm`".to_owned());
+    } else if plan.orchestrator.is_cluster() && in_place {
+        lines.push(format!(
+            "Would stop the agent and all of {}'s work here",
+            plan.orchestrator.title()
+        ));
+    } else if plan.orchestrator.is_cluster() {
+        lines.push("Would cordon the node".to_owned());
+    }
+    lines.extend(plan.forecast.workloads.iter().flat_map(prospect));
+    lines.extend(plan.stop.iter().map(|unit| format!("Would stop {unit}")));
+    lines.extend(plan.volumes.iter().map(|volume| format!("Would free {volume}")));
+    lines.extend(plan.blockers.iter().map(|holder| format!("Would be blocked by {holder}")));
+    if lines.is_empty() {
+        lines.push("Would have nothing to stop or free".to_owned());
+    }
+    lines
+        .extend(plan.exceptions.iter().map(|it| format!("Would leave {it}, which is {}", it.role)));
+    lines.extend(leave.then(|| "Would stop the agent, and remove the node".to_owned()));
+    lines.extend(plan.forecast.caveats.iter().map(|caveat| format!("Mind: {caveat}")));
+    lines.extend(
+        plan.forecast.refusals.iter().map(|it| format!("Would refuse without --force: {it}")),
+    );
+    lines.join("\n")
+}
+
+fn prospect(prospect: &Prospect) -> impl Iterator<Item = String> {
+    let Prospect { name, turn, nowhere_to_go, downtime, data_at_risk, .. } = prospect;
+    let headline = match turn {
+        Turn::Move => format!("Would move {name}"),
+        Turn::Finish => format!("Would let {name} run until the deadline"),
+        Turn::System => format!("Would stop {name} after the ordinary work"),
+        Turn::Plugin => format!("Would stop {name} last"),
+    };
+    let notes = [
+        Some(headline),
+        nowhere_to_go.as_ref().map(|reason| format!("  nowhere to go: {reason}")),
+        downtime.then(|| "  downtime: no other instance would be serving".to_owned()),
+        data_at_risk.as_ref().map(|risk| format!("  data at risk: {risk}")),
+    ];
+    notes.into_iter().flatten()
+}

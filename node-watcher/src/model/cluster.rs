@@ -1,0 +1,172 @@
+//! What Nomad or Kubernetes says of this node, in words that fit both.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::claim::Claim;
+use super::word::words;
+use crate::text::Text;
+
+#[derive(Debug)]
+pub enum News {
+    /// The agent's directory, below which it has volumes mounted.
+    Root(Text),
+    View(Box<View>),
+    /// Why there is no view.
+    Silent(String),
+}
+
+/// What the model wants to hear of.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Focus {
+    /// A new number asks for everything to be read afresh.
+    pub round: u64,
+    /// Replacements and budgets are followed only in a drain.
+    pub draining: bool,
+}
+
+/// A whole picture: none is sent while a part of it is unread.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct View {
+    pub round: u64,
+    pub schedulable: bool,
+    /// The orchestrator is draining the node, at someone else's request.
+    pub draining: bool,
+    pub mark: Option<Mark>,
+    /// Why the node is not yet fit to take work again.
+    pub unready: Option<String>,
+    /// Why `tenants` may be only some of them.
+    pub blind: Option<String>,
+    pub warnings: Vec<String>,
+    pub tenants: Vec<Tenant>,
+    pub attachments: Vec<Attachment>,
+}
+
+/// Our record of having cordoned the node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mark {
+    ThisBoot,
+    EarlierBoot,
+    /// Someone has cordoned or uncordoned it since, so nothing of ours is left to undo.
+    Superseded,
+}
+
+/// An allocation or a pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tenant {
+    /// What its cgroup calls it.
+    pub id: Text,
+    pub name: Text,
+    pub turn: Turn,
+    pub life: Life,
+    /// Why its job cannot spare it now.
+    pub blocked: Option<String>,
+    /// How long it is given to stop.
+    pub grace: Duration,
+    pub data: Data,
+    pub replacement: Replacement,
+}
+
+words! {
+    /// When a drain stops a tenant.
+    #[derive(Default)]
+    Turn {
+        #[default]
+        Move = "move",
+        /// A batch job, which may run until the deadline.
+        Finish = "finish",
+        System = "system",
+        Plugin = "plugin",
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Life {
+    Running,
+    Stopping,
+    #[default]
+    Ended,
+}
+
+/// The copy of a tenant's local disk. Each text names the other end, or a reason.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Data {
+    #[default]
+    None,
+    Awaited,
+    Copying(String),
+    Ended(String),
+    Lost(String),
+}
+
+/// Each text is a whole clause.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Replacement {
+    /// None is due, or none can be seen.
+    #[default]
+    None,
+    Awaited(String),
+    Unplaceable(String),
+    Starting(String),
+    Healthy(String),
+    Unhealthy(String),
+}
+
+/// The orchestrator's belief about one of its volumes and this node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub claim: Claim,
+    /// Its plugin has yet to finish with it here.
+    pub in_use: bool,
+    /// It cannot be given to another node yet.
+    pub attached: bool,
+    pub tenants: Vec<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Eviction {
+    Accepted,
+    /// It may be accepted later.
+    Refused(String),
+    NoRoom(String),
+}
+
+/// The orchestrator's part of a dry run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Forecast {
+    pub workloads: Vec<Prospect>,
+    /// Why a commanded drain would not begin without `--force`.
+    pub refusals: Vec<String>,
+    /// What could not be found out.
+    pub caveats: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Prospect {
+    pub id: Text,
+    pub name: Text,
+    pub turn: Turn,
+    pub nowhere_to_go: Option<String>,
+    /// No other instance of it runs anywhere else.
+    pub downtime: bool,
+    pub data_at_risk: Option<String>,
+}
+
+impl Turn {
+    /// Whether it stops only after the ordinary tenants.
+    pub fn is_late(self) -> bool {
+        self >= Self::System
+    }
+}
+
+impl View {
+    pub fn attachments_of<'a>(
+        &'a self,
+        claims: &'a [Claim],
+    ) -> impl Iterator<Item = &'a Attachment> {
+        self.attachments.iter().filter(|it| claims.iter().any(|claim| claim.is(&it.claim)))
+    }
+}

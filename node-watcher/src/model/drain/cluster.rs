@@ -1,0 +1,350 @@
+//! A drain in a cluster, in stages: ordinary tenants, then system jobs, then storage plugins, and
+//! last whatever else the machine has mounted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::gates::{failed, passed, waiting};
+use super::takeover::Takeover;
+use super::tenants::{Census, Departure};
+use super::{Drain, Gate, GateState};
+use crate::model::claim::Claim;
+use crate::model::cluster::{Life, Turn};
+use crate::model::role::{Role, selects};
+use crate::model::storage::VolumeId;
+use crate::model::task::{Key, Task};
+use crate::model::time::BootTime;
+use crate::model::verdict::{Holder, Verdict};
+use crate::model::volume::Volume;
+use crate::model::workload::{Workload, WorkloadKind};
+use crate::model::world::World;
+use crate::text::{Text, listed};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Migration {
+    pub forced: bool,
+    pub cordoned: bool,
+    pub aborted: bool,
+    pub tenants: BTreeMap<Text, Departure>,
+    /// The claims that this drain has had to wait for, each with whether its tenants go late.
+    pub claims: Vec<(Claim, bool)>,
+    /// The allocation of each container that has been looked at, if it has one.
+    pub containers: BTreeMap<Text, Option<Text>>,
+    pub pins: Vec<Holder>,
+    /// Since when the orchestrator has been of no use.
+    pub useless_since: Option<BootTime>,
+    pub takeover: Option<Takeover>,
+    /// When the youngest process had started, at the moment that we stopped the agent.
+    pub agent_stopped: Option<u64>,
+    /// The next moment at which a gate's patience ends.
+    #[serde(skip)]
+    pub wake: Option<BootTime>,
+}
+
+impl Migration {
+    /// A copy or a replacement that an earlier drain began is still to be waited for.
+    pub fn carry_on(&mut self, earlier: &Self, under_way: bool) {
+        self.agent_stopped = earlier.agent_stopped;
+        if under_way {
+            (self.tenants, self.claims) = (earlier.tenants.clone(), earlier.claims.clone());
+        }
+    }
+
+    pub fn tenant_of<'a>(&'a self, workload: &'a Workload) -> Option<&'a Text> {
+        match workload.kind {
+            WorkloadKind::Allocation | WorkloadKind::Pod => Some(&workload.name),
+            WorkloadKind::Container => self.containers.get(&workload.name)?.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether the tenant has yet to be stopped in its turn.
+    pub fn is_leaving(&self, id: &Text) -> bool {
+        self.tenants.get(id).is_some_and(|it| it.tenant.life != Life::Ended)
+    }
+
+    /// Whether `moment` has come. If not, the drain is woken then.
+    pub fn is_past(&mut self, moment: BootTime, now: BootTime) -> bool {
+        if now < moment {
+            self.wake = self.wake.into_iter().chain([moment]).min();
+        }
+        now >= moment
+    }
+
+    fn goes_late<'a>(&self, mut tenants: impl Iterator<Item = &'a Text>) -> bool {
+        tenants.any(|id| self.tenants.get(id).is_some_and(|it| it.tenant.turn.is_late()))
+    }
+}
+
+impl Drain {
+    pub fn cordon_made(&mut self) {
+        self.migration.cordoned = true;
+    }
+
+    pub(super) fn is_last_resort(&self, world: &World) -> bool {
+        self.budget.last_resort.is_some_and(|at| at <= world.now)
+    }
+
+    pub(super) fn take_cluster_survey(
+        &mut self,
+        pins: &mut BTreeMap<VolumeId, Vec<Holder>>,
+        containers: BTreeMap<Text, Text>,
+        world: &World,
+    ) {
+        if !world.settings.orchestrator.is_cluster() {
+            return;
+        }
+        let known = &mut self.migration.containers;
+        for name in containers_here(world) {
+            known.entry(name.clone()).or_default();
+        }
+        known.extend(containers.into_iter().map(|(name, tenant)| (name, Some(tenant))));
+        if self.surveyed {
+            return;
+        }
+        for volume in world.volumes.iter().filter(|volume| volume.orchestrated) {
+            let foreign = |pin: &Holder| {
+                let tenant = pin.workload.as_ref().and_then(|it| self.migration.tenant_of(it));
+                !tenant.is_some_and(|id| volume.tenants.contains(id))
+            };
+            let pins = pins.remove(&volume.storage.id).into_iter().flatten().filter(foreign);
+            self.migration.pins.extend(pins.collect::<Vec<Holder>>());
+        }
+        self.spare_unclaimed(world);
+    }
+
+    /// The cluster's own tools can put work back at any time, and would find the directory bare.
+    fn spare_unclaimed(&mut self, world: &World) {
+        let include = &world.settings.selection.include;
+        let spared = |volume: &&Volume| {
+            matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. })
+                && volume.role == Role::Managed
+                && !volume.orchestrated
+                && !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
+        };
+        if !self.goes_on() {
+            self.resident
+                .extend(world.volumes.iter().filter(spared).map(|it| it.storage.id.clone()));
+        }
+    }
+
+    pub(super) fn look_in_cluster(&mut self, world: &mut World) -> Vec<Gate> {
+        self.migration.wake = None;
+        self.spare_unclaimed(world);
+        self.resident.retain(|id| world.volumes.get(id).is_none_or(|it| !it.orchestrated));
+        self.survey_again |=
+            containers_here(world).any(|it| !self.migration.containers.contains_key(it));
+        let surveyed = self.cordon(world);
+        let census = Census::take(&self.migration, world);
+        let cordon = self.cordon_node(surveyed.clone(), &census, world);
+        let ready = surveyed.0 != GateState::Waiting
+            && (self.migration.takeover.is_some() || self.migration.cordoned);
+        let mut gates = vec![Gate::new("cordon", cordon)];
+        if ready && !self.migration.aborted {
+            self.enrol(&census, world);
+            self.pass_stages(&census, &mut gates, world);
+        }
+        let settled = !gates.iter().any(Gate::is_waiting);
+        let own_turn = ready && !self.migration.aborted && (settled || self.is_last_resort(world));
+        if own_turn {
+            gates.extend(self.stop_gates(world));
+        }
+        let early =
+            |_: &Volume, _: &World| (!own_turn).then(|| "waits for the cluster's work".to_owned());
+        gates.extend(self.volume_gates(|it| !it.orchestrated, early, world));
+        gates
+    }
+
+    fn cordon_node(
+        &mut self,
+        surveyed: (GateState, String),
+        census: &Census,
+        world: &mut World,
+    ) -> (GateState, String) {
+        let title = world.settings.orchestrator.title();
+        let view = world.cluster.fresh();
+        if self.migration.cordoned && view.is_some_and(|view| view.schedulable) {
+            self.migration.cordoned = false;
+            if self.may_abort() {
+                self.migration.aborted = true;
+                return failed("someone has let the node take work again");
+            }
+        }
+        if let Some(reason) = view.and_then(|view| view.blind.as_ref()).filter(|_| self.may_abort())
+        {
+            self.migration.aborted = true;
+            return failed(reason);
+        }
+        let trouble = self.trouble(world);
+        self.consider_takeover(trouble.as_deref(), census, world);
+        match &self.migration.takeover {
+            Some(Takeover::Chosen) if surveyed.0 == GateState::Passed => {
+                return passed(format!("{}; nothing is asked of {title}", surveyed.1));
+            }
+            Some(Takeover::Chosen) => return surveyed,
+            Some(Takeover::Forced(reason)) => {
+                return failed(format!("{reason}; what is left is stopped here"));
+            }
+            None => {}
+        }
+        // A credential that cannot do the whole drain should not begin a commanded one.
+        if !self.migration.cordoned && (world.cluster.fresh().is_some() || !self.may_abort()) {
+            self.undo.cordoned = true;
+            world.start(Task::Cordon);
+        }
+        match (trouble, surveyed) {
+            (Some(trouble), _) => waiting(trouble),
+            (None, (GateState::Passed, volumes)) => {
+                let joined = if world.cluster.view.draining {
+                    ", and someone else's drain is joined"
+                } else {
+                    ""
+                };
+                let mut detail = format!("the node takes no new work{joined}; {volumes}");
+                if !self.migration.pins.is_empty() {
+                    detail += &format!("; may be pinned by {}", listed(&self.migration.pins));
+                }
+                passed(detail)
+            }
+            (None, other) => other,
+        }
+    }
+
+    /// Why the orchestrator cannot be relied on just now.
+    fn trouble(&self, world: &World) -> Option<String> {
+        let title = world.settings.orchestrator.title();
+        if let Some(reason) = &world.cluster.silence {
+            return Some(format!("{title} cannot be read: {reason}"));
+        }
+        if let Some(error) = world.tasks.error(&Key::Cordon).filter(|_| !self.migration.cordoned) {
+            return Some(format!("cannot cordon the node: {error}"));
+        }
+        let Some(view) = world.cluster.fresh().filter(|_| self.migration.cordoned) else {
+            return Some(format!("asking {title}"));
+        };
+        let running =
+            self.migration.tenants.iter().filter(|(_, it)| it.tenant.life == Life::Running);
+        let mut errors = running.filter_map(|(id, _)| world.tasks.error(&Key::Evict(id.clone())));
+        view.blind.clone().or(errors.next().map(|error| format!("{title} stops nothing: {error}")))
+    }
+
+    fn pass_stages(&mut self, census: &Census, gates: &mut Vec<Gate>, world: &mut World) {
+        let pressed = self.is_last_resort(world);
+        let is_open = |gates: &[Gate]| gates.iter().any(Gate::is_waiting);
+        self.pass_handovers(gates, world);
+        gates.extend(self.tenant_gates(|turn| !turn.is_late(), |_| None, census, world));
+        self.pass_storage(false, census, gates, world);
+
+        // One that pins a volume would be waiting for itself.
+        let pinning: BTreeSet<Text> = self.volumes(world).flat_map(|it| self.pinners(it)).collect();
+        let later = is_open(gates) && !pressed;
+        let early =
+            |id: &Text| (later && !pinning.contains(id)).then_some("stops after the ordinary work");
+        let system = self.tenant_gates(|turn| turn == Turn::System, early, census, world);
+        let later = later || is_open(&system) && !pressed;
+        gates.extend(system);
+        self.pass_storage(true, census, gates, world);
+
+        let claimed = gates.iter().any(|gate| gate.is_waiting() && gate.name.starts_with("claim:"));
+        let mounted = self.volumes(world).any(|it| it.orchestrated && it.is_mounted());
+        let needed = mounted || claimed && !pressed;
+        let early = |id: &Text| (needed || later && !pinning.contains(id)).then_some("stops last");
+        gates.extend(self.tenant_gates(|turn| turn == Turn::Plugin, early, census, world));
+        gates.extend(self.agent_gate(census, world));
+    }
+
+    fn pinners(&self, volume: &Volume) -> Vec<Text> {
+        let Verdict::Held { holders } = &volume.verdict else { return Vec::new() };
+        let workloads = holders.iter().filter_map(|holder| holder.workload.as_ref());
+        workloads.filter_map(|it| self.migration.tenant_of(it)).cloned().collect()
+    }
+
+    /// The volumes and claims of the ordinary tenants, or of the `late` ones.
+    fn pass_storage(
+        &mut self,
+        late: bool,
+        census: &Census,
+        gates: &mut Vec<Gate>,
+        world: &mut World,
+    ) {
+        let mut waits: BTreeMap<VolumeId, Option<String>> = BTreeMap::new();
+        for volume in self.volumes(world).filter(|it| it.orchestrated) {
+            if self.migration.goes_late(volume.tenants.iter()) == late {
+                waits.insert(volume.storage.id.clone(), self.wait_of(volume, census, world));
+            }
+        }
+        let early = |volume: &Volume, _: &World| waits.get(&volume.storage.id).cloned().flatten();
+        gates.extend(self.volume_gates(|it| waits.contains_key(&it.storage.id), early, world));
+        gates.extend(self.claim_gates(late, world));
+    }
+
+    fn wait_of(&self, volume: &Volume, census: &Census, world: &World) -> Option<String> {
+        let tenants = volume.tenants.iter().filter_map(|id| self.migration.tenants.get(id));
+        let users: Vec<&Text> = tenants
+            .filter(|it| !self.is_over(&it.tenant, census))
+            .map(|it| &it.tenant.name)
+            .collect();
+        if !users.is_empty() && !(self.is_last_resort(world) && !volume.is_mounted()) {
+            return Some(format!("waits for {}", listed(users)));
+        }
+        if self.migration.takeover.is_some() {
+            let stays = volume.is_mounted() && !self.is_agent_out_of_the_way(world);
+            return stays.then(|| "waits for the agent to stop".to_owned());
+        }
+        // An exclusive open could make the plugin's own work on the device fail.
+        let in_use = |view: &crate::model::cluster::View| {
+            view.attachments_of(&volume.claims).any(|it| it.in_use)
+        };
+        let busy = world.cluster.fresh().is_none_or(in_use) && !volume.verdict.is_gone();
+        (busy && !self.is_last_resort(world)).then(|| match volume.is_mounted() {
+            true => "waits for its plugin to unmount it".to_owned(),
+            false => "waits for its plugin to finish with it".to_owned(),
+        })
+    }
+
+    pub(super) fn unmounts_for_plugin(&self, volume: &Volume, world: &World) -> bool {
+        self.migration.takeover.is_some()
+            || self.is_last_resort(world)
+            || self.goes_on() && volume.custody.is_freed()
+    }
+
+    fn claim_gates(&mut self, late: bool, world: &World) -> Vec<Gate> {
+        let (view, title) = (&world.cluster.view, world.settings.orchestrator.title());
+        if self.migration.takeover == Some(Takeover::Chosen) {
+            return Vec::new();
+        }
+        for attachment in view.attachments.iter().filter(|it| it.attached) {
+            let is_it = |volume: &&Volume| volume.claims.iter().any(|it| it.is(&attachment.claim));
+            let volume = world.volumes.iter().find(is_it);
+            let stays =
+                volume.is_some_and(|it| it.orchestrated && self.resident.contains(&it.storage.id));
+            if !stays && !self.migration.claims.iter().any(|(it, _)| it.is(&attachment.claim)) {
+                let tenants =
+                    attachment.tenants.iter().chain(volume.into_iter().flat_map(|it| &it.tenants));
+                let claim =
+                    volume.and_then(|it| it.claims.iter().find(|it| it.is(&attachment.claim)));
+                let late = self.migration.goes_late(tenants);
+                self.migration.claims.push((claim.unwrap_or(&attachment.claim).clone(), late));
+            }
+        }
+        let gate = |(claim, _): &(Claim, bool)| {
+            let attached = view.attachments_of(std::slice::from_ref(claim)).any(|it| it.attached);
+            let state = match &self.migration.takeover {
+                _ if !attached && view.blind.is_none() => {
+                    passed(format!("{title} has let go of it"))
+                }
+                Some(_) => failed(format!("{title} was not seen to let go of it")),
+                None => waiting(format!("{title} still has it on this node")),
+            };
+            Gate::new(format!("claim:{claim}"), state)
+        };
+        self.migration.claims.iter().filter(|(_, is_late)| *is_late == late).map(gate).collect()
+    }
+}
+
+fn containers_here(world: &World) -> impl Iterator<Item = &Text> {
+    let workloads = world.processes.iter().filter_map(|process| process.workload.as_deref());
+    workloads.filter(|it| it.kind == WorkloadKind::Container).map(|it| &it.name)
+}

@@ -1,0 +1,95 @@
+//! The `data` and `replacement` gates: what has to happen elsewhere before a tenant has moved.
+
+use std::time::Duration;
+
+use super::gates::{failed, passed, waiting};
+use super::takeover::Takeover;
+use super::tenants::Departure;
+use super::{Drain, Gate, GateState};
+use crate::model::cluster::{Data, Life, Replacement};
+use crate::model::time::spoken;
+use crate::model::world::World;
+
+/// A replacement whose task fails is called unhealthy a moment before it is rescheduled.
+const SETTLE: Duration = Duration::from_secs(5);
+
+impl Drain {
+    /// It comes before the `stop` gates, so that an abort has nothing more stopped.
+    pub(super) fn pass_handovers(&mut self, gates: &mut Vec<Gate>, world: &World) {
+        let mut tenants = std::mem::take(&mut self.migration.tenants);
+        for departure in tenants.values_mut() {
+            // One that is stopped in place has handed nothing over.
+            if departure.tenant.life == Life::Running
+                && self.migration.takeover == Some(Takeover::Chosen)
+            {
+                continue;
+            }
+            let states = [
+                ("data", self.data(departure)),
+                ("replacement", self.replacement(departure, world)),
+            ];
+            for (step, state) in states {
+                let Some(state) = state else { continue };
+                self.migration.aborted |= state.0 == GateState::Failed && self.may_abort();
+                gates.push(Gate::new(format!("{step}:{}", departure.tenant.name), state));
+            }
+        }
+        self.migration.tenants = tenants;
+    }
+
+    fn data(&self, departure: &Departure) -> Option<(GateState, String)> {
+        let taken_over = self.migration.takeover.is_some();
+        let cut_off = self.migration.agent_stopped.is_some() || self.budget.is_hurried();
+        Some(match &departure.tenant.data {
+            Data::None => return None,
+            Data::Awaited if taken_over => failed("is not copied: it stays on this node's disk"),
+            Data::Awaited => waiting("is copied once it has stopped"),
+            Data::Copying(to) if cut_off => failed(format!("the copy to {to} is cut off")),
+            Data::Copying(to) => waiting(format!("the agent stays up for the copy to {to}")),
+            Data::Ended(to) => {
+                passed(format!("the copy to {to} has ended; whether it succeeded is not reported"))
+            }
+            Data::Lost(reason) => failed(format!("is not copied: {reason}")),
+        })
+    }
+
+    fn replacement(
+        &mut self,
+        departure: &mut Departure,
+        world: &World,
+    ) -> Option<(GateState, String)> {
+        let Departure { tenant, troubled, .. } = departure;
+        let unhealthy = matches!(tenant.replacement, Replacement::Unhealthy(_));
+        let before = troubled.take().filter(|(_, was)| *was == unhealthy);
+        let mut has_lasted = |patience: Duration| {
+            let (since, _) = *troubled.insert(before.unwrap_or((world.now, unhealthy)));
+            self.migration.is_past(since + patience, world.now)
+        };
+        let timeout = world.settings.placement_timeout;
+        let state = match &tenant.replacement {
+            Replacement::None => return None,
+            Replacement::Healthy(state) => passed(state),
+            Replacement::Starting(state) => waiting(state),
+            Replacement::Awaited(state) if tenant.life != Life::Ended => waiting(state),
+            Replacement::Unhealthy(state) if has_lasted(SETTLE) => failed(state),
+            Replacement::Unhealthy(state) => waiting(state),
+            Replacement::Awaited(state) | Replacement::Unplaceable(state) => {
+                match has_lasted(timeout) {
+                    true => failed(format!("{state}, after {}", spoken(timeout))),
+                    false => waiting(state),
+                }
+            }
+        };
+        Some(match &tenant.replacement {
+            Replacement::Unplaceable(state) if !self.may_abort() => {
+                passed(format!("{state}, and this drain does not wait for that"))
+            }
+            _ if state.0 != GateState::Waiting => state,
+            _ => match self.migration.takeover {
+                Some(Takeover::Chosen) => passed("is not waited for"),
+                Some(Takeover::Forced(_)) => failed("cannot be followed"),
+                None => state,
+            },
+        })
+    }
+}

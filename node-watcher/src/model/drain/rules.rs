@@ -1,0 +1,73 @@
+//! Which rules a drain follows: an operator's, or a shutdown's.
+
+use super::budget::HURRIED_DEADLINE;
+use super::{Budget, Drain, Manner, ShutdownKind, Trigger};
+use crate::model::Request;
+use crate::model::settings::OnReboot;
+use crate::model::world::World;
+
+impl Drain {
+    /// Whether it goes on to the end whatever happens, as a shutdown does.
+    pub(super) fn goes_on(&self) -> bool {
+        self.is_shutdown() || self.manner.is_some()
+    }
+
+    pub(super) fn is_in_place(&self) -> bool {
+        self.manner == Some(Manner::InPlace) || self.keeps
+    }
+
+    /// Whether it stops short when a move goes wrong.
+    pub(super) fn may_abort(&self) -> bool {
+        !self.goes_on() && !self.migration.forced && !self.budget.is_hurried()
+    }
+
+    /// Takes in a request, which may make a drain shorter or firmer and never the reverse.
+    pub fn heed(&mut self, request: Request, world: &World) {
+        let Request { deadline, force, kill_holders, manner, leave } = request;
+        let (now, settings) = (world.now, &world.settings);
+        self.kill_holders |= kill_holders;
+        self.migration.forced |= force;
+        self.epilogue.leave |= leave;
+        // Once work is being stopped in place, there is nothing left to move.
+        self.manner = self.manner.max(manner);
+        let left = deadline.unwrap_or(settings.deadline);
+        if manner == Some(Manner::Terminating) {
+            self.terminates = self.terminates.into_iter().chain([now + left]).min();
+        }
+        let before = self.budget.deadline;
+        if manner.is_some() || deadline.is_some() && self.goes_on() {
+            self.budget.shorten(now, left);
+        } else if deadline.is_some() {
+            self.budget.tighten(Budget::commanded(now, left, settings));
+        }
+        // A notice that is repeated must not move the reserve on each time.
+        if self.goes_on() && (self.budget.deadline < before || self.budget.last_resort.is_none()) {
+            self.budget.reserve(now, settings.reserve);
+        }
+    }
+
+    /// A shutdown goes on in the manner of the drain before it, and under its deadline.
+    pub(super) fn take_shutdown_rules(&mut self, earlier: Option<&Self>, world: &World) {
+        let Trigger::Shutdown(kind) = self.trigger else { return };
+        let (now, settings) = (world.now, &world.settings);
+        let earlier = earlier.filter(|it| it.is_in_force());
+        if let Some(earlier) = earlier {
+            (self.manner, self.terminates) = (earlier.manner, earlier.terminates);
+            if earlier.is_draining() {
+                self.migration.forced = earlier.migration.forced;
+                self.epilogue.leave = earlier.epilogue.leave;
+                self.budget.give_way = earlier.budget.give_way;
+                self.budget.last_resort = earlier.budget.last_resort;
+            }
+        }
+        if let Some(end) = self.terminates {
+            // The machine is still here, so there is time at least to prove the volumes again.
+            self.budget.shorten(now, end.since(now).max(HURRIED_DEADLINE));
+        }
+        let returns =
+            matches!(kind, ShutdownKind::Reboot | ShutdownKind::Kexec | ShutdownKind::SoftReboot);
+        self.keeps = returns && settings.on_reboot == OnReboot::Keep && earlier.is_none();
+        self.epilogue.leave |= !returns && settings.leave_on_poweroff;
+        self.budget.reserve(now, settings.reserve);
+    }
+}

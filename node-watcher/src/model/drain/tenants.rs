@@ -1,0 +1,257 @@
+//! The `stop` gate of each allocation or pod.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::cluster::Migration;
+use super::gates::{failed, passed, waiting};
+use super::{Drain, Gate, GateState};
+use crate::model::cluster::{Data, Eviction, Life, Replacement, Tenant, Turn};
+use crate::model::process::{Process, ProcessId};
+use crate::model::task::{Key, Task};
+use crate::model::time::BootTime;
+use crate::model::world::World;
+use crate::text::{Text, listed};
+
+/// However late it is, a tenant has this long between SIGTERM and SIGKILL.
+const LEAST_GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Departure {
+    /// As it was last seen.
+    pub tenant: Tenant,
+    /// Its turn has come.
+    pub due: bool,
+    asked: bool,
+    refused: Option<String>,
+    no_room: Option<String>,
+    /// When we sent it SIGTERM ourselves.
+    signalled: Option<BootTime>,
+    /// Since when its replacement has been missing, or with true, unhealthy.
+    pub troubled: Option<(BootTime, bool)>,
+}
+
+/// The living processes of each tenant.
+pub(super) struct Census(BTreeMap<Text, Vec<Process>>);
+
+impl Census {
+    pub fn take(migration: &Migration, world: &World) -> Self {
+        let mut census: BTreeMap<Text, Vec<Process>> = BTreeMap::new();
+        for process in world.processes.iter() {
+            if let Some(id) = process.workload.as_deref().and_then(|it| migration.tenant_of(it)) {
+                census.entry(id.clone()).or_default().push(process.clone());
+            }
+        }
+        Self(census)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has(&self, id: &Text) -> bool {
+        self.0.contains_key(id)
+    }
+
+    fn all(&self, id: &Text) -> Vec<ProcessId> {
+        self.0.get(id).into_iter().flatten().map(Process::id).collect()
+    }
+
+    /// Their children come and go; naming those would fill the journal.
+    fn leaders(&self, id: &Text) -> impl Iterator<Item = &Process> {
+        let all = self.0.get(id).map_or(&[][..], Vec::as_slice);
+        all.iter().filter(|process| all.iter().all(|it| it.pid != process.parent))
+    }
+
+    fn names(&self, id: &Text) -> String {
+        listed(self.leaders(id).map(|process| format!("{}[{}]", process.name, process.pid)))
+    }
+}
+
+impl Drain {
+    /// Brings the list of tenants up to date, from the orchestrator and from the process tree.
+    pub(super) fn enrol(&mut self, census: &Census, world: &World) {
+        let is_whole = world.cluster.fresh().is_some_and(|view| view.blind.is_none());
+        let taken_over = self.migration.takeover.is_some();
+        if world.cluster.fresh().is_none() && !taken_over {
+            return;
+        }
+        let (view, tenants) = (&world.cluster.view, &mut self.migration.tenants);
+        for tenant in &view.tenants {
+            let moving = matches!(tenant.data, Data::Copying(_))
+                || matches!(tenant.replacement, Replacement::Starting(_));
+            if tenant.life != Life::Ended || moving || census.has(&tenant.id) {
+                tenants.entry(tenant.id.clone()).or_default();
+            }
+            if let Some(departure) = tenants.get_mut(&tenant.id) {
+                departure.tenant = tenant.clone();
+            }
+        }
+        let listed = |id: &Text| view.tenants.iter().any(|it| it.id == *id);
+        for (_, Departure { tenant, .. }) in
+            tenants.iter_mut().filter(|(id, _)| is_whole && !listed(id))
+        {
+            tenant.life = Life::Ended;
+            if matches!(tenant.data, Data::Awaited | Data::Copying(_)) {
+                tenant.data = Data::Lost("the orchestrator has forgotten it".to_owned());
+            }
+            if !matches!(tenant.replacement, Replacement::Healthy(_)) {
+                tenant.replacement = Replacement::None;
+            }
+        }
+        // What runs here and is not listed is an orphan, unless the list is not to be trusted.
+        for (id, processes) in census.0.iter().filter(|_| is_whole || taken_over) {
+            let is_plugin = processes.iter().any(|it| it.name.as_str().contains("csi"));
+            let tenant = Tenant {
+                id: id.clone(),
+                name: id.clone(),
+                turn: if is_plugin { Turn::Plugin } else { Turn::Move },
+                life: if is_whole { Life::Ended } else { Life::Running },
+                grace: world.settings.leftover_grace,
+                ..Tenant::default()
+            };
+            tenants.entry(id.clone()).or_insert(Departure { tenant, ..Departure::default() });
+        }
+    }
+
+    pub fn eviction_answered(&mut self, id: &Text, answer: Eviction) {
+        let Some(departure) = self.migration.tenants.get_mut(id) else { return };
+        match answer {
+            Eviction::Accepted => departure.asked = true,
+            Eviction::Refused(reason) => departure.refused = Some(reason),
+            Eviction::NoRoom(reason) => departure.no_room = Some(reason),
+        }
+    }
+
+    /// After a takeover, nobody is left to tell the orchestrator.
+    pub(super) fn is_over(&self, tenant: &Tenant, census: &Census) -> bool {
+        (tenant.life == Life::Ended || self.migration.takeover.is_some()) && !census.has(&tenant.id)
+    }
+
+    /// The gates of the tenants whose turn is `chosen`. `early` says why one's has not come.
+    pub(super) fn tenant_gates(
+        &mut self,
+        chosen: impl Fn(Turn) -> bool,
+        early: impl Fn(&Text) -> Option<&'static str>,
+        census: &Census,
+        world: &mut World,
+    ) -> Vec<Gate> {
+        let departures = self.migration.tenants.values().filter(|it| chosen(it.tenant.turn));
+        let mut departures: Vec<Departure> = departures.cloned().collect();
+        departures.sort_by(|a, b| a.tenant.name.cmp(&b.tenant.name));
+        if departures.iter().any(|it| it.no_room.is_some()) && self.may_abort() {
+            self.migration.aborted = true;
+        }
+        let gate = |mut departure: Departure| {
+            let wait = early(&departure.tenant.id);
+            departure.due |= wait.is_none();
+            let state = self.stop_tenant(&mut departure, wait, census, world);
+            let gate = Gate::new(format!("stop:{}", departure.tenant.name), state);
+            self.migration.tenants.insert(departure.tenant.id.clone(), departure);
+            gate
+        };
+        departures.into_iter().map(gate).collect()
+    }
+
+    fn stop_tenant(
+        &mut self,
+        departure: &mut Departure,
+        wait: Option<&str>,
+        census: &Census,
+        world: &mut World,
+    ) -> (GateState, String) {
+        let Tenant { id, life, turn, .. } = departure.tenant.clone();
+        let (names, kind) = (census.names(&id), world.settings.orchestrator);
+        if self.is_over(&departure.tenant, census) {
+            return passed("stopped, and its processes are gone");
+        }
+        if life == Life::Ended {
+            census.all(&id).into_iter().for_each(|process| self.evict(process, world));
+            let (title, noun) = (kind.title(), kind.noun());
+            return waiting(format!("is over for {title}, but {names} of {noun} {id} lives on"));
+        }
+        let stopping = departure.asked || life == Life::Stopping;
+        if let Some(reason) = wait.filter(|_| !stopping && !departure.due) {
+            return waiting(reason);
+        }
+        if self.migration.takeover.is_some() {
+            return self.stop_here(departure, census, world);
+        }
+        if stopping {
+            if self.is_last_resort(world) && !turn.is_late() && census.has(&id) {
+                world.start(Task::SignalTenant {
+                    processes: census.all(&id),
+                    tenant: id,
+                    kill: true,
+                });
+                return waiting(format!("is out of time: killing {names}"));
+            }
+            return waiting(format!("stopping {names}").trim_end());
+        }
+        self.ask_to_stop(departure, world)
+    }
+
+    fn ask_to_stop(&mut self, departure: &Departure, world: &mut World) -> (GateState, String) {
+        let Tenant { id, turn, blocked, .. } = &departure.tenant;
+        if let Some(reason) = departure.no_room.as_ref().filter(|_| self.may_abort()) {
+            return failed(format!("is left running, for it has nowhere to go: {reason}"));
+        }
+        if self.migration.aborted {
+            return waiting("is left running");
+        }
+        let force = self.migration.forced && world.settings.orchestrator.forces_at_deadline()
+            || self.budget.give_way.is_some_and(|at| at <= world.now);
+        let ailing = |it: &Departure| matches!(it.tenant.replacement, Replacement::Unhealthy(_));
+        if self.may_abort() && self.migration.tenants.values().any(ailing) {
+            return waiting("waits, because a replacement is unhealthy");
+        }
+        match blocked {
+            _ if force => {}
+            _ if *turn == Turn::Finish => return waiting("may finish until the deadline"),
+            _ if *turn == Turn::Move && world.cluster.view.draining => {
+                return waiting("is left to the drain that someone else began");
+            }
+            Some(reason) => return waiting(reason),
+            None => {}
+        }
+        if world.cluster.fresh().is_some() {
+            let needs_room = self.may_abort() && *turn == Turn::Move;
+            let force = force || turn.is_late();
+            world.start(Task::Evict { tenant: id.clone(), force, needs_room });
+        }
+        waiting(match (world.tasks.error(&Key::Evict(id.clone())), &departure.refused) {
+            (Some(error), _) => format!("cannot be stopped, trying again: {error}"),
+            (None, Some(reason)) if !force => reason.clone(),
+            (None, _) => format!("asking {} to stop it", world.settings.orchestrator.title()),
+        })
+    }
+
+    fn stop_here(
+        &mut self,
+        departure: &mut Departure,
+        census: &Census,
+        world: &mut World,
+    ) -> (GateState, String) {
+        let tenant = departure.tenant.id.clone();
+        let names = census.names(&tenant);
+        departure.due = true;
+        if !self.is_agent_out_of_the_way(world) {
+            return waiting("waits for the agent to stop");
+        }
+        let signalled = *departure.signalled.get_or_insert_with(|| {
+            let processes = census.leaders(&tenant).map(Process::id).collect();
+            world.start(Task::SignalTenant { tenant: tenant.clone(), processes, kill: false });
+            world.now
+        });
+        let latest = self.budget.last_resort.map(|at| at.max(signalled + LEAST_GRACE));
+        let patient = signalled + departure.tenant.grace.max(LEAST_GRACE);
+        if self.migration.is_past(latest.map_or(patient, |at| at.min(patient)), world.now) {
+            world.start(Task::SignalTenant { processes: census.all(&tenant), tenant, kill: true });
+            return waiting(format!("sent SIGKILL to {names}"));
+        }
+        waiting(format!("sent SIGTERM to {names}"))
+    }
+}

@@ -1,0 +1,170 @@
+//! The node's standing in its cluster, drain or no drain: what the orchestrator last said, when to
+//! take work again, and the alarm for a volume that was freed too soon.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::cluster::{Mark, News, View};
+use super::event::{Event, EventKind};
+use super::storage::VolumeId;
+use super::task::{Key, Task};
+use super::time::BootTime;
+use super::verdict::{Holder, Verdict};
+use super::volume::Epoch;
+use super::world::World;
+use crate::text::{Text, listed};
+
+/// A mount may be seen before its claim is. One that has gone this long without has none.
+const UNCLAIMED: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Membership {
+    pub root: Option<Text>,
+    /// The last one. With the orchestrator out of reach, it still says what to stop first.
+    pub view: View,
+    pub round: u64,
+    /// An operator has asked for our cordon to be lifted.
+    pub resuming: bool,
+    #[serde(skip)]
+    heard: bool,
+    #[serde(skip)]
+    pub silence: Option<String>,
+}
+
+/// Whether the orchestrator believes a volume to be in use here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Custody {
+    #[default]
+    Unknown,
+    UnclaimedSince(BootTime),
+    Claimed,
+    /// It has let go, and whether the volume is still held is being looked into.
+    Freed,
+    FreedWhileHeld,
+    Over,
+}
+
+impl Custody {
+    pub fn is_freed(self) -> bool {
+        matches!(self, Self::Freed | Self::FreedWhileHeld | Self::Over)
+    }
+}
+
+impl Membership {
+    /// The view, if it was read after the last thing that we changed and is being kept current.
+    pub fn fresh(&self) -> Option<&View> {
+        Some(&self.view).filter(|view| self.heard && view.round == self.round)
+    }
+
+    pub fn read_afresh(&mut self) {
+        self.round += 1;
+    }
+}
+
+impl World {
+    pub(super) fn take_news(&mut self, news: News) {
+        let cluster = &mut self.cluster;
+        match news {
+            News::Root(root) => {
+                self.settings.selection.root = Some(root.clone());
+                cluster.root = Some(root);
+            }
+            News::View(view) => {
+                (cluster.view, cluster.heard, cluster.silence) = (*view, true, None)
+            }
+            News::Silent(reason) => (cluster.heard, cluster.silence) = (false, Some(reason)),
+        }
+    }
+
+    /// What `status` lists.
+    pub fn cluster_problem(&self) -> Option<String> {
+        let name = self.settings.orchestrator.title();
+        if let Some(reason) = &self.cluster.silence {
+            return Some(format!("{name} cannot be read: {reason}"));
+        }
+        let view = &self.cluster.view;
+        let due = view.mark == Some(Mark::EarlierBoot) || self.cluster.resuming;
+        let delay = view.unready.as_deref().or(self.tasks.error(&Key::Cordon));
+        let delay = delay.filter(|_| due).map(|it| format!("this node takes no work yet: {it}"));
+        let problems: Vec<&String> =
+            view.blind.iter().chain(&view.warnings).chain(&delay).collect();
+        (!problems.is_empty()).then(|| listed(problems))
+    }
+
+    /// `drained` says that a drain, under way or ended, still wants the cordon.
+    pub(super) fn lift_cordon_when_due(&mut self, drained: bool) {
+        let Some(view) = self.cluster.fresh() else { return };
+        let Some(mark) = view.mark else { return self.cluster.resuming = false };
+        let due = !drained && (mark == Mark::EarlierBoot || self.cluster.resuming);
+        if mark == Mark::Superseded || due && view.unready.is_none() {
+            self.start(Task::Uncordon { only_forget: mark == Mark::Superseded });
+        }
+    }
+
+    pub(super) fn keep_custody(&mut self) {
+        let Some(view) = self.cluster.fresh().filter(|view| view.blind.is_none()) else { return };
+        let (mut audits, mut alarms) = (Vec::new(), Vec::new());
+        for volume in self.volumes.iter_mut().filter(|it| !it.claims.is_empty()) {
+            let attachments: Vec<_> = view.attachments_of(&volume.claims).cloned().collect();
+            let in_use = attachments.iter().any(|it| it.in_use);
+            attachments.into_iter().for_each(|it| it.claim.join(&mut volume.claims));
+            let ended = volume.verdict.is_gone() || volume.superblock_ended && !volume.is_mounted();
+            volume.custody = match volume.custody {
+                _ if in_use => Custody::Claimed,
+                _ if ended => Custody::Over,
+                Custody::Claimed => Custody::Freed,
+                Custody::Unknown if self.settings.orchestrator.claims_every_volume() => {
+                    Custody::UnclaimedSince(self.now)
+                }
+                Custody::UnclaimedSince(since) if since + UNCLAIMED <= self.now => Custody::Freed,
+                same => same,
+            };
+            match (volume.custody, &volume.verdict) {
+                (Custody::Freed, Verdict::Mounted) => {
+                    alarms.push((volume.storage.id.clone(), volume.epoch))
+                }
+                (Custody::Freed, _) => audits.push((volume.subject(), volume.epoch)),
+                _ => {}
+            }
+        }
+        for (id, epoch) in alarms {
+            self.audited(&id, epoch, Some(Vec::new()));
+        }
+        for (subject, epoch) in audits {
+            self.start(Task::Audit { subject, epoch });
+        }
+    }
+
+    pub(super) fn next_custody_moment(&self) -> Option<BootTime> {
+        let due = self.volumes.iter().filter_map(|volume| match volume.custody {
+            Custody::UnclaimedSince(since) => Some(since + UNCLAIMED),
+            _ => None,
+        });
+        due.filter(|at| *at > self.now).min()
+    }
+
+    /// `holders` is None if nothing was found to use the volume.
+    pub(super) fn audited(&mut self, id: &VolumeId, epoch: Epoch, holders: Option<Vec<Holder>>) {
+        let volume = self.volumes.get_mut(id);
+        let Some(volume) = volume.filter(|it| it.epoch == epoch && it.custody == Custody::Freed)
+        else {
+            return;
+        };
+        let Some(holders) = holders else { return volume.custody = Custody::Over };
+        volume.custody = Custody::FreedWhileHeld;
+        let state = match volume.is_mounted() {
+            true => format!("mounted at {}", listed(&volume.points)),
+            false => Verdict::Held { holders }.to_string(),
+        };
+        let report = volume.report();
+        let message = format!(
+            "{} has freed {}, but {} is still {state}. Another node may now write to it too",
+            self.settings.orchestrator.title(),
+            listed(&report.claims),
+            report.backing(),
+        );
+        self.report(Event::new(EventKind::FreedWhileHeld, message).about(&report));
+    }
+}

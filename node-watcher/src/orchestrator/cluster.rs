@@ -1,0 +1,121 @@
+//! The one interface to Nomad and Kubernetes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{mpsc, watch};
+
+use super::nomad::Nomad;
+use crate::config::Config;
+use crate::facts::Record;
+use crate::model::cluster::{Eviction, Focus, Forecast, News, View};
+use crate::model::settings::OrchestratorKind;
+use crate::text::{Text, one_line};
+
+#[derive(Clone)]
+pub enum Cluster {
+    Nomad(Arc<Nomad>),
+}
+
+/// Passes on what a watch has found, unless it is nothing new.
+pub struct Reporter {
+    news: mpsc::Sender<News>,
+    last: Option<View>,
+}
+
+/// Ends a watch that has not failed.
+#[derive(Debug, thiserror::Error)]
+#[error("the watch begins again")]
+pub struct StartOver;
+
+impl Reporter {
+    pub async fn tell(&mut self, news: News) {
+        match &news {
+            News::View(view) if self.last.as_ref() == Some(view) => return,
+            News::View(view) => self.last = Some(View::clone(view)),
+            News::Silent(_) => self.last = None,
+            News::Root(_) => {}
+        }
+        let _ = self.news.send(news).await;
+    }
+}
+
+impl Cluster {
+    pub fn new(config: &Config, boot_id: &str) -> Option<Self> {
+        match config.orchestrator? {
+            OrchestratorKind::Standalone | OrchestratorKind::External => None,
+            OrchestratorKind::Nomad => Some(Self::Nomad(Arc::new(Nomad::new(
+                config.nomad.clone(),
+                &config.state_dir,
+                boot_id,
+            )))),
+        }
+    }
+
+    /// Keeps the model informed, and begins afresh after each failure and each change of focus.
+    pub async fn follow(self, mut focus: watch::Receiver<Focus>, news: mpsc::Sender<News>) {
+        let mut reporter = Reporter { news, last: None };
+        let mut failures = 0;
+        loop {
+            let now = focus.borrow_and_update().clone();
+            let session = async {
+                let Err(error) = match &self {
+                    Self::Nomad(nomad) => nomad.watch(&now, &mut reporter).await,
+                };
+                if !error.is::<StartOver>() {
+                    failures = if reporter.last.is_some() { 0 } else { failures + 1 };
+                    reporter.tell(News::Silent(one_line(error))).await;
+                    let longest = if now.draining { 2 } else { 6 };
+                    tokio::time::sleep(Duration::from_millis(250 << failures.min(longest))).await;
+                }
+            };
+            tokio::select! {
+                () = session => {}
+                changed = focus.changed() => if changed.is_err() { return },
+            }
+        }
+    }
+
+    pub async fn cordon(&self) -> Result<()> {
+        match self {
+            Self::Nomad(nomad) => nomad.cordon().await,
+        }
+    }
+
+    pub async fn uncordon(&self, only_forget: bool) -> Result<()> {
+        match self {
+            Self::Nomad(nomad) => nomad.uncordon(only_forget).await,
+        }
+    }
+
+    pub async fn evict(&self, tenant: &Text, force: bool, needs_room: bool) -> Result<Eviction> {
+        match self {
+            Self::Nomad(nomad) => nomad.evict(tenant.as_str(), force, needs_room).await,
+        }
+    }
+
+    pub async fn forecast(&self) -> Result<Forecast> {
+        match self {
+            Self::Nomad(nomad) => nomad.forecast().await,
+        }
+    }
+
+    /// `facts` are the latest ones, the newest last.
+    pub async fn publish(&self, facts: &[Record]) -> Result<()> {
+        match self {
+            Self::Nomad(nomad) => nomad.publish(facts).await,
+        }
+    }
+
+    pub async fn leave(&self, stop_agent: impl Future<Output = Result<()>>) -> Result<()> {
+        match self {
+            Self::Nomad(nomad) => nomad.leave(stop_agent).await,
+        }
+    }
+
+    /// Whether facts get to the cluster only through the agent on this node.
+    pub fn needs_agent(&self) -> bool {
+        matches!(self, Self::Nomad(_))
+    }
+}

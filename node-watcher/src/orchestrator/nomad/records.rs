@@ -1,0 +1,240 @@
+//! The parts of Nomad's answers that are read.
+
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
+
+/// Go writes an empty list, map or struct as null.
+pub fn nullable<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Node {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub status: String,
+    pub scheduling_eligibility: String,
+    pub drain_strategy: Option<IgnoredAny>,
+    #[serde(deserialize_with = "nullable")]
+    pub last_drain: LastDrain,
+    #[serde(deserialize_with = "nullable")]
+    pub drivers: BTreeMap<String, Driver>,
+    #[serde(deserialize_with = "nullable")]
+    pub events: Vec<NodeEvent>,
+    pub modify_index: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct LastDrain {
+    #[serde(rename = "AccessorID")]
+    pub accessor: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Driver {
+    pub healthy: bool,
+    pub update_time: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct NodeEvent {
+    pub message: String,
+    pub subsystem: String,
+    pub create_index: u64,
+}
+
+/// A node's list has each one's `job`; a job's list does not.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Allocation {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub name: String,
+    pub namespace: String,
+    #[serde(rename = "NodeID")]
+    pub node_id: String,
+    pub node_name: String,
+    #[serde(rename = "JobID")]
+    pub job_id: String,
+    #[serde(deserialize_with = "nullable")]
+    pub job: Job,
+    pub task_group: String,
+    pub desired_status: String,
+    #[serde(deserialize_with = "nullable")]
+    pub desired_transition: Transition,
+    pub client_status: String,
+    #[serde(deserialize_with = "nullable")]
+    pub task_states: BTreeMap<String, TaskState>,
+    #[serde(deserialize_with = "nullable")]
+    pub deployment_status: Health,
+    pub next_allocation: String,
+    pub create_index: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Transition {
+    #[serde(deserialize_with = "nullable")]
+    pub migrate: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Health {
+    pub healthy: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaskState {
+    pub state: String,
+    pub restarts: u64,
+    #[serde(deserialize_with = "nullable")]
+    pub events: Vec<TaskEvent>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct TaskEvent {
+    #[serde(rename = "Type")]
+    pub kind: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Job {
+    #[serde(rename = "Type")]
+    pub kind: String,
+    pub stop: bool,
+    #[serde(deserialize_with = "nullable")]
+    pub task_groups: Vec<Group>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Group {
+    pub name: String,
+    pub count: usize,
+    pub migrate: Option<Migrate>,
+    #[serde(deserialize_with = "nullable")]
+    pub reschedule_policy: Reschedule,
+    #[serde(deserialize_with = "nullable")]
+    pub ephemeral_disk: Disk,
+    #[serde(deserialize_with = "nullable")]
+    pub shutdown_delay: u64,
+    #[serde(deserialize_with = "nullable")]
+    pub services: Vec<Service>,
+    #[serde(deserialize_with = "nullable")]
+    pub tasks: Vec<Task>,
+    #[serde(deserialize_with = "nullable")]
+    pub volumes: BTreeMap<String, VolumeRequest>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Migrate {
+    pub max_parallel: usize,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Reschedule {
+    pub attempts: u64,
+    pub unlimited: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Disk {
+    pub sticky: bool,
+    pub migrate: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Service {
+    #[serde(deserialize_with = "nullable")]
+    pub checks: Vec<IgnoredAny>,
+}
+
+/// Its times are nanoseconds.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Task {
+    pub kill_timeout: u64,
+    pub shutdown_delay: u64,
+    #[serde(deserialize_with = "nullable")]
+    pub services: Vec<Service>,
+    #[serde(rename = "CSIPluginConfig")]
+    pub plugin: Option<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct VolumeRequest {
+    #[serde(rename = "Type")]
+    pub kind: String,
+    pub source: String,
+    pub per_alloc: bool,
+}
+
+/// Its claims are the keys of the two maps.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Volume {
+    #[serde(rename = "PluginID")]
+    pub plugin: String,
+    #[serde(rename = "ExternalID")]
+    pub handle: String,
+    #[serde(deserialize_with = "nullable")]
+    pub read_allocs: BTreeMap<String, IgnoredAny>,
+    #[serde(deserialize_with = "nullable")]
+    pub write_allocs: BTreeMap<String, IgnoredAny>,
+}
+
+impl Node {
+    pub fn is_eligible(&self) -> bool {
+        self.scheduling_eligibility == "eligible"
+    }
+}
+
+impl Job {
+    pub fn group(&self, name: &str) -> Option<&Group> {
+        self.task_groups.iter().find(|group| group.name == name)
+    }
+}
+
+impl Allocation {
+    /// An allocation counts as failed as soon as one task has, while others may still be stopping.
+    pub fn has_ended(&self) -> bool {
+        match self.client_status.as_str() {
+            "complete" | "lost" => true,
+            "failed" => self.task_states.values().all(|task| task.state == "dead"),
+            _ => false,
+        }
+    }
+
+    /// Whether it is meant to go on running, and does.
+    pub fn stays(&self) -> bool {
+        self.desired_status == "run"
+            && !self.desired_transition.migrate
+            && matches!(self.client_status.as_str(), "pending" | "running")
+    }
+
+    pub fn group(&self) -> Option<&Group> {
+        self.job.group(&self.task_group)
+    }
+
+    /// As Nomad's command line shortens it.
+    pub fn short_id(&self) -> &str {
+        self.id.get(..8).unwrap_or(&self.id)
+    }
+}

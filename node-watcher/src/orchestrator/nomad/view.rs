@@ -1,0 +1,148 @@
+//! From Nomad's records to the model's view.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::records::{Allocation, Node, Volume};
+use super::succession::Family;
+use crate::model::claim::Claim;
+use crate::model::cluster::{Attachment, Life, Tenant, Turn};
+use crate::text::Text;
+
+/// A namespace, and a job or a volume in it.
+pub type Name = (String, String);
+
+#[derive(Default)]
+pub struct Records {
+    pub node: Node,
+    pub allocations: Vec<Allocation>,
+    pub families: BTreeMap<Name, Family>,
+    /// None if it has been deregistered.
+    pub volumes: BTreeMap<Name, Option<Volume>>,
+}
+
+impl Allocation {
+    pub fn job_name(&self) -> Name {
+        (self.namespace.clone(), self.job_id.clone())
+    }
+
+    pub fn title(&self) -> Text {
+        let namespace = Some(&self.namespace).filter(|it| *it != "default");
+        let namespace = namespace.map(|it| format!("{it}/")).unwrap_or_default();
+        Text::new(format!("{namespace}{}/{}", self.name, self.short_id()))
+    }
+
+    /// `stop_last` has job ids, each perhaps with its namespace and a slash in front.
+    pub fn turn(&self, stop_last: &[String]) -> Turn {
+        let mut tasks = self.job.task_groups.iter().flat_map(|group| &group.tasks);
+        let names = [self.job_id.clone(), format!("{}/{}", self.namespace, self.job_id)];
+        match self.job.kind.as_str() {
+            _ if tasks.any(|task| task.plugin.is_some()) => Turn::Plugin,
+            _ if names.iter().any(|name| stop_last.contains(name)) => Turn::System,
+            "system" => Turn::System,
+            "batch" | "sysbatch" => Turn::Finish,
+            _ => Turn::Move,
+        }
+    }
+
+    pub fn csi_volumes(&self) -> impl Iterator<Item = Name> {
+        let index = self.name.rfind('[').map_or("", |at| &self.name[at..]);
+        let requests = self.group().into_iter().flat_map(|group| group.volumes.values());
+        requests.filter(|it| it.kind == "csi").map(move |it| {
+            (
+                self.namespace.clone(),
+                format!("{}{}", it.source, if it.per_alloc { index } else { "" }),
+            )
+        })
+    }
+
+    fn grace(&self) -> Duration {
+        let Some(group) = self.group() else { return Duration::ZERO };
+        let longest =
+            group.tasks.iter().map(|it| it.kill_timeout.saturating_add(it.shutdown_delay)).max();
+        Duration::from_nanos(longest.unwrap_or(0).saturating_add(group.shutdown_delay))
+    }
+}
+
+impl Records {
+    /// The service jobs that have something here to move, or just moved.
+    pub fn moving_jobs(&self) -> BTreeSet<Name> {
+        let moving = |it: &&Allocation| {
+            it.job.kind == "service"
+                && (!it.has_ended()
+                    || it.desired_transition.migrate
+                    || !it.next_allocation.is_empty())
+        };
+        self.allocations.iter().filter(moving).map(Allocation::job_name).collect()
+    }
+
+    /// The volumes that may have a claim from this node.
+    pub fn claimable_volumes(&self) -> BTreeSet<Name> {
+        let mut names = BTreeSet::new();
+        for allocation in &self.allocations {
+            let is_released = |name: &Name| {
+                let claims = |it: &Option<Volume>| {
+                    it.as_ref().is_some_and(|it| it.is_claimed_by(allocation))
+                };
+                allocation.has_ended() && self.volumes.get(name).is_some_and(|it| !claims(it))
+            };
+            names.extend(allocation.csi_volumes().filter(|name| !is_released(name)));
+        }
+        names
+    }
+
+    pub fn tenants(&self, stop_last: &[String]) -> Vec<Tenant> {
+        let tenant = |allocation: &Allocation| {
+            let mut tenant = Tenant {
+                id: Text::new(&allocation.id),
+                name: allocation.title(),
+                turn: allocation.turn(stop_last),
+                life: match allocation.stays()
+                    || allocation.client_status == "unknown" && allocation.desired_status == "run"
+                {
+                    _ if allocation.has_ended() => Life::Ended,
+                    true => Life::Running,
+                    false => Life::Stopping,
+                },
+                grace: allocation.grace(),
+                ..Tenant::default()
+            };
+            if let Some(family) = self.families.get(&allocation.job_name()) {
+                tenant.blocked = family.blocks(allocation).filter(|_| tenant.life == Life::Running);
+                tenant.data = family.data(allocation);
+                tenant.replacement = family.replacement(allocation);
+            }
+            tenant
+        };
+        self.allocations.iter().map(tenant).collect()
+    }
+
+    pub fn attachments(&self) -> Vec<Attachment> {
+        let attachment = |((namespace, id), volume): (&Name, &Option<Volume>)| {
+            let volume = volume.as_ref()?;
+            let claimants = self.allocations.iter().filter(|it| volume.is_claimed_by(it));
+            let tenants: Vec<Text> = claimants.map(|it| Text::new(&it.id)).collect();
+            let some = |name: &String| Some(Text::new(name)).filter(|_| !name.is_empty());
+            let claim = Claim {
+                volume: some(id),
+                namespace: some(namespace),
+                plugin: some(&volume.plugin),
+                handle: some(&volume.handle),
+            };
+            Some(Attachment {
+                claim,
+                in_use: !tenants.is_empty(),
+                attached: !tenants.is_empty(),
+                tenants,
+            })
+        };
+        self.volumes.iter().filter_map(attachment).collect()
+    }
+}
+
+impl Volume {
+    fn is_claimed_by(&self, allocation: &Allocation) -> bool {
+        self.read_allocs.contains_key(&allocation.id)
+            || self.write_allocs.contains_key(&allocation.id)
+    }
+}

@@ -1,0 +1,43 @@
+# Appends to a CSI volume, and writes a last line when it is told to stop.
+variable "driver" { default = "exec" }
+
+locals {
+  script = <<-END
+    trap 'echo last write on $NODE >>/data/log; exit' INT TERM
+    exec 3>>/data/log
+    echo started on $NODE >&3
+    while :; do /bin/busybox sleep 1; done
+  END
+}
+
+job "db" {
+  group "db" {
+    volume "data" {
+      type            = "csi"
+      source          = "db"
+      access_mode     = "single-node-writer"
+      attachment_mode = "file-system"
+    }
+
+    task "writer" {
+      driver       = var.driver
+      user         = "root"
+      kill_timeout = "20s"
+
+      env {
+        NODE = "${node.unique.name}"
+      }
+
+      config {
+        image   = var.driver == "docker" ? "lab:1" : null
+        command = "/bin/busybox"
+        args    = ["sh", "-c", local.script]
+      }
+
+      volume_mount {
+        volume      = "data"
+        destination = "/data"
+      }
+    }
+  }
+}

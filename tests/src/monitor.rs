@@ -1,0 +1,50 @@
+//! Orders to a running QEMU. The test CSI plugin attaches its disks with these too.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+
+/// Holds the name of an abstract socket, because a path in the cache may be too long for one.
+pub struct Monitor(pub String);
+
+impl Monitor {
+    /// Abstract names belong to a network namespace, and each site has its own.
+    pub fn of_guest(name: &str) -> Self {
+        Self(format!("node-watcher-lab-{name}-qmp"))
+    }
+
+    /// QEMU locks an image, so this fails while another guest has it.
+    pub fn plug(&self, serial: &str, image: &Path) -> Result<()> {
+        self.order(&[
+            &format!("drive_add 0 file={},format=raw,if=none,id={serial}", image.display()),
+            &format!("device_add virtio-blk-pci,id={serial}-disk,drive={serial},serial={serial}"),
+        ])
+    }
+
+    /// Takes the image away at once, as a storage system would, and only then tells the guest.
+    pub fn unplug(&self, serial: &str) -> Result<()> {
+        self.order(&[&format!("drive_del {serial}"), &format!("device_del {serial}-disk")])
+    }
+
+    pub fn order(&self, commands: &[&str]) -> Result<()> {
+        let mut monitor = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.0)?)?;
+        let mut answers = BufReader::new(monitor.try_clone()?).lines();
+        let human = |line: &&str| json!({"execute": "human-monitor-command", "arguments": {"command-line": line}});
+        for request in
+            [json!({"execute": "qmp_capabilities"})].into_iter().chain(commands.iter().map(human))
+        {
+            writeln!(monitor, "{request}")?;
+            let is_answer =
+                |line: &String| line.starts_with("{\"return\"") || line.starts_with("{\"error\"");
+            let answer =
+                answers.by_ref().map_while(Result::ok).find(is_answer).context("QEMU is gone")?;
+            let failed = ["error", "failed"].iter().any(|it| answer.to_lowercase().contains(it));
+            ensure!(!failed, "{request} gave {answer}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,30 @@
+//! With a real Nomad.
+
+pub mod command;
+pub mod csi;
+pub mod in_place;
+pub mod poweroff;
+pub mod restart;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::guest::Guest;
+use crate::nomad::TOOL;
+use crate::site::Site;
+
+fn guest(site: &Site, name: &str) -> Result<Guest> {
+    site.guest(name, &[TOOL.find(&site.lab.cache)?])
+}
+
+fn id(allocation: &Value) -> &str {
+    allocation["ID"].as_str().unwrap_or_default()
+}
+
+/// Waits until the daemon has read Nomad and delivered its facts, with nothing to complain of.
+fn until_well(guest: &mut Guest) -> Result<Value> {
+    guest.until_status("the daemon to be well", |status| {
+        status["problems"] == serde_json::json!([])
+            && status["last_delivered"] == status["last_fact"]
+    })
+}

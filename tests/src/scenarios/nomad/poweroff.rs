@@ -1,0 +1,87 @@
+//! A power-off with 200 MB on a sticky disk.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use super::super::says;
+use super::{guest, id, until_well};
+use crate::guest::Guest;
+use crate::nomad::Nomad;
+use crate::site::Site;
+
+pub fn held(site: &Site) -> Result<()> {
+    let mut one = guest(site, "one")?;
+    let nomad = Nomad::start(site, false)?;
+    nomad.join(&mut one, "")?;
+    let sums = put_to_work(&nomad, &mut one)?;
+    until_well(&mut one)?;
+
+    one.sh("systemctl poweroff")?;
+    let journal = one.until_off()?;
+    let new = nomad.running("web", "spare")?.pop().unwrap_or_default();
+    ensure!(new["DeploymentStatus"]["Healthy"] == true, "the machine is off, and there is {new}");
+    let finished = journal.event("drain-finished")?;
+    let arrived = count_whole(site, &new, &sums)?;
+    println!("{arrived} of 101 files arrived. {}", finished.message());
+    ensure!(arrived == 101 && finished.at() < journal.going_down()?.at());
+    says(&journal.as_text(), "has ended; whether it succeeded is not reported")?;
+
+    // By Nomad's own order of events, the system job was stopped after the replacement was healthy.
+    let evaluations = nomad.get("job/logs/evaluations?namespace=ops")?;
+    let stop =
+        super::super::items(&evaluations).iter().find(|it| it["TriggeredBy"] == "alloc-stop");
+    ensure!(
+        stop.and_then(|it| it["CreateIndex"].as_u64()) > new["ModifyIndex"].as_u64(),
+        "{evaluations}"
+    );
+    ensure!(nomad.running("logs", "one")?.is_empty() && !nomad.is_eligible("one")?);
+
+    one.power_on()?;
+    nomad.until_eligible("one")?;
+    nomad.until_running("logs", "one", 1).map(drop)
+}
+
+pub fn drain_on_shutdown(site: &Site) -> Result<()> {
+    let mut one = guest(site, "one")?;
+    let nomad = Nomad::start(site, false)?;
+    nomad.join(
+        &mut one,
+        "leave_on_interrupt = true\nclient {\ndrain_on_shutdown {\ndeadline = \"5m\"\n}\n}",
+    )?;
+    let sums = put_to_work(&nomad, &mut one)?;
+    one.until("node-watcher status | grep drain_on_shutdown")?;
+    one.sh("systemctl disable --now node-watcher; systemctl poweroff")?;
+    one.until_off()?;
+    let at_power_off = nomad.running("web", "spare")?.pop().unwrap_or_default();
+    let new = nomad.until_running("web", "spare", 1).unwrap_or_default();
+    println!(
+        "{} of 101 files arrived; the replacement was healthy at power-off: {}",
+        count_whole(site, &new, &sums)?,
+        at_power_off["DeploymentStatus"]["Healthy"] == true
+    );
+    one.power_on()?;
+    one.until("curl -fsS localhost:4646/v1/agent/health")?;
+    ensure!(!nomad.is_eligible("one")?, "Nomad now restores eligibility: correct docs/nomad.md");
+    Ok(())
+}
+
+/// Returns the checksums of the sticky files.
+fn put_to_work(nomad: &Nomad, one: &mut Guest) -> Result<String> {
+    nomad.until_ready("one")?;
+    nomad.sh("nomad namespace apply ops")?;
+    nomad.run("script", "logs", "-namespace ops -var type=system -var nodes=one")?;
+    nomad.run("web", "web", "-var sticky=true")?;
+    let old = nomad.until_running("web", "one", 1)?;
+    nomad.until_running("logs", "one", 1)?;
+    nomad.set_eligible("spare", true)?;
+    one.sh(&format!(
+        "cd /opt/nomad/data/alloc/{}/alloc/data
+         head -c 200M /dev/urandom | split -b 2M -d -a 3; date >stamp; md5sum *",
+        id(&old)
+    ))
+}
+
+fn count_whole(site: &Site, new: &Value, sums: &str) -> Result<usize> {
+    let found = site.sh(&format!("cd spare/alloc/{}/alloc/data && md5sum * || true", id(new)))?;
+    Ok(sums.lines().filter(|line| found.lines().any(|it| it == *line)).count())
+}
