@@ -20,6 +20,7 @@ client {
 
   options = {
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+    "user.denylist"        = "games"
   }
 
   chroot_env {

@@ -52,7 +52,9 @@ impl<'a> Site<'a> {
     /// Starts a guest that has the test CSI plugin and `programs`.
     pub fn guest(&self, name: &str, programs: &[PathBuf]) -> Result<Guest> {
         self.guests.update(|count| count + 1);
-        self.sh(&format!("ip tuntap add dev {name} mode tap; ip link set dev {name} master lab up"))?;
+        self.sh(&format!(
+            "ip tuntap add dev {name} mode tap; ip link set dev {name} master lab up"
+        ))?;
         let port = Port { name: name.to_owned(), number: 10 + self.guests.get() };
         let programs = [programs, &[self.lab.programs.join("lab-csi")]].concat();
         Guest::create(self.lab, &self.dir.join(name), Some(port), &programs)

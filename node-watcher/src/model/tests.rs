@@ -1,5 +1,6 @@
 //! The model against scripted observations: the orderings that a guest cannot be made to show.
 
+mod cluster;
 mod fences;
 
 use super::drain::{GateState, Phase};
@@ -355,6 +356,7 @@ fn roles_follow_the_system_and_the_configuration() {
     let role = |point: &str, include: &[&str], exclude: &[&str]| {
         let texts = |paths: &[&str]| paths.iter().copied().map(Text::from).collect();
         let selection = Selection {
+            root: None,
             include: texts(include),
             exclude: texts(exclude),
             own: texts(&["/state/nw"]),

@@ -10,7 +10,7 @@ use super::takeover::Takeover;
 use super::tenants::{Census, Departure};
 use super::{Drain, Gate, GateState};
 use crate::model::claim::Claim;
-use crate::model::cluster::{Life, Turn};
+use crate::model::cluster::{Life, Tenant, Turn, View};
 use crate::model::role::{Role, selects};
 use crate::model::storage::VolumeId;
 use crate::model::task::{Key, Task};
@@ -282,11 +282,13 @@ impl Drain {
 
     fn wait_of(&self, volume: &Volume, census: &Census, world: &World) -> Option<String> {
         let tenants = volume.tenants.iter().filter_map(|id| self.migration.tenants.get(id));
-        let users: Vec<&Text> = tenants
-            .filter(|it| !self.is_over(&it.tenant, census))
-            .map(|it| &it.tenant.name)
-            .collect();
-        if !users.is_empty() && !(self.is_last_resort(world) && !volume.is_mounted()) {
+        let uses = |it: &&Tenant| match self.is_last_resort(world) {
+            true => census.has(&it.id) && volume.is_mounted(),
+            false => !self.is_over(it, census),
+        };
+        let users: Vec<&Text> =
+            tenants.map(|it| &it.tenant).filter(uses).map(|it| &it.name).collect();
+        if !users.is_empty() {
             return Some(format!("waits for {}", listed(users)));
         }
         if self.migration.takeover.is_some() {
@@ -294,9 +296,7 @@ impl Drain {
             return stays.then(|| "waits for the agent to stop".to_owned());
         }
         // An exclusive open could make the plugin's own work on the device fail.
-        let in_use = |view: &crate::model::cluster::View| {
-            view.attachments_of(&volume.claims).any(|it| it.in_use)
-        };
+        let in_use = |view: &View| view.attachments_of(&volume.claims).any(|it| it.in_use);
         let busy = world.cluster.fresh().is_none_or(in_use) && !volume.verdict.is_gone();
         (busy && !self.is_last_resort(world)).then(|| match volume.is_mounted() {
             true => "waits for its plugin to unmount it".to_owned(),

@@ -219,7 +219,6 @@ impl Drain {
         }
         if world.cluster.fresh().is_some() {
             let needs_room = self.may_abort() && *turn == Turn::Move;
-            let force = force || turn.is_late();
             world.start(Task::Evict { tenant: id.clone(), force, needs_room });
         }
         waiting(match (world.tasks.error(&Key::Evict(id.clone())), &departure.refused) {
