@@ -129,6 +129,8 @@ impl Daemon {
             let stored = self.runtime.remember(&memory);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
         }
+        self.performer.agent_stopped =
+            self.model.drain.as_ref().is_some_and(Drain::may_have_stopped_agent);
         for action in actions {
             match action {
                 Action::Start(ticket, task) => self.performer.start(ticket, *task),

@@ -36,6 +36,7 @@ pub struct Performer {
     pub systemd: Option<Systemd>,
     pub external: Arc<External>,
     pub cluster: Option<Cluster>,
+    pub agent_stopped: bool,
     pub hooks: Hooks,
     pub recorder: Recorder,
     pub outbox: Outbox,
@@ -69,12 +70,15 @@ impl Performer {
 
     fn work(&self, task: Task) -> BoxFuture<'static, Result<Done>> {
         let (host, external, counter) = (self.standalone(), self.external.clone(), self.counter);
-        let outbox = self.outbox.clone();
+        let mut outbox = self.outbox.clone();
+        // Only the end of a resume starts the agent, so waiting for it could be for ever.
+        if self.agent_stopped && self.cluster.as_ref().is_some_and(Cluster::needs_agent) {
+            outbox.cluster_patience = Some(WARNING / 2);
+        }
         let finished = |()| Done::Finished;
         let cluster = self.cluster.clone().context("this node is in no cluster");
         match task {
-            Task::Record { statement, agent_stopped, .. } => {
-                let outbox = self.reachable(agent_stopped);
+            Task::Record { statement, .. } => {
                 let budget = match &statement {
                     Statement::Final(summary) if summary.outcome == Outcome::Drained => DELIVERY.0,
                     Statement::Final(_) => DELIVERY.1,
@@ -160,12 +164,12 @@ impl Performer {
                 .boxed()
             }
             Task::Restore(undo) => {
-                let outbox = self.reachable(undo.agent.is_some());
                 let retraction = {
                     let facts = &self.recorder.shelf.borrow().facts;
                     facts
                         .iter()
                         .rfind(|it| matches!(it.statement, Statement::Retraction { .. }))
+                        .filter(|_| undo.retracted || self.cluster.is_none())
                         .map_or(0, |it| it.seq)
                 };
                 async move {
@@ -179,14 +183,6 @@ impl Performer {
                 }
                 .boxed()
             }
-        }
-    }
-
-    /// The receivers that can be waited for.
-    fn reachable(&self, agent_stopped: bool) -> Outbox {
-        match agent_stopped && self.cluster.as_ref().is_some_and(Cluster::needs_agent) {
-            true => self.outbox.clone().without_cluster(),
-            false => self.outbox.clone(),
         }
     }
 

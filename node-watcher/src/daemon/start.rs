@@ -90,6 +90,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
             systemd: None,
             external: Arc::new(external),
             cluster: Cluster::new(&config, &runtime.boot_id),
+            agent_stopped: false,
             hooks: config.hooks.clone(),
             outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
             recorder,

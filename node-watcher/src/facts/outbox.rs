@@ -33,6 +33,8 @@ const LATEST: usize = 200;
 pub struct Outbox {
     webhook: Option<watch::Receiver<Progress>>,
     cluster: Option<watch::Receiver<Progress>>,
+    /// The longest that the cluster is waited for.
+    pub cluster_patience: Option<Duration>,
 }
 
 impl Outbox {
@@ -42,7 +44,7 @@ impl Outbox {
             tokio::spawn(deliver(webhook, dir.join(FILE), shelf, progress));
             reader
         });
-        Self { webhook, cluster: None }
+        Self { webhook, cluster: None, cluster_patience: None }
     }
 
     /// Calls `publish` with the latest facts, until it has succeeded with the newest.
@@ -75,10 +77,6 @@ impl Outbox {
         });
     }
 
-    pub fn without_cluster(self) -> Self {
-        Self { cluster: None, ..self }
-    }
-
     /// That of the receiver that is furthest behind. None if there is no receiver.
     pub fn progress(&self) -> Option<Progress> {
         let all = self.webhook.iter().chain(&self.cluster).map(|it| it.borrow().clone());
@@ -87,8 +85,10 @@ impl Outbox {
 
     /// Returns once every receiver has acknowledged this fact, and so all before it.
     pub async fn acknowledged(self, seq: u64) {
-        for mut progress in self.webhook.into_iter().chain(self.cluster) {
-            let _ = progress.wait_for(|progress| progress.delivered >= seq).await;
+        for (receiver, patience) in [(self.webhook, None), (self.cluster, self.cluster_patience)] {
+            let Some(mut progress) = receiver else { continue };
+            let taken = progress.wait_for(|progress| progress.delivered >= seq);
+            let _ = tokio::time::timeout(patience.unwrap_or(Duration::MAX), taken).await;
         }
     }
 }

@@ -64,6 +64,8 @@ pub struct Tenant {
     pub life: Life,
     /// Why its job cannot spare it now.
     pub blocked: Option<String>,
+    /// What it is blocked by is a replacement that cannot be placed.
+    pub stranded: bool,
     /// How long it is given to stop.
     pub grace: Duration,
     pub data: Data,

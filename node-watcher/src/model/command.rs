@@ -172,7 +172,7 @@ impl Model {
             }
             None if self.world.cluster.view.mark.is_some() => {
                 self.world.cluster.resuming = true;
-                "Our cordon is lifted as soon as the node is healthy"
+                "Lifting our cordon"
             }
             None if !fenced.is_empty() => "The fences are dropped",
             None if bypassed => "The bypass is lifted",

@@ -86,7 +86,7 @@ impl World {
         }
         let view = &self.cluster.view;
         let due = view.mark == Some(Mark::EarlierBoot) || self.cluster.resuming;
-        let delay = view.unready.as_deref().or(self.tasks.error(&Key::Cordon));
+        let delay = self.tasks.error(&Key::Cordon).or(view.unready.as_deref());
         let delay = delay.filter(|_| due).map(|it| format!("this node takes no work yet: {it}"));
         let problems: Vec<&String> =
             view.blind.iter().chain(&view.warnings).chain(&delay).collect();
@@ -97,8 +97,8 @@ impl World {
     pub(super) fn lift_cordon_when_due(&mut self, drained: bool) {
         let Some(view) = self.cluster.fresh() else { return };
         let Some(mark) = view.mark else { return self.cluster.resuming = false };
-        let due = !drained && (mark == Mark::EarlierBoot || self.cluster.resuming);
-        if mark == Mark::Superseded || due && view.unready.is_none() {
+        let due = self.cluster.resuming || mark == Mark::EarlierBoot && view.unready.is_none();
+        if mark == Mark::Superseded || due && !drained {
             self.start(Task::Uncordon { only_forget: mark == Mark::Superseded });
         }
     }

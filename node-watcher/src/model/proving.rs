@@ -67,7 +67,6 @@ impl World {
             self.start(Task::Record {
                 statement: Statement::Volume { volume: Box::new(volume) },
                 epoch,
-                agent_stopped: false,
             });
         }
     }

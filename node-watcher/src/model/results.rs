@@ -15,7 +15,7 @@ impl Model {
         let key = task.key();
         let draining = self.drain.as_mut().filter(|drain| drain.is_draining());
         match (task, result, draining) {
-            (Task::Record { statement, epoch, .. }, result, _) => {
+            (Task::Record { statement, epoch }, result, _) => {
                 let seq = match result {
                     Ok(Done::Recorded(seq)) => Ok(seq),
                     other => Err(failure(other)),

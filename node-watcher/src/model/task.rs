@@ -98,8 +98,6 @@ pub enum Task {
     Record {
         statement: Statement,
         epoch: Epoch,
-        /// We have stopped the cluster's agent.
-        agent_stopped: bool,
     },
     /// Put back what a drain took away.
     Restore(Undo),

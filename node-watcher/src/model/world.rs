@@ -48,7 +48,7 @@ impl World {
     }
 
     pub fn record(&mut self, statement: Statement) {
-        self.start(Task::Record { statement, epoch: Epoch::default(), agent_stopped: false });
+        self.start(Task::Record { statement, epoch: Epoch::default() });
     }
 
     pub fn subjects(&self) -> Vec<Subject> {

@@ -33,11 +33,14 @@ pub(super) struct Migration {
     /// The allocation of each container that has been looked at, if it has one.
     pub containers: BTreeMap<Text, Option<Text>>,
     pub pins: Vec<Holder>,
+    /// Volumes that this drain, as it is now, leaves mounted.
+    pub spared: BTreeSet<VolumeId>,
     /// Since when the orchestrator has been of no use.
     pub useless_since: Option<BootTime>,
     pub takeover: Option<Takeover>,
     /// When the youngest process had started, at the moment that we stopped the agent.
     pub agent_stopped: Option<u64>,
+    pub has_left: bool,
     /// The next moment at which a gate's patience ends.
     #[serde(skip)]
     pub wake: Option<BootTime>,
@@ -46,7 +49,7 @@ pub(super) struct Migration {
 impl Migration {
     /// A copy or a replacement that an earlier drain began is still to be waited for.
     pub fn carry_on(&mut self, earlier: &Self, under_way: bool) {
-        self.agent_stopped = earlier.agent_stopped;
+        (self.agent_stopped, self.has_left) = (earlier.agent_stopped, earlier.has_left);
         if under_way {
             (self.tenants, self.claims) = (earlier.tenants.clone(), earlier.claims.clone());
         }
@@ -104,14 +107,16 @@ impl Drain {
         if self.surveyed {
             return;
         }
+        let mut found = Vec::new();
         for volume in world.volumes.iter().filter(|volume| volume.orchestrated) {
             let foreign = |pin: &Holder| {
                 let tenant = pin.workload.as_ref().and_then(|it| self.migration.tenant_of(it));
                 !tenant.is_some_and(|id| volume.tenants.contains(id))
             };
             let pins = pins.remove(&volume.storage.id).into_iter().flatten().filter(foreign);
-            self.migration.pins.extend(pins.collect::<Vec<Holder>>());
+            found.extend(pins);
         }
+        self.migration.pins = found;
         self.spare_unclaimed(world);
     }
 
@@ -124,10 +129,13 @@ impl Drain {
                 && !volume.orchestrated
                 && !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
         };
-        if !self.goes_on() {
-            self.resident
-                .extend(world.volumes.iter().filter(spared).map(|it| it.storage.id.clone()));
+        let spared = world.volumes.iter().filter(spared).filter(|_| !self.goes_on());
+        let spared: BTreeSet<VolumeId> = spared.map(|it| it.storage.id.clone()).collect();
+        // A drain that has become a terminating one has yet to find their users.
+        if self.goes_on() && !self.migration.spared.is_empty() {
+            self.surveyed = false;
         }
+        self.migration.spared = spared;
     }
 
     pub(super) fn look_in_cluster(&mut self, world: &mut World) -> Vec<Gate> {
@@ -233,7 +241,8 @@ impl Drain {
     fn pass_stages(&mut self, census: &Census, gates: &mut Vec<Gate>, world: &mut World) {
         let pressed = self.is_last_resort(world);
         let is_open = |gates: &[Gate]| gates.iter().any(Gate::is_waiting);
-        self.pass_handovers(gates, world);
+        // Before the stops, so that an abort has nothing more stopped.
+        gates.extend(self.handover_gates(|turn| !turn.is_late(), world));
         gates.extend(self.tenant_gates(|turn| !turn.is_late(), |_| None, census, world));
         self.pass_storage(false, census, gates, world);
 
@@ -242,7 +251,8 @@ impl Drain {
         let later = is_open(gates) && !pressed;
         let early =
             |id: &Text| (later && !pinning.contains(id)).then_some("stops after the ordinary work");
-        let system = self.tenant_gates(|turn| turn == Turn::System, early, census, world);
+        let mut system = self.handover_gates(|turn| turn == Turn::System, world);
+        system.extend(self.tenant_gates(|turn| turn == Turn::System, early, census, world));
         let later = later || is_open(&system) && !pressed;
         gates.extend(system);
         self.pass_storage(true, census, gates, world);
@@ -251,6 +261,7 @@ impl Drain {
         let mounted = self.volumes(world).any(|it| it.orchestrated && it.is_mounted());
         let needed = mounted || claimed && !pressed;
         let early = |id: &Text| (needed || later && !pinning.contains(id)).then_some("stops last");
+        gates.extend(self.handover_gates(|turn| turn == Turn::Plugin, world));
         gates.extend(self.tenant_gates(|turn| turn == Turn::Plugin, early, census, world));
         gates.extend(self.agent_gate(census, world));
     }
@@ -284,7 +295,7 @@ impl Drain {
         let tenants = volume.tenants.iter().filter_map(|id| self.migration.tenants.get(id));
         let uses = |it: &&Tenant| match self.is_last_resort(world) {
             true => census.has(&it.id) && volume.is_mounted(),
-            false => !self.is_over(it, census),
+            false => !self.is_over(it, census, world),
         };
         let users: Vec<&Text> =
             tenants.map(|it| &it.tenant).filter(uses).map(|it| &it.name).collect();
@@ -318,8 +329,7 @@ impl Drain {
         for attachment in view.attachments.iter().filter(|it| it.attached) {
             let is_it = |volume: &&Volume| volume.claims.iter().any(|it| it.is(&attachment.claim));
             let volume = world.volumes.iter().find(is_it);
-            let stays =
-                volume.is_some_and(|it| it.orchestrated && self.resident.contains(&it.storage.id));
+            let stays = volume.is_some_and(|it| self.role(it) == Role::Resident);
             if !stays && !self.migration.claims.iter().any(|(it, _)| it.is(&attachment.claim)) {
                 let tenants =
                     attachment.tenants.iter().chain(volume.into_iter().flat_map(|it| &it.tenants));

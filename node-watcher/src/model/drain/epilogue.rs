@@ -33,6 +33,15 @@ impl Drain {
         let errands = [(Errand::Leave, leave), (Errand::OnDrained, world.settings.has_on_drained)];
         let due = errands.into_iter().filter(|(_, due)| *due && outcome == Outcome::Drained);
         self.epilogue.errands = due.map(|(errand, _)| errand).collect();
+        if self.epilogue.leave
+            && !self.epilogue.errands.contains(&Errand::Leave)
+            && !self.migration.has_left
+        {
+            self.set_errand_gate(
+                Errand::Leave,
+                failed("the node stays listed: only a whole drain may remove it"),
+            );
+        }
     }
 
     /// Returns whether any is left.
@@ -68,9 +77,13 @@ impl Drain {
         world.tasks.clear(&Key::Errand);
         self.epilogue.errands.retain(|it| *it != errand);
         let state = match (error, errand) {
-            (Some(error), _) => failed(error),
+            (Some(error), Errand::Leave) => {
+                failed(format!("{error}; `resume` before trying again"))
+            }
+            (Some(error), Errand::OnDrained) => failed(error),
             (None, Errand::Leave) => {
                 self.agent_stopped(world);
+                self.migration.has_left = true;
                 passed("the agent is stopped, and the node is removed from the cluster")
             }
             (None, Errand::OnDrained) => passed("the hook has run"),

@@ -6,7 +6,7 @@ use super::gates::{failed, passed, waiting};
 use super::takeover::Takeover;
 use super::tenants::Departure;
 use super::{Drain, Gate, GateState};
-use crate::model::cluster::{Data, Life, Replacement};
+use crate::model::cluster::{Data, Life, Replacement, Turn};
 use crate::model::time::spoken;
 use crate::model::world::World;
 
@@ -14,10 +14,14 @@ use crate::model::world::World;
 const SETTLE: Duration = Duration::from_secs(5);
 
 impl Drain {
-    /// It comes before the `stop` gates, so that an abort has nothing more stopped.
-    pub(super) fn pass_handovers(&mut self, gates: &mut Vec<Gate>, world: &World) {
+    pub(super) fn handover_gates(
+        &mut self,
+        chosen: impl Fn(Turn) -> bool,
+        world: &World,
+    ) -> Vec<Gate> {
+        let mut gates = Vec::new();
         let mut tenants = std::mem::take(&mut self.migration.tenants);
-        for departure in tenants.values_mut() {
+        for departure in tenants.values_mut().filter(|it| chosen(it.tenant.turn)) {
             // One that is stopped in place has handed nothing over.
             if departure.tenant.life == Life::Running
                 && self.migration.takeover == Some(Takeover::Chosen)
@@ -35,6 +39,7 @@ impl Drain {
             }
         }
         self.migration.tenants = tenants;
+        gates
     }
 
     fn data(&self, departure: &Departure) -> Option<(GateState, String)> {

@@ -159,6 +159,7 @@ impl Drain {
 
     pub fn retraction_recorded(&mut self) {
         self.retract = None;
+        self.undo.retracted = true;
         self.detach_authorised = false;
     }
 
@@ -236,7 +237,7 @@ impl Drain {
             && outcome == Outcome::Drained
             && volumes.iter().all(|volume| volume.verdict.is_gone());
         self.detach_authorised |= detach;
-        let statement = Statement::Final(Summary {
+        world.record(Statement::Final(Summary {
             trigger: self.trigger,
             manner: self.manner.or(self.keeps.then_some(Manner::InPlace)),
             outcome,
@@ -246,8 +247,6 @@ impl Drain {
             volumes,
             exceptions,
             unfinished: self.unfinished(),
-        });
-        let agent_stopped = self.migration.agent_stopped.is_some();
-        world.start(Task::Record { statement, epoch: Default::default(), agent_stopped });
+        }));
     }
 }

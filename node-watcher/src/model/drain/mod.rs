@@ -108,6 +108,9 @@ pub struct Undo {
     /// Whether the node may have been cordoned.
     #[serde(default)]
     pub cordoned: bool,
+    /// Whether a final fact was retracted, which its receivers have to hear of first.
+    #[serde(default)]
+    pub retracted: bool,
     /// The cluster's agent, if it may have been stopped.
     #[serde(default)]
     pub agent: Option<Text>,

@@ -67,7 +67,8 @@ impl Drain {
         let returns =
             matches!(kind, ShutdownKind::Reboot | ShutdownKind::Kexec | ShutdownKind::SoftReboot);
         self.keeps = returns && settings.on_reboot == OnReboot::Keep && earlier.is_none();
-        self.epilogue.leave |= !returns && settings.leave_on_poweroff;
+        self.epilogue.leave |= settings.leave_on_poweroff
+            && matches!(kind, ShutdownKind::Poweroff | ShutdownKind::Halt);
         self.budget.reserve(now, settings.reserve);
     }
 }

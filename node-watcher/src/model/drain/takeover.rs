@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::gates::{failed, passed, waiting};
 use super::tenants::Census;
 use super::{Drain, Gate};
-use crate::model::cluster::Data;
+use crate::model::cluster::{Data, Life};
 use crate::model::process::Process;
 use crate::model::task::{Key, Task};
 use crate::model::workload::{AGENTS, WorkloadKind};
@@ -33,7 +33,7 @@ impl Drain {
         world: &World,
     ) {
         let started_again = |stopped: &mut u64| agents(world).any(|it| it.id().started > *stopped);
-        self.migration.agent_stopped.take_if(started_again);
+        self.migration.has_left &= self.migration.agent_stopped.take_if(started_again).is_none();
         if self.migration.takeover.is_some() {
             return;
         }
@@ -67,7 +67,11 @@ impl Drain {
     /// The agent serves the copies of its disks, so it stays up until something has to be stopped.
     pub(super) fn agent_gate(&mut self, census: &Census, world: &mut World) -> Option<Gate> {
         self.migration.takeover.as_ref()?;
-        let due = self.migration.tenants.values().any(|it| it.due && census.has(&it.tenant.id));
+        let due = self
+            .migration
+            .tenants
+            .values()
+            .any(|it| it.due && (census.has(&it.tenant.id) || it.tenant.life != Life::Ended));
         let state =
             if self.migration.agent_stopped.is_some() {
                 passed("stopped, so that it starts nothing again")
@@ -105,6 +109,12 @@ impl Drain {
             self.undo.agent = Some(unit.clone());
         }
         unit
+    }
+
+    pub fn may_have_stopped_agent(&self) -> bool {
+        self.undo.agent.is_some()
+            && !self.restored
+            && !self.epilogue.errands.contains(&super::Errand::Leave)
     }
 
     pub fn agent_stopped(&mut self, world: &World) {

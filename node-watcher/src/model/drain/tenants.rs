@@ -81,7 +81,7 @@ impl Drain {
         }
         let (view, tenants) = (&world.cluster.view, &mut self.migration.tenants);
         for tenant in &view.tenants {
-            let moving = matches!(tenant.data, Data::Copying(_))
+            let moving = matches!(tenant.data, Data::Awaited | Data::Copying(_))
                 || matches!(tenant.replacement, Replacement::Starting(_));
             if tenant.life != Life::Ended || moving || census.has(&tenant.id) {
                 tenants.entry(tenant.id.clone()).or_default();
@@ -126,9 +126,10 @@ impl Drain {
         }
     }
 
-    /// After a takeover, nobody is left to tell the orchestrator.
-    pub(super) fn is_over(&self, tenant: &Tenant, census: &Census) -> bool {
-        (tenant.life == Life::Ended || self.migration.takeover.is_some()) && !census.has(&tenant.id)
+    /// With the agent stopped, nobody is left to tell the orchestrator, or to start it again.
+    pub(super) fn is_over(&self, tenant: &Tenant, census: &Census, world: &World) -> bool {
+        (tenant.life == Life::Ended || self.is_agent_out_of_the_way(world))
+            && !census.has(&tenant.id)
     }
 
     /// The gates of the tenants whose turn is `chosen`. `early` says why one's has not come.
@@ -165,7 +166,7 @@ impl Drain {
     ) -> (GateState, String) {
         let Tenant { id, life, turn, .. } = departure.tenant.clone();
         let (names, kind) = (census.names(&id), world.settings.orchestrator);
-        if self.is_over(&departure.tenant, census) {
+        if self.is_over(&departure.tenant, census, world) {
             return passed("stopped, and its processes are gone");
         }
         if life == Life::Ended {
@@ -203,6 +204,7 @@ impl Drain {
             return waiting("is left running");
         }
         let force = self.migration.forced && world.settings.orchestrator.forces_at_deadline()
+            || departure.tenant.stranded && self.goes_on()
             || self.budget.give_way.is_some_and(|at| at <= world.now);
         let ailing = |it: &Departure| matches!(it.tenant.replacement, Replacement::Unhealthy(_));
         if self.may_abort() && self.migration.tenants.values().any(ailing) {

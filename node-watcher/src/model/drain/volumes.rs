@@ -22,7 +22,12 @@ impl Drain {
     }
 
     pub(super) fn role(&self, volume: &Volume) -> Role {
-        if self.resident.contains(&volume.storage.id) { Role::Resident } else { volume.role }
+        let id = &volume.storage.id;
+        if self.resident.contains(id) || self.migration.spared.contains(id) {
+            Role::Resident
+        } else {
+            volume.role
+        }
     }
 
     pub fn unmount_failed(&mut self) {

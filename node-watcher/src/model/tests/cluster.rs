@@ -128,6 +128,34 @@ fn the_system_job_waits_for_every_ordinary_gate_and_the_plugin_for_it() {
 }
 
 #[test]
+fn a_plugin_that_is_a_service_does_not_wait_for_its_own_replacement() {
+    let mut node = Node::in_cluster();
+    node.hear(|view| view.tenants[2].replacement = Replacement::Awaited("later".into()));
+    node.power_off();
+    node.cordon();
+    node.stop(0);
+    node.exit();
+    node.mount(&[]);
+    node.release_claim();
+    node.judge(1, GONE);
+    node.sync_facts();
+    node.stop(1);
+    node.stop(2);
+    assert!(node.gate("replacement:csi").starts_with("waiting"));
+}
+
+#[test]
+fn a_hurry_stops_the_agent_even_if_its_tenants_have_no_process_yet() {
+    let mut node = Node::in_cluster();
+    node.exit();
+    node.mount(&[]);
+    node.power_off();
+    node.cordon();
+    node.command(Command::Hurry);
+    assert!(node.task(&Key::Agent).is_some() && node.gate("stop:0").starts_with("waiting"));
+}
+
+#[test]
 fn a_list_from_before_the_cordon_or_from_a_weak_token_is_not_an_empty_node() {
     let empty = || {
         let mut node = Node::with(&[], Selection::default());
@@ -267,19 +295,18 @@ fn a_claim_that_is_freed_on_a_held_volume_raises_the_alarm_without_opening_it() 
 }
 
 #[test]
-fn a_commanded_drain_leaves_the_machines_own_volumes_mounted() {
-    for manner in [None, Some(Manner::Terminating)] {
-        let mut node = Node::in_cluster();
-        node.mount(&[("/srv", 2)]);
-        node.exit();
-        node.hear(|view| (view.tenants, view.attachments) = (Vec::new(), Vec::new()));
-        node.command(drain(manner, 60));
-        node.cordon();
-        assert!(node.to_unmount(2).is_empty(), "before the cluster's volumes");
-        node.judge(1, GONE);
-        node.sync_facts();
-        assert_eq!(node.to_unmount(2).len(), usize::from(manner.is_some()));
-    }
+fn the_machines_own_volumes_stay_mounted_until_the_drain_becomes_a_terminating_one() {
+    let mut node = Node::with(&[("/srv", 2)], Selection::default());
+    node.model.world.settings.orchestrator = OrchestratorKind::Nomad;
+    node.hear(|view| view.tenants = vec![tenant("batch", Turn::Move)]);
+    node.command(drain(None, 60));
+    node.cordon();
+    assert_eq!(node.gate("volume:"), "");
+    node.command(drain(Some(Manner::Terminating), 60));
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    assert!(node.to_unmount(2).is_empty(), "before the cluster's work has stopped");
+    node.stop(0);
+    assert_eq!(node.to_unmount(2), ["/srv"]);
 }
 
 #[test]

@@ -26,6 +26,8 @@ pub struct Taken {
     boot_id: String,
     /// The node's index just before.
     since: u64,
+    /// When the node's last drain had begun. Its events are soon pruned.
+    last_drain: String,
     /// The drivers that were healthy, each with the time of its fingerprint.
     drivers: BTreeMap<String, String>,
 }
@@ -44,6 +46,7 @@ impl Taken {
             node: node.id.clone(),
             boot_id: boot_id.to_owned(),
             since: node.modify_index,
+            last_drain: node.last_drain.started_at.clone(),
             drivers: healthy.map(|(name, it)| (name.clone(), it.update_time.clone())).collect(),
         }
     }
@@ -51,12 +54,12 @@ impl Taken {
     pub fn mark(&self, node: &Node, boot_id: &str) -> Mark {
         // The agent's own `drain_on_shutdown` follows our drain, and is nobody's wish.
         let by_operator = !node.last_drain.accessor.starts_with("client:");
-        let foreign = |event: &NodeEvent| {
-            event.create_index > self.since
-                && (event.subsystem == "Drain" && by_operator
-                    || event.message.starts_with("Node marked as eligible"))
+        let drained = by_operator && node.last_drain.started_at != self.last_drain;
+        let enabled = |event: &NodeEvent| {
+            event.create_index > self.since && event.message.starts_with("Node marked as eligible")
         };
-        if node.id != self.node || node.is_eligible() || node.events.iter().any(foreign) {
+        if node.id != self.node || node.is_eligible() || drained || node.events.iter().any(enabled)
+        {
             Mark::Superseded
         } else if self.boot_id == boot_id {
             Mark::ThisBoot

@@ -1,4 +1,4 @@
-//! Stops one allocation, marked for migration exactly as Nomad's drainer would mark it.
+//! Stops one allocation, as `nomad alloc stop` does.
 
 use std::time::Duration;
 
@@ -49,7 +49,8 @@ impl Nomad {
 /// Returns the evaluation that places its replacement.
 async fn stop(api: &Api, allocation: &Allocation) -> Result<Value> {
     let route = Route::to(&["allocation", &allocation.id, "stop"]).within(&allocation.namespace);
-    api.put(route, json!({})).await
+    // Without this, a batch job would start again elsewhere whatever its policy says.
+    api.put(route.with("reschedule", allocation.job.kind == "batch"), json!({})).await
 }
 
 /// Two nodes that both saw a job whole could each stop a part of it, so they count under a lock.

@@ -67,7 +67,7 @@ impl Nomad {
         let group = allocation.group().cloned().unwrap_or_default();
         let at_once = group.migrate.map_or(group.count, |it| it.max_parallel);
         let data_at_risk = match (group.ephemeral_disk.migrate, group.ephemeral_disk.sticky) {
-            (true, _) if family.is_none() => Some("only a service's disk is waited for"),
+            (true, _) if family.is_none() => Some("its disk is copied only if it is rescheduled"),
             (true, _) if nowhere_to_go.is_some() => {
                 Some("with no replacement, its disk is never copied")
             }

@@ -27,7 +27,14 @@ impl Nomad {
         let (is_local, data_dir) = (api.endpoint.address.is_local(), self.config.data_dir.clone());
         let found =
             tokio::task::spawn_blocking(move || work_out(agent, is_local, data_dir)).await??;
-        *self.identity.lock().await = Some(found.clone());
+        let mut known = self.identity.lock().await;
+        // What is on disk says nothing of the servers.
+        if let Some(known) =
+            known.as_ref().filter(|it| it.node == found.node && found.servers.is_empty())
+        {
+            return Ok(known.clone());
+        }
+        *known = Some(found.clone());
         Ok(found)
     }
 }

@@ -31,7 +31,7 @@ impl Nomad {
     }
 
     /// Unless they are configured, the servers are taken to serve HTTP as the agent does.
-    fn servers(&self, local: &Endpoint, identity: &Identity) -> Vec<Endpoint> {
+    pub(super) fn servers(&self, local: &Endpoint, identity: &Identity) -> Vec<Endpoint> {
         let at = |address: Address| Endpoint { address, ..local.clone() };
         if !self.config.servers.is_empty()
             || !local.address.is_local() && identity.servers.is_empty()

@@ -34,6 +34,7 @@ pub struct Node {
 pub struct LastDrain {
     #[serde(rename = "AccessorID")]
     pub accessor: String,
+    pub started_at: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -47,7 +48,6 @@ pub struct Driver {
 #[serde(default, rename_all = "PascalCase")]
 pub struct NodeEvent {
     pub message: String,
-    pub subsystem: String,
     pub create_index: u64,
 }
 
@@ -76,6 +76,8 @@ pub struct Allocation {
     #[serde(deserialize_with = "nullable")]
     pub deployment_status: Health,
     pub next_allocation: String,
+    #[serde(rename = "FollowupEvalID")]
+    pub followup: String,
     pub create_index: u64,
 }
 
@@ -227,6 +229,10 @@ impl Allocation {
         self.desired_status == "run"
             && !self.desired_transition.migrate
             && matches!(self.client_status.as_str(), "pending" | "running")
+    }
+
+    pub fn awaits_rescheduling(&self) -> bool {
+        !self.followup.is_empty() && self.next_allocation.is_empty()
     }
 
     pub fn group(&self) -> Option<&Group> {

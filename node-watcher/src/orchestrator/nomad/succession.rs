@@ -24,6 +24,19 @@ impl Family {
         self.job.as_ref().filter(|job| !job.stop)?.group(&of.task_group)
     }
 
+    fn is_service(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.kind == "service")
+    }
+
+    /// Whether one of its group has left this node and found no other.
+    pub fn is_stranded(&self, of: &Allocation) -> bool {
+        let left = self
+            .allocations
+            .iter()
+            .filter(|it| it.task_group == of.task_group && it.node_id == of.node_id);
+        left.map(|it| self.replacement(it)).any(|it| matches!(it, Replacement::Unplaceable(_)))
+    }
+
     pub fn siblings<'a>(&'a self, of: &'a Allocation) -> impl Iterator<Item = &'a Allocation> {
         self.allocations.iter().filter(|it| it.task_group == of.task_group && it.stays())
     }
@@ -31,7 +44,7 @@ impl Family {
     /// The rule of Nomad's drainer, except that an unhealthy replacement does not count.
     pub fn blocks(&self, old: &Allocation) -> Option<String> {
         let group = self.group(old)?;
-        let at_once = group.migrate.as_ref()?.max_parallel;
+        let at_once = group.migrate.as_ref().filter(|_| self.is_service())?.max_parallel;
         let replaces = |new: &Allocation| {
             let mut before = self.allocations.iter().filter(|it| it.desired_transition.migrate);
             new.node_id != old.node_id
@@ -59,7 +72,12 @@ impl Family {
 
     pub fn replacement(&self, old: &Allocation) -> Replacement {
         let old = self.get(&old.id).unwrap_or(old);
-        let Some(group) = self.group(old) else { return Replacement::None };
+        let Some(group) = self.group(old).filter(|_| self.is_service()) else {
+            return Replacement::None;
+        };
+        if old.awaits_rescheduling() {
+            return Replacement::Awaited("has failed here, and is yet to be rescheduled".into());
+        }
         if old.stays() || old.desired_status == "run" && !old.has_ended() {
             return Replacement::Awaited("is placed when this one is told to stop".into());
         }
@@ -109,6 +127,7 @@ impl Family {
         }
         let Some(new) = self.get(&old.next_allocation) else {
             return match self.replacement(old) {
+                _ if old.awaits_rescheduling() => Data::Awaited,
                 Replacement::None => Data::None,
                 _ if old.desired_status == "run" => Data::Awaited,
                 _ => Data::Lost("no replacement was placed in time to fetch it, so it stays on this node's disk".into()),

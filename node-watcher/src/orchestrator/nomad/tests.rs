@@ -31,7 +31,7 @@ fn moved(next: &str) -> Value {
 }
 
 fn family(count: usize, allocations: Vec<Value>) -> (Family, Allocation) {
-    let job = json!({"TaskGroups": [{
+    let job = json!({"Type": "service", "TaskGroups": [{
         "Name": "app", "Count": count, "Migrate": {"MaxParallel": 1}, "EphemeralDisk": {"Migrate": true},
         "ReschedulePolicy": {"Unlimited": true}, "Services": [{"Checks": [{}]}],
     }]});
@@ -83,6 +83,16 @@ fn a_copy_has_ended_only_when_the_direct_successor_sets_up_a_task() {
 }
 
 #[test]
+fn the_disk_of_a_failed_allocation_is_awaited_until_it_is_rescheduled() {
+    let (family, old) = family(
+        1,
+        vec![allocation("a0", 1, json!({"ClientStatus": "failed", "FollowupEvalID": "e"}))],
+    );
+    assert_eq!(family.data(&old), Data::Awaited);
+    assert!(matches!(family.replacement(&old), Replacement::Awaited(_)));
+}
+
+#[test]
 fn a_token_sees_everything_only_if_every_rule_and_the_wildcard_let_it() {
     let sees = |rules: &[(&str, &str)]| {
         let policy = |(name, capability): &(&str, &str)| json!({"Namespaces": [{"Name": name, "Capabilities": [capability]}]});
@@ -107,7 +117,7 @@ fn eligibility_is_ours_until_someone_else_has_had_a_say() {
     let taken = Taken::of(&node(json!({})), "old");
     let after = |subsystem: &str, message: &str, index: u64, accessor: &str| {
         let events = json!([{"Subsystem": subsystem, "Message": message, "CreateIndex": index}]);
-        taken.mark(&node(json!({"Events": events, "LastDrain": {"AccessorID": accessor}})), "new")
+        taken.mark(&node(json!({"Events": events, "LastDrain": {"AccessorID": accessor, "StartedAt": &subsystem[..usize::from(subsystem == "Drain")]}})), "new")
     };
     assert_eq!(
         after("Cluster", "Node marked as ineligible for scheduling", 11, ""),

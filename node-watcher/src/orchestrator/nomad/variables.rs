@@ -2,11 +2,14 @@
 //!
 //! It is written whole, so a reader never sees a fact without those that have followed it.
 
+use std::io;
+
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use super::Nomad;
 use super::api::{Api, Route, optional};
+use super::identity::Identity;
 use crate::facts::Record;
 
 /// Nomad allows 64 KiB of keys and values.
@@ -15,8 +18,22 @@ const ROOM: usize = 60 * 1024;
 impl Nomad {
     /// `facts` ends with the newest.
     pub async fn publish(&self, facts: &[Record]) -> Result<()> {
+        let (local, identity) = self.open().await?;
+        let Err(error) = Self::write_facts(&local, &identity, facts).await else { return Ok(()) };
+        // A final fact and its retraction matter most when the agent has been stopped.
+        for endpoint in
+            self.servers(&local.endpoint, &identity).into_iter().filter(|_| error.is::<io::Error>())
+        {
+            let api = tokio::task::spawn_blocking(|| Api::at(endpoint)).await??;
+            if Self::write_facts(&api, &identity, facts).await.is_ok() {
+                return Ok(());
+            }
+        }
+        Err(error)
+    }
+
+    async fn write_facts(api: &Api, identity: &Identity, facts: &[Record]) -> Result<()> {
         let Some(newest) = facts.last() else { return Ok(()) };
-        let (api, identity) = self.open().await?;
         let route = |more: &[&str]| {
             let path = [&["var", "node-watcher", "facts", &identity.node], more].concat();
             Route::to(&path).within(&api.endpoint.namespace)
@@ -37,11 +54,11 @@ impl Nomad {
             let route = route(&[&(number + 1).to_string()]);
             let before = optional(api.get::<Value>(route.clone()).await)?.unwrap_or_default();
             let items = json!({ "seq": newest.seq.to_string(), "facts": part });
-            replace(&api, route, &before, items).await?;
+            replace(api, route, &before, items).await?;
         }
         items.insert("seq".into(), newest.seq.to_string().into());
         items.insert("key".into(), newest.key.clone().into());
-        replace(&api, route(&[]), &before, items.into()).await
+        replace(api, route(&[]), &before, items.into()).await
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Records {
     pub families: BTreeMap<Name, Family>,
     /// None if it has been deregistered.
     pub volumes: BTreeMap<Name, Option<Volume>>,
+    /// Each volume with an allocation of this node's that may have a claim on it.
+    pub claimants: BTreeSet<(Name, String)>,
 }
 
 impl Allocation {
@@ -65,30 +67,39 @@ impl Allocation {
 }
 
 impl Records {
-    /// The service jobs that have something here to move, or just moved.
+    /// The jobs that have something here to move, or just moved.
     pub fn moving_jobs(&self) -> BTreeSet<Name> {
         let moving = |it: &&Allocation| {
-            it.job.kind == "service"
-                && (!it.has_ended()
-                    || it.desired_transition.migrate
-                    || !it.next_allocation.is_empty())
+            let has_disk = it.group().is_some_and(|group| group.ephemeral_disk.migrate);
+            let is_followed = it.desired_transition.migrate
+                || !it.followup.is_empty()
+                || !it.next_allocation.is_empty();
+            (it.job.kind == "service" || it.job.kind == "batch" && has_disk)
+                && (!it.has_ended() || is_followed)
         };
         self.allocations.iter().filter(moving).map(Allocation::job_name).collect()
     }
 
+    /// A claim can outlast its allocation, so an id is kept for as long as its volume has it.
+    pub fn note_claimants(&mut self) {
+        let Self { allocations, volumes, claimants, .. } = self;
+        for allocation in allocations.iter() {
+            claimants.extend(allocation.csi_volumes().map(|name| (name, allocation.id.clone())));
+        }
+        let is_live = |id: &String| allocations.iter().any(|it| it.id == *id && !it.has_ended());
+        let may_claim = |volume: &Option<Volume>, id: &String| {
+            volume.as_ref().is_some_and(|it| it.is_claimed_by(id))
+        };
+        claimants.retain(|(name, id)| {
+            is_live(id) || volumes.get(name).is_none_or(|it| may_claim(it, id))
+        });
+        let used: BTreeSet<Name> = allocations.iter().flat_map(Allocation::csi_volumes).collect();
+        volumes.retain(|name, _| used.contains(name) || claimants.iter().any(|(it, _)| it == name));
+    }
+
     /// The volumes that may have a claim from this node.
     pub fn claimable_volumes(&self) -> BTreeSet<Name> {
-        let mut names = BTreeSet::new();
-        for allocation in &self.allocations {
-            let is_released = |name: &Name| {
-                let claims = |it: &Option<Volume>| {
-                    it.as_ref().is_some_and(|it| it.is_claimed_by(allocation))
-                };
-                allocation.has_ended() && self.volumes.get(name).is_some_and(|it| !claims(it))
-            };
-            names.extend(allocation.csi_volumes().filter(|name| !is_released(name)));
-        }
-        names
+        self.claimants.iter().map(|(name, _)| name.clone()).collect()
     }
 
     pub fn tenants(&self, stop_last: &[String]) -> Vec<Tenant> {
@@ -109,6 +120,7 @@ impl Records {
             };
             if let Some(family) = self.families.get(&allocation.job_name()) {
                 tenant.blocked = family.blocks(allocation).filter(|_| tenant.life == Life::Running);
+                tenant.stranded = tenant.blocked.is_some() && family.is_stranded(allocation);
                 tenant.data = family.data(allocation);
                 tenant.replacement = family.replacement(allocation);
             }
@@ -120,8 +132,8 @@ impl Records {
     pub fn attachments(&self) -> Vec<Attachment> {
         let attachment = |((namespace, id), volume): (&Name, &Option<Volume>)| {
             let volume = volume.as_ref()?;
-            let claimants = self.allocations.iter().filter(|it| volume.is_claimed_by(it));
-            let tenants: Vec<Text> = claimants.map(|it| Text::new(&it.id)).collect();
+            let claimants = self.claimants.iter().filter(|(_, id)| volume.is_claimed_by(id));
+            let tenants: Vec<Text> = claimants.map(|(_, id)| Text::new(id)).collect();
             let some = |name: &String| Some(Text::new(name)).filter(|_| !name.is_empty());
             let claim = Claim {
                 volume: some(id),
@@ -141,8 +153,7 @@ impl Records {
 }
 
 impl Volume {
-    fn is_claimed_by(&self, allocation: &Allocation) -> bool {
-        self.read_allocs.contains_key(&allocation.id)
-            || self.write_allocs.contains_key(&allocation.id)
+    fn is_claimed_by(&self, allocation: &str) -> bool {
+        self.read_allocs.contains_key(allocation) || self.write_allocs.contains_key(allocation)
     }
 }

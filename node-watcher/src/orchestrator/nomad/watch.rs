@@ -102,20 +102,12 @@ impl Nomad {
             indexes.insert(query, index.max(1));
             match answer {
                 Answer::Node(node) => records.node = node,
-                Answer::Allocations(allocations) => records.take_allocations(allocations),
+                Answer::Allocations(allocations) => records.allocations = allocations,
                 Answer::Family(name, family) => drop(records.families.insert(name, family)),
                 Answer::Volume(name, volume) => drop(records.volumes.insert(name, volume)),
             }
+            records.note_claimants();
         }
-    }
-}
-
-impl Records {
-    fn take_allocations(&mut self, allocations: Vec<Allocation>) {
-        self.allocations = allocations;
-        let used: BTreeSet<Name> =
-            self.allocations.iter().flat_map(Allocation::csi_volumes).collect();
-        self.volumes.retain(|name, _| used.contains(name));
     }
 }
 

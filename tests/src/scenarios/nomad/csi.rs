@@ -13,7 +13,7 @@ pub fn moves(site: &Site) -> Result<()> {
     let nomad = Nomad::start(site, false)?;
     nomad.join(&mut one, "")?;
     nomad.join(&mut two, "")?;
-    let disk = nomad.add_volume(2)?;
+    nomad.add_volume(2)?;
     nomad.set_eligible("two", false)?;
     nomad.run("db", "db", "")?;
     nomad.until_running("db", "one", 1)?;
@@ -77,6 +77,5 @@ pub fn moves(site: &Site) -> Result<()> {
     two.sh("umount /mnt/leak")?;
     two.until_events("drain-finished", 1)?;
     ensure!(nomad.facts(&nomad.node_id("two")?)?.iter().any(is_gone));
-    two.sh("node-watcher check disk-7")?;
-    says(&disk.snapshot()?.read("/log")?, "last write on two")
+    says(&two.sh("node-watcher check disk-7")?, "device-removed")
 }
