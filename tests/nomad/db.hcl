@@ -21,7 +21,7 @@ job "db" {
 
     task "writer" {
       driver       = var.driver
-      user         = "root"
+      user         = var.driver == "docker" ? "0" : "root"
       kill_timeout = "20s"
 
       env {
