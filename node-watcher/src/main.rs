@@ -5,6 +5,7 @@ mod cli;
 mod config;
 mod daemon;
 mod facts;
+mod fleet;
 mod hook;
 mod host;
 mod model;

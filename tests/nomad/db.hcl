@@ -1,5 +1,6 @@
 # Appends to a CSI volume, and writes a last line when it is told to stop.
 variable "driver" { default = "exec" }
+variable "patient" { default = false }
 
 locals {
   script = <<-END
@@ -12,6 +13,14 @@ locals {
 
 job "db" {
   group "db" {
+    dynamic "disconnect" {
+      for_each = var.patient ? [1] : []
+
+      content {
+        lost_after = "12h"
+      }
+    }
+
     volume "data" {
       type            = "csi"
       source          = "db"

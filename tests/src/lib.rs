@@ -1,10 +1,12 @@
 //! The guest lab: real kernels and a real systemd under QEMU, and the scenarios that run there.
 
+mod attacher;
 mod demo;
 mod disk;
 mod guest;
 mod image;
 mod journal;
+mod kubernetes;
 mod monitor;
 mod nomad;
 mod qemu;
@@ -25,6 +27,7 @@ use image::Image;
 use journal::Journal;
 pub use scenarios::SCENARIOS;
 use site::Site;
+use tools::Tool;
 
 /// Debian packages that the lab and the tests on this kernel need.
 pub const HOST_PACKAGES: &[&str] = &[
@@ -51,12 +54,13 @@ pub struct Scenario {
 enum Story {
     /// One guest, with no network.
     Alone(fn(&mut Guest) -> Result<()>),
-    Cluster(fn(&Site) -> Result<()>),
+    /// The tools are installed first, while there is a route out.
+    Cluster(&'static [Tool], fn(&Site) -> Result<()>),
 }
 
 impl Scenario {
     pub fn needs_root(&self) -> bool {
-        matches!(self.story, Story::Cluster(_))
+        matches!(self.story, Story::Cluster(..))
     }
 }
 
@@ -89,7 +93,8 @@ impl Lab {
                 story(&mut guest)
             }),
             // A thread of its own, because the thread is what enters the site's namespace.
-            Story::Cluster(story) => std::thread::scope(|scope| {
+            Story::Cluster(tools, story) => std::thread::scope(|scope| {
+                tools.iter().try_for_each(|tool| tool.find(&self.cache).map(drop))?;
                 let thread = scope.spawn(|| story(&Site::enter(self, dir.clone())?));
                 thread.join().unwrap_or_else(|_| bail!("the scenario panicked"))
             }),

@@ -12,7 +12,8 @@ use crate::site::{ADDRESS, Site};
 use crate::tools::Tool;
 use crate::wait_for;
 
-pub const TOOL: Tool = Tool { program: "nomad", package: "nomad", version: "1.11" };
+pub const TOOL: Tool =
+    Tool { program: "nomad", package: "nomad", version: "1.11", ask: &["--version"] };
 const COMMON: &str = include_str!("../nomad/common.hcl");
 const MANAGEMENT: &str = "00000000-0000-4000-8000-000000000001";
 /// The files of mutual TLS, as Nomad names them.

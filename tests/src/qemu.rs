@@ -51,7 +51,7 @@ impl Qemu {
                 .to_owned();
         let (mut network, mut memory) = ("none".to_owned(), "1024");
         if let Some(port @ Port { name, number }) = port {
-            boot += &format!(" net.ifnames=0 systemd.hostname={name}");
+            boot += &format!(" apparmor=0 net.ifnames=0 systemd.hostname={name}");
             boot += &format!(" systemd.setenv=LAB_ADDRESS={}", port.address());
             network = format!(
                 "tap,ifname={name},script=no,downscript=no,model=virtio-net-pci,\

@@ -65,6 +65,29 @@ impl<'a> Site<'a> {
         Disk::format(self.dir.join(format!("{name}.img")))
     }
 
+    /// Starts `node-watcher controller`. Its log is NAME.log.
+    pub fn controller(&self, name: &str, config: &str, flags: &[&str]) -> Result<Process> {
+        let (program, file) =
+            (self.lab.programs.join("node-watcher").display().to_string(), format!("{name}.toml"));
+        self.write(&file, config)?;
+        self.serve(name, &[&[&program, "--config", &file, "controller"], flags].concat())
+    }
+
+    /// The setting that has a controller ask QEMU about a guest's power.
+    pub fn power_command(&self) -> String {
+        format!(
+            "controller.power_command = ['{}']\n",
+            self.lab.checkout.join("tests/guest/power.py").display()
+        )
+    }
+
+    /// Waits until NAME.log has a line with `words` in it, beyond its first `skip` bytes.
+    pub fn until_logged(&self, name: &str, skip: usize, words: &str) -> Result<()> {
+        crate::wait_for(&format!("{words:?} in {name}.log"), || {
+            Ok(self.read(&format!("{name}.log"))?[skip..].contains(words).then_some(()))
+        })
+    }
+
     /// Starts a program without root's capabilities, and in a PID namespace of its own so that its
     /// children end with it. Its output goes to NAME.log, and its /mnt is the directory NAME.
     pub fn serve(&self, name: &str, command: &[impl AsRef<OsStr>]) -> Result<Process> {

@@ -12,13 +12,15 @@ pub struct Tool {
     pub package: &'static str,
     /// Major and minor.
     pub version: &'static str,
+    /// The arguments that have it print its version.
+    pub ask: &'static [&'static str],
 }
 
 impl Tool {
     pub fn find(&self, cache: &Path) -> Result<PathBuf> {
-        let Self { program, package, version } = self;
+        let Self { program, package, version, ask } = self;
         let fits = |path: &PathBuf| {
-            let said = output(Command::new(path).arg("--version"));
+            let said = output(Command::new(path).args(*ask));
             said.is_ok_and(|said| said.contains(&format!("{version}.")))
         };
         let path = std::env::var_os("PATH").unwrap_or_default();

@@ -109,6 +109,12 @@ enum Verb {
         #[arg(long)]
         follow: bool,
     },
+    /// Off the node: free the volumes of nodes that are proven to be down
+    Controller {
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Check or show the configuration
     #[command(subcommand)]
     Config(config::Action),
@@ -153,7 +159,8 @@ struct DrainOptions {
     /// Give up after this long; with Nomad, stop what is left then [default: shutdown.deadline]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     deadline: Option<Duration>,
-    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room
+    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room;
+    /// with Kubernetes, evict bare and emptyDir pods too
     #[arg(long)]
     force: bool,
     /// Send SIGTERM, and then SIGKILL, to processes that are left holding a volume
@@ -212,6 +219,7 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Unfence { target } => unfence::run(&client, &config, &target, out),
         Verb::Fence { devices } => crate::host::fence::stand(&devices),
         Verb::Run => crate::daemon::run(config),
+        Verb::Controller { dry_run } => crate::fleet::run(config, dry_run),
         Verb::Worker => crate::host::worker::serve(),
         Verb::Status => status::run(&client, out),
         Verb::Volumes => volumes::run(&client, out),

@@ -46,8 +46,10 @@ pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
 }
 
 fn prospect(prospect: &Prospect) -> impl Iterator<Item = String> {
-    let Prospect { name, turn, nowhere_to_go, downtime, data_at_risk, .. } = prospect;
+    let Prospect { name, turn, stays, blocked, nowhere_to_go, downtime, data_at_risk, .. } =
+        prospect;
     let headline = match turn {
+        _ if *stays => format!("Would leave {name} running"),
         Turn::Move => format!("Would move {name}"),
         Turn::Finish => format!("Would let {name} run until the deadline"),
         Turn::System => format!("Would stop {name} after the ordinary work"),
@@ -55,6 +57,7 @@ fn prospect(prospect: &Prospect) -> impl Iterator<Item = String> {
     };
     let notes = [
         Some(headline),
+        blocked.as_ref().map(|reason| format!("  blocked for now: {reason}")),
         nowhere_to_go.as_ref().map(|reason| format!("  nowhere to go: {reason}")),
         downtime.then(|| "  downtime: no other instance would be serving".to_owned()),
         data_at_risk.as_ref().map(|risk| format!("  data at risk: {risk}")),

@@ -5,8 +5,8 @@ use toml::de::DeValue;
 
 use super::Config;
 use super::values::{
-    address, command, count, flag, list, name, nomad_address, path, secure_url, socket, span,
-    string, unit, url, word,
+    address, command, count, flag, list, name, nomad_address, path, secure_url, selector, socket,
+    span, string, unit, url, word,
 };
 use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
 use crate::text::Text;
@@ -206,6 +206,85 @@ pub const KEYS: &[Key] = &[
         name: "nomad.stop_last",
         set: |config, value| list(value, name).map(|it| config.nomad.stop_last = it),
         show: |config| json!(config.nomad.stop_last),
+    },
+    Key {
+        name: "kubernetes.kubeconfig",
+        set: |config, value| path(value).map(|it| config.kubernetes.kubeconfig = Some(it)),
+        show: |config| json!(config.kubernetes.kubeconfig),
+    },
+    Key {
+        name: "kubernetes.node_name",
+        set: |config, value| name(value).map(|it| config.kubernetes.node_name = Some(it)),
+        show: |config| json!(config.kubernetes.node_name),
+    },
+    Key {
+        name: "kubernetes.root_dir",
+        set: |config, value| path(value).map(|it| config.kubernetes.root_dir = it),
+        show: |config| json!(config.kubernetes.root_dir),
+    },
+    Key {
+        name: "kubernetes.skip",
+        set: |config, value| list(value, selector).map(|it| config.kubernetes.skip = it),
+        show: |config| config.kubernetes.skip.iter().map(ToString::to_string).collect(),
+    },
+    Key {
+        name: "kubernetes.stop_last",
+        set: |config, value| list(value, selector).map(|it| config.kubernetes.stop_last = it),
+        show: |config| config.kubernetes.stop_last.iter().map(ToString::to_string).collect(),
+    },
+    Key {
+        name: "kubernetes.delete_emptydir_data",
+        set: |config, value| flag(value).map(|it| config.kubernetes.delete_emptydir_data = it),
+        show: |config| json!(config.kubernetes.delete_emptydir_data),
+    },
+    Key {
+        name: "kubernetes.wait_for_detach",
+        set: |config, value| flag(value).map(|it| config.kubernetes.wait_for_detach = it),
+        show: |config| json!(config.kubernetes.wait_for_detach),
+    },
+    Key {
+        name: "kubernetes.wait_for_replacements",
+        set: |config, value| flag(value).map(|it| config.kubernetes.wait_for_replacements = it),
+        show: |config| json!(config.kubernetes.wait_for_replacements),
+    },
+    Key {
+        name: "controller.listen",
+        set: |config, value| address(value).map(|it| config.controller.listen = it),
+        show: |config| {
+            json!(config.controller.listen.map_or("off".to_owned(), |it| it.to_string()))
+        },
+    },
+    Key {
+        name: "controller.namespace",
+        set: |config, value| name(value).map(|it| config.controller.namespace = Some(it)),
+        show: |config| json!(config.controller.namespace),
+    },
+    Key {
+        name: "controller.keys_file",
+        set: |config, value| path(value).map(|it| config.controller.keys_file = Some(it)),
+        show: |config| json!(config.controller.keys_file),
+    },
+    Key {
+        name: "controller.trust_on_first_use",
+        set: |config, value| flag(value).map(|it| config.controller.trust_on_first_use = it),
+        show: |config| json!(config.controller.trust_on_first_use),
+    },
+    Key {
+        name: "controller.power_command",
+        set: |config, value| command(value).map(|it| config.controller.power_command = it),
+        show: |config| json!(config.controller.power_command),
+    },
+    Key {
+        name: "controller.return_timeout",
+        set: |config, value| span(value).map(|it| config.controller.return_timeout = it),
+        show: |config| spelt(config.controller.return_timeout),
+    },
+    Key {
+        name: "controller.max_dead_nodes",
+        set: |config, value| {
+            count(value, 0..=100_000).map(|it| config.controller.max_dead_nodes = it)
+        },
+        show: |config| json!(config.controller.max_dead_nodes),
     },
     Key {
         name: "hooks.notice",

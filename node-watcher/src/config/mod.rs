@@ -16,6 +16,7 @@ pub use keys::KEYS;
 pub use values::duration;
 
 use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
+use crate::orchestrator::kubernetes::Selector;
 use crate::orchestrator::nomad::Address;
 use crate::text::Text;
 
@@ -46,6 +47,8 @@ pub struct Config {
     pub hook: Hook,
     pub hooks: Hooks,
     pub nomad: NomadConfig,
+    pub kubernetes: KubernetesConfig,
+    pub controller: ControllerConfig,
     pub fact_webhook: Option<ureq::http::Uri>,
     pub fact_ca_file: Option<PathBuf>,
     pub keep_facts: usize,
@@ -87,6 +90,29 @@ pub struct NomadConfig {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub struct KubernetesConfig {
+    pub kubeconfig: Option<PathBuf>,
+    pub node_name: Option<String>,
+    pub root_dir: PathBuf,
+    pub skip: Vec<Selector>,
+    pub stop_last: Vec<Selector>,
+    pub delete_emptydir_data: bool,
+    pub wait_for_detach: bool,
+    pub wait_for_replacements: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ControllerConfig {
+    pub listen: Option<SocketAddr>,
+    pub namespace: Option<String>,
+    pub keys_file: Option<PathBuf>,
+    pub trust_on_first_use: bool,
+    pub power_command: Vec<String>,
+    pub return_timeout: Duration,
+    pub max_dead_nodes: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Origin {
     pub file: PathBuf,
     pub line: usize,
@@ -123,6 +149,25 @@ impl Default for Config {
                 on_drained: Vec::new(),
             },
             nomad: NomadConfig::default(),
+            kubernetes: KubernetesConfig {
+                kubeconfig: None,
+                node_name: None,
+                root_dir: "/var/lib/kubelet".into(),
+                skip: Vec::new(),
+                stop_last: Vec::new(),
+                delete_emptydir_data: false,
+                wait_for_detach: true,
+                wait_for_replacements: true,
+            },
+            controller: ControllerConfig {
+                listen: Some(SocketAddr::from(([127, 0, 0, 1], 9918))),
+                namespace: None,
+                keys_file: None,
+                trust_on_first_use: true,
+                power_command: Vec::new(),
+                return_timeout: Duration::from_secs(600),
+                max_dead_nodes: 3,
+            },
             reserve: Duration::from_secs(90),
             placement_timeout: Duration::from_secs(120),
             on_reboot: OnReboot::Drain,
@@ -175,8 +220,18 @@ impl Config {
             }
         }
         let kind = self.orchestrator.map_or("", OrchestratorKind::word);
-        for key in self.origins.keys().filter(|key| key.starts_with("nomad.") && kind != "nomad") {
-            refuse(key, "has no effect unless orchestrator.kind is \"nomad\"".to_owned())?;
+        for (key, (section, _)) in
+            self.origins.keys().filter_map(|key| Some((key, key.split_once('.')?)))
+        {
+            if matches!(section, "nomad" | "kubernetes") && section != kind {
+                refuse(key, format!("has no effect unless orchestrator.kind is \"{section}\""))?;
+            }
+        }
+        if !self.controller.trust_on_first_use && self.controller.keys_file.is_none() {
+            refuse(
+                "controller.trust_on_first_use",
+                "would leave no key to trust; set controller.keys_file".to_owned(),
+            )?;
         }
         if self.leave_on_poweroff && !self.orchestrator.is_some_and(OrchestratorKind::is_cluster) {
             refuse(

@@ -9,6 +9,7 @@ use toml::de::DeValue;
 use ureq::http::Uri;
 
 use crate::model::workload::is_vital;
+use crate::orchestrator::kubernetes::Selector;
 use crate::orchestrator::nomad::Address;
 use crate::text::Text;
 
@@ -56,6 +57,10 @@ pub fn command(value: &DeValue<'_>) -> Result<Vec<String>, String> {
 
 pub fn nomad_address(value: &DeValue<'_>) -> Result<Address, String> {
     Address::parse(string(value)?).map_err(|error| error.to_string())
+}
+
+pub fn selector(value: &DeValue<'_>) -> Result<Selector, String> {
+    Selector::parse(string(value)?)
 }
 
 pub fn flag(value: &DeValue<'_>) -> Result<bool, String> {

@@ -23,7 +23,13 @@ const DURING_SHUTDOWN: Duration = Duration::from_secs(1);
 pub enum News {
     Systemd(Option<Systemd>),
     Lock(OwnedFd),
-    Looked { limit: Option<Duration>, shutdown: Shutdown, trouble: Option<String> },
+    /// Whether kubelet has a delay lock too.
+    Rival(bool),
+    Looked {
+        limit: Option<Duration>,
+        shutdown: Shutdown,
+        trouble: Option<String>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -102,6 +108,12 @@ impl Follower {
                         trouble = Some(format!("logind gives no lock: {}", one_line(error)))
                     }
                 }
+            }
+            // In a shutdown, kubelet lets go when it has stopped the pods, which is no news.
+            if let Ok(rival) = logind.has_kubelets_lock().await
+                && (rival || shutdown == Shutdown::None)
+            {
+                self.tell(News::Rival(rival)).await;
             }
             let unsettled = shutdown != Shutdown::None || trouble.is_some();
             let pause = if limit.is_some() { DURING_SHUTDOWN } else { 5 * DURING_SHUTDOWN };

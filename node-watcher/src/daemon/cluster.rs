@@ -1,19 +1,21 @@
-//! Starts what runs beside the event loop for a cluster and for an autoscaler.
+//! The event loop's side of a cluster's watch and of an autoscaler's notice.
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
-use crate::model::Command;
+use crate::host::clock;
+use crate::model::cluster::News;
 use crate::model::settings::Mode;
+use crate::model::{Command, Observation};
 use crate::orchestrator::hooks;
 use crate::text::one_line;
 
 impl Daemon {
     pub(super) fn join_cluster(&mut self) {
         let Some(cluster) = self.performer.cluster.clone() else { return };
-        self.focus.send_replace(self.model.focus());
+        self.tell_cluster();
         let (news, mut heard) = mpsc::channel(1);
         tokio::spawn(cluster.clone().follow(self.focus.subscribe(), news));
         let inputs = self.performer.inputs.clone();
@@ -23,10 +25,37 @@ impl Daemon {
             }
         });
         if self.config.mode == Mode::Enforce {
-            self.performer.outbox.add_cluster(self.handle.facts.clone(), move |facts| {
+            tokio::spawn(cluster.clone().relay(self.handle.events.subscribe()));
+            let (facts, standing) = (self.handle.facts.clone(), self.standing.subscribe());
+            self.performer.outbox.add_cluster(facts, standing, move |facts, standing| {
                 let cluster = cluster.clone();
-                async move { cluster.publish(&facts).await }
+                async move { cluster.publish(&facts, &standing).await }
             });
+        }
+    }
+
+    pub(super) fn hear_cluster(&mut self, news: News) {
+        let known = &self.model.world.cluster;
+        match &news {
+            News::Root(root) if Some(root) != known.root.as_ref() => self.mounts.forget(),
+            // kubelet takes its lock as it starts, and logind tells nobody.
+            News::View(view) if view.unready != known.view.unready => self.prompt_bus.notify_one(),
+            _ => {}
+        }
+        self.model.observe(Observation::Cluster(news), clock::now());
+        self.sense_mounts();
+    }
+
+    pub(super) fn tell_cluster(&mut self) {
+        fn update<T: PartialEq>(sender: &watch::Sender<T>, now: T) {
+            if *sender.borrow() != now {
+                sender.send_replace(now);
+            }
+        }
+        if self.performer.cluster.is_some() {
+            update(&self.focus, self.model.focus());
+            update(&self.standing, self.model.standing());
+            self.note(Topic::Cluster, self.model.world.cluster_problem());
         }
     }
 

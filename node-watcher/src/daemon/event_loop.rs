@@ -14,7 +14,6 @@ use super::{Daemon, Input};
 use crate::host::clock;
 use crate::host::network::NetworkWatch;
 use crate::host::worker::Job;
-use crate::model::cluster::News;
 use crate::model::drain::{Drain, Phase};
 use crate::model::event::{Event, EventKind};
 use crate::model::time::BootTime;
@@ -98,13 +97,9 @@ impl Daemon {
                 self.rehearsed(trigger, manner, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
-            Some(Input::Cluster(news)) => {
-                if matches!(&news, News::Root(root) if Some(root) != self.model.world.cluster.root.as_ref())
-                {
-                    self.mounts.forget();
-                }
-                self.model.observe(Observation::Cluster(news), clock::now());
-                self.sense_mounts();
+            Some(Input::Cluster(news)) => self.hear_cluster(news),
+            Some(Input::Sleep(sleeping)) => {
+                self.model.observe(Observation::Sleep(sleeping), clock::now())
             }
             Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
             None => {}
@@ -139,9 +134,7 @@ impl Daemon {
                 Action::Rehearse(trigger) => self.rehearse(trigger, None, None),
             }
         }
-        let focus = self.model.focus();
-        self.focus.send_if_modified(|before| std::mem::replace(before, focus.clone()) != focus);
-        self.note(Topic::Cluster, self.model.world.cluster_problem());
+        self.tell_cluster();
         let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();
             (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())

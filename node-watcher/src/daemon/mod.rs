@@ -11,6 +11,7 @@ mod problems;
 pub mod protocol;
 pub mod runtime;
 mod senses;
+mod sleep;
 mod start;
 mod waiters;
 
@@ -28,7 +29,7 @@ use crate::facts::{PreviousShutdown, Shelf};
 use crate::host::mounts::MountWatch;
 use crate::host::processes::ProcessFeed;
 use crate::model::Model;
-use crate::model::cluster::{Focus, News};
+use crate::model::cluster::{Focus, News, Standing};
 use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
 use crate::model::task::{Done, Survey, Ticket};
@@ -42,6 +43,7 @@ enum Input {
     Bus(bus::News),
     Network,
     Cluster(News),
+    Sleep(bool),
     Finished(Ticket, Result<Done, String>),
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
     Rehearsed(Trigger, Option<Manner>, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
@@ -60,6 +62,7 @@ struct Daemon {
     prompt_bus: Arc<Notify>,
     /// Tells the cluster's watch what to follow.
     focus: watch::Sender<Focus>,
+    standing: watch::Sender<Standing>,
     performer: perform::Performer,
     runtime: runtime::RuntimeDir,
     handle: Handle,

@@ -103,10 +103,10 @@ impl Performer {
             Task::Uncordon { only_forget } => {
                 async move { cluster?.uncordon(only_forget).await.map(finished) }.boxed()
             }
-            Task::Evict { tenant, force, needs_room } => {
-                async move { cluster?.evict(&tenant, force, needs_room).await.map(Done::Evicted) }
-                    .boxed()
+            Task::Evict { tenant, name, force, needs_room } => async move {
+                cluster?.evict(&tenant, &name, force, needs_room).await.map(Done::Evicted)
             }
+            .boxed(),
             Task::SignalTenant { processes, kill, .. } => {
                 let sent: Vec<_> =
                     processes.into_iter().map(|it| signals::send(it, kill)).collect();
@@ -115,6 +115,10 @@ impl Performer {
             }
             Task::StopAgent { unit, patience } => {
                 async move { host.stop_agent(&unit, patience).await.map(finished) }.boxed()
+            }
+            Task::ReadClaims { papers, .. } => self.job(Job::Claims(papers), Done::Claims),
+            Task::DetachLoop { device, on } => {
+                self.job(Job::DetachLoop(device, Box::new(on)), finished)
             }
             Task::Audit { subject, .. } => self.job(Job::Audit(Box::new(subject)), Done::Audited),
             Task::Errand { errand: Errand::Leave, agent } => {

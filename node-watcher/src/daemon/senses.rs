@@ -11,7 +11,7 @@ use crate::host::{clock, processes};
 use crate::model::Observation;
 use crate::model::drain::Budget;
 use crate::model::event::{Event, EventKind};
-use crate::model::settings::Mode;
+use crate::model::settings::{Mode, OrchestratorKind};
 use crate::model::storage::Mount;
 use crate::model::time::spoken;
 use crate::text::{Text, listed};
@@ -77,6 +77,11 @@ impl Daemon {
             News::Systemd(systemd) => {
                 self.performer.systemd = systemd;
                 self.check_units();
+            }
+            News::Rival(rival) => {
+                let world = &mut self.model.world;
+                world.cluster.rival =
+                    rival && world.settings.orchestrator == OrchestratorKind::Kubernetes;
             }
             News::Lock(lock) => {
                 let renewed = self.hold.is_locked();

@@ -15,6 +15,7 @@ use super::hold::Hold;
 use super::perform::Performer;
 use super::problems::Topic;
 use super::runtime::RuntimeDir;
+use super::sleep::Sleeper;
 use super::{Daemon, Handle, control};
 use crate::config::Config;
 use crate::facts::{Outbox, PreviousShutdown, Recorder};
@@ -100,6 +101,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         processes: ProcessFeed::new(probes),
         prompt_bus: Arc::new(Notify::new()),
         focus: Default::default(),
+        standing: Default::default(),
         handle: handle.clone(),
         config,
         node,
@@ -121,6 +123,8 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
     daemon.take_over();
     daemon.join_cluster();
     daemon.await_notice();
+    let outbox = daemon.performer.outbox.clone();
+    tokio::spawn(Sleeper { daemon: handle.clone(), outbox, wants_lock: wants_lock.clone() }.run());
     tokio::spawn(control::serve(socket, handle));
     tokio::spawn(Follower { inputs, wants_lock, prompt: daemon.prompt_bus.clone() }.run());
     daemon.run(queue).await
@@ -203,7 +207,7 @@ impl Daemon {
             self.note_failure(Topic::Http, &format!("no HTTP on {address}"), bound)
         {
             self.listen = listener.local_addr().ok();
-            tokio::spawn(http::serve(listener, self.handle.clone()));
+            tokio::spawn(http::serve(listener, http::Site::Daemon(self.handle.clone())));
         }
     }
 

@@ -19,5 +19,7 @@ pub use format::decode_any;
 pub use log::read;
 pub use outbox::Outbox;
 pub use previous::PreviousShutdown;
-pub use record::{Fact, Record};
+pub use record::{Fact, Record, rotations};
 pub use recorder::{Recorder, Shelf};
+#[cfg(test)]
+pub use signing::Key;

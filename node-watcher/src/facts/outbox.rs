@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Record, Shelf};
+use crate::model::cluster::Standing;
 use crate::text::one_line;
 use crate::webhook::Webhook;
 
@@ -26,7 +27,7 @@ struct Cursor {
     delivered: u64,
 }
 
-/// More than any cluster has room for.
+/// More than any cluster has room for. Every change of key goes along with them.
 const LATEST: usize = 200;
 
 #[derive(Clone)]
@@ -47,11 +48,12 @@ impl Outbox {
         Self { webhook, cluster: None, cluster_patience: None }
     }
 
-    /// Calls `publish` with the latest facts, until it has succeeded with the newest.
+    /// Calls `publish` with the latest facts and standing, until it has succeeded with the newest.
     pub fn add_cluster<Published: Future<Output = anyhow::Result<()>> + Send>(
         &mut self,
         mut shelf: watch::Receiver<Shelf>,
-        publish: impl Fn(Vec<Record>) -> Published + Send + 'static,
+        mut standing: watch::Receiver<Standing>,
+        publish: impl Fn(Vec<Record>, Standing) -> Published + Send + 'static,
     ) {
         let (progress, reader) = watch::channel(Progress::default());
         self.cluster = Some(reader);
@@ -60,18 +62,23 @@ impl Outbox {
             loop {
                 let latest = {
                     let facts = &shelf.borrow_and_update().facts;
-                    facts[facts.len().saturating_sub(LATEST)..].to_vec()
+                    let (old, latest) = facts.split_at(facts.len().saturating_sub(LATEST));
+                    let rotates = |it: &&Record| it.next_key() != it.key;
+                    old.iter().filter(rotates).chain(latest).cloned().collect::<Vec<Record>>()
                 };
                 let newest = latest.last().map_or(0, |fact| fact.seq);
-                if let Err(error) = publish(latest).await {
+                let now = standing.borrow_and_update().clone();
+                if let Err(error) = publish(latest, now).await {
                     progress.send_modify(|it| it.failure = Some(one_line(error)));
                     pause(&mut failures, &mut shelf).await;
                     continue;
                 }
                 failures = 0;
                 progress.send_replace(Progress { delivered: newest, failure: None });
-                if shelf.changed().await.is_err() {
-                    return;
+                tokio::select! {
+                    Ok(()) = shelf.changed() => {}
+                    Ok(()) = standing.changed() => {}
+                    else => return,
                 }
             }
         });

@@ -41,7 +41,7 @@ fn signed_bytes(fields: &Map<String, Value>) -> Vec<u8> {
 }
 
 impl Record {
-    pub(super) fn sign(fact: Fact, key: &Key) -> serde_json::Result<Self> {
+    pub fn sign(fact: Fact, key: &Key) -> serde_json::Result<Self> {
         let mut fields: Map<String, Value> = serde_json::from_value(serde_json::to_value(&fact)?)?;
         fields.insert("signature".into(), key.sign(&signed_bytes(&fields)).into());
         serde_json::from_value(fields.into())
@@ -88,4 +88,10 @@ impl<'de> Deserialize<'de> for Record {
         let fact = Fact::deserialize(&json).map_err(serde::de::Error::custom)?;
         Ok(Self { fact, json: json.to_string() })
     }
+}
+
+/// The latest changes of key, one a line: what leads from an enrolled key to the one in force.
+pub fn rotations(facts: &[Record]) -> String {
+    let all: Vec<&Record> = facts.iter().filter(|fact| fact.next_key() != fact.key).collect();
+    all[all.len().saturating_sub(8)..].iter().map(|fact| fact.to_line()).collect()
 }

@@ -16,6 +16,14 @@ use crate::model::drain::ShutdownKind;
 pub trait Login {
     fn inhibit(&self, what: &str, who: &str, why: &str, mode: &str) -> zbus::Result<zbus::OwnedFd>;
 
+    fn list_inhibitors(&self) -> zbus::Result<Vec<(String, String, String, String, u32, u32)>>;
+
+    #[zbus(signal)]
+    fn prepare_for_sleep(&self, start: bool) -> zbus::Result<()>;
+
+    #[zbus(property)]
+    fn preparing_for_sleep(&self) -> zbus::Result<bool>;
+
     #[zbus(signal)]
     fn prepare_for_shutdown(&self, start: bool) -> zbus::Result<()>;
 
@@ -41,6 +49,19 @@ impl Logind {
     pub async fn lock(&self) -> zbus::Result<OwnedFd> {
         let why = "Draining workloads and freeing their volumes";
         self.0.inhibit("shutdown", "node-watcher", why, "delay").await.map(Into::into)
+    }
+
+    pub async fn sleep_lock(&self) -> zbus::Result<OwnedFd> {
+        let why = "Saying that the volumes stay mounted";
+        self.0.inhibit("sleep", "node-watcher", why, "delay").await.map(Into::into)
+    }
+
+    /// Whether kubelet's graceful shutdown is on. Anyone can give a lock that name, so it must be root's.
+    pub async fn has_kubelets_lock(&self) -> zbus::Result<bool> {
+        let locks = self.0.list_inhibitors().await?;
+        Ok(locks.iter().any(|(what, who, _, _, user, _)| {
+            what.contains("shutdown") && who == "kubelet" && *user == 0
+        }))
     }
 
     /// How long logind will wait for delay locks, after every drop-in has had its say.

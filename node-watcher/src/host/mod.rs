@@ -6,6 +6,7 @@ pub mod ebpf;
 pub mod fdstore;
 pub mod fence;
 pub mod inspect;
+pub mod kubelet;
 pub mod logind;
 mod loops;
 pub mod mountinfo;

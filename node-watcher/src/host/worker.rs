@@ -3,6 +3,7 @@
 //! A thread that is stuck in the kernel would keep the daemon from exiting, and so from being
 //! replaced. A child can be abandoned. It is this same program, and inherits no descriptors.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::path::Path;
@@ -19,8 +20,9 @@ use tokio::process::{Child, Command};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ebpf::OpenerCounter;
-use super::{fence, inspect, mounting, network};
+use super::{fence, inspect, kubelet, mounting, network};
 use crate::model::process::ProcessId;
+use crate::model::storage::Storage;
 use crate::model::task::Subject;
 use crate::model::teardown::Step;
 use crate::model::time::spoken;
@@ -34,6 +36,8 @@ pub enum Job {
     Survey(Vec<Subject>),
     Learn(Box<Subject>),
     Audit(Box<Subject>),
+    Claims(BTreeSet<Text>),
+    DetachLoop(Text, Box<Storage>),
     Prove {
         subject: Box<Subject>,
         counter: Option<OpenerCounter>,
@@ -59,6 +63,7 @@ impl Job {
             Self::Unmount(_) | Self::Remount(_) => 300,
             Self::Survey(_) | Self::Learn(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
+            Self::Claims(_) | Self::DetachLoop(..) => 30,
             Self::Resolve(_) | Self::Wall(_) => 5,
         })
     }
@@ -67,6 +72,8 @@ impl Job {
         Ok(match self {
             Self::Survey(subjects) => to_value(inspect::survey(&subjects)?)?,
             Self::Learn(subject) => to_value(inspect::learn(&subject))?,
+            Self::Claims(papers) => to_value(kubelet::claims(&papers)?)?,
+            Self::DetachLoop(path, on) => to_value(kubelet::detach_loop(&path, &on)?)?,
             Self::Audit(subject) => to_value(inspect::audit(&subject)?)?,
             Self::Prove { subject, counter, fence } => {
                 to_value(inspect::prove(&subject, counter, fence))?

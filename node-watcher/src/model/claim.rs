@@ -27,6 +27,10 @@ pub struct Sign {
     pub claim: Claim,
     /// The allocation or pod that it is published to.
     pub tenant: Option<Text>,
+    /// A file of kubelet's with the rest of the claim. Teardown deletes it.
+    pub papers: Option<Text>,
+    /// It may as well be a bind of something that is the host's.
+    pub is_subpath: bool,
 }
 
 impl Claim {
@@ -76,25 +80,86 @@ impl Sign {
     /// have its `gone` go out under a real volume's name.
     pub fn of(point: &Text, root: &Text) -> Option<Self> {
         let below = point.as_path().strip_prefix(root.as_path()).ok()?.to_str()?;
+        let parts: Vec<&str> = below.split('/').collect();
         let some = |name: &str| Some(Text::from(name));
-        Some(match below.split('/').collect::<Vec<&str>>()[..] {
+        let named = |volume: &str| Claim { volume: some(volume), ..Claim::default() };
+        let papers =
+            |dirs: &[&str]| Some(root.as_path().join(dirs.join("/")).join("vol_data.json").into());
+        let mut sign = Self::default();
+        match parts[..] {
             // Some plugins mount deeper than the directory that they are given.
             ["csi", "node" | "monolith", plugin, "staging", namespace, volume, _, ..] => {
-                let (volume, namespace, plugin) = (some(volume), some(namespace), some(plugin));
-                Self { claim: Claim { volume, namespace, plugin, handle: None }, tenant: None }
+                sign.claim =
+                    Claim { namespace: some(namespace), plugin: some(plugin), ..named(volume) };
             }
-            ["csi", "node" | "monolith", plugin, "per-alloc", allocation, volume, _] => Self {
-                claim: Claim { volume: some(volume), plugin: some(plugin), ..Claim::default() },
-                tenant: some(allocation),
-            },
+            ["csi", "node" | "monolith", plugin, "per-alloc", allocation, volume, _] => {
+                (sign.claim, sign.tenant) =
+                    (Claim { plugin: some(plugin), ..named(volume) }, some(allocation));
+            }
+            ["plugins", "kubernetes.io", "csi", _, _, "globalmount", ..] => {
+                sign.papers = papers(&parts[..5])
+            }
+            ["plugins", "kubernetes.io", "csi", "volumeDevices", ref rest @ ..] => {
+                let (volume, pod) = match rest {
+                    ["publish", volume, pod] | [volume, "dev", pod] => (volume, some(pod)),
+                    ["staging", volume, ..] => (volume, None),
+                    _ => return None,
+                };
+                (sign.claim, sign.tenant) = (named(volume), pod);
+                sign.papers = papers(&[&parts[..4], &[volume, "data"]].concat());
+            }
+            ["pods", pod, "volumes", "kubernetes.io~csi", volume, "mount"] => {
+                (sign.claim, sign.tenant, sign.papers) =
+                    (named(volume), some(pod), papers(&parts[..5]));
+            }
+            [
+                "pods",
+                pod,
+                "volumes",
+                "kubernetes.io~nfs" | "kubernetes.io~iscsi" | "kubernetes.io~fc",
+                volume,
+            ] => {
+                (sign.claim, sign.tenant) = (named(volume), some(pod));
+            }
+            ["pods", pod, "volume-subpaths", _, _, _] => {
+                (sign.tenant, sign.is_subpath) = (some(pod), true)
+            }
             _ => return None,
-        })
+        }
+        Some(sign)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn kubelets_paths_lead_to_the_pod_and_to_the_file_with_the_handle() {
+        let csi = "plugins/kubernetes.io/csi";
+        let cases = [
+            (format!("{csi}/ebs/9f/globalmount/deeper"), "", format!("{csi}/ebs/9f")),
+            (
+                "pods/u/volumes/kubernetes.io~csi/pv/mount".into(),
+                "u",
+                "pods/u/volumes/kubernetes.io~csi/pv".into(),
+            ),
+            (
+                format!("{csi}/volumeDevices/publish/pv/u"),
+                "u",
+                format!("{csi}/volumeDevices/pv/data"),
+            ),
+            (format!("{csi}/volumeDevices/pv/dev/u"), "u", format!("{csi}/volumeDevices/pv/data")),
+        ];
+        let sign = |path: &str| Sign::of(&Text::new(format!("/k/{path}")), &"/k".into());
+        for (path, pod, dir) in cases {
+            let Sign { tenant, papers, .. } = sign(&path).unwrap();
+            assert_eq!(tenant.unwrap_or_default().as_str(), pod);
+            assert_eq!(papers.unwrap().as_str(), format!("/k/{dir}/vol_data.json"));
+        }
+        assert!(sign("pods/u/volume-subpaths/pv/app/0").unwrap().is_subpath);
+        assert_eq!(sign("pods/u/volumes/kubernetes.io~local-volume/pv"), None);
+    }
 
     #[test]
     fn a_staged_and_a_published_mount_make_one_claim() {

@@ -24,6 +24,20 @@ pub struct Focus {
     pub round: u64,
     /// Replacements and budgets are followed only in a drain.
     pub draining: bool,
+    /// The tenants whose replacements matter, even once they are no longer listed.
+    pub tenants: Vec<Tenant>,
+    /// Likewise the volumes whose attachments do.
+    pub claims: Vec<Claim>,
+}
+
+/// What the node says of itself. Each text is a sentence, and None means "no".
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Standing {
+    pub shutting_down: Option<String>,
+    pub draining: Option<String>,
+    pub drained: Option<String>,
+    pub mounts_gone: bool,
+    pub mounts: String,
 }
 
 /// A whole picture: none is sent while a part of it is unread.
@@ -62,6 +76,13 @@ pub struct Tenant {
     pub name: Text,
     pub turn: Turn,
     pub life: Life,
+    /// It belongs to the node, and no drain moves it.
+    pub stays: bool,
+    /// Within a turn, the lower ones stop first.
+    pub rank: i32,
+    /// Why a commanded drain does not stop it without `--force`.
+    pub objection: Option<String>,
+    pub lineage: Option<Lineage>,
     /// Why its job cannot spare it now.
     pub blocked: Option<String>,
     /// What it is blocked by is a replacement that cannot be placed.
@@ -70,6 +91,14 @@ pub struct Tenant {
     pub grace: Duration,
     pub data: Data,
     pub replacement: Replacement,
+}
+
+/// How a pod's replacement is found.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lineage {
+    pub namespace: String,
+    pub kind: String,
+    pub owner: String,
 }
 
 words! {
@@ -151,6 +180,9 @@ pub struct Prospect {
     pub id: Text,
     pub name: Text,
     pub turn: Turn,
+    pub stays: bool,
+    /// The budget that would keep it here just now.
+    pub blocked: Option<String>,
     pub nowhere_to_go: Option<String>,
     /// No other instance of it runs anywhere else.
     pub downtime: bool,

@@ -12,11 +12,20 @@ pub enum Statement {
     /// The daemon ran in this boot, so that a boot with no `final` fact still leaves a trace.
     BootStarted,
     /// A volume was proven gone, or has stopped being so, or has lost its fence.
-    Volume { volume: Box<VolumeReport> },
+    Volume {
+        volume: Box<VolumeReport>,
+    },
     /// A drain has ended.
     Final(Summary),
     /// This boot's last `final` fact no longer holds.
-    Retraction { reason: String },
+    Retraction {
+        reason: String,
+    },
+    /// The machine is going to sleep, with these volumes still in use.
+    Suspended {
+        volumes: Vec<VolumeReport>,
+    },
+    Woke,
     /// How an earlier boot ended. It authorises nothing: fstab may have mounted everything again.
     BootEnded {
         ended_boot_id: String,
@@ -25,9 +34,14 @@ pub enum Statement {
         not_released: Option<Vec<VolumeReport>>,
     },
     /// Every later fact is signed by this key.
-    KeyRotated { new_key: String },
+    KeyRotated {
+        new_key: String,
+    },
     /// Of the facts up to `through`, only `kept` are still in the log.
-    Checkpoint { through: u64, kept: Vec<u64> },
+    Checkpoint {
+        through: u64,
+        kept: Vec<u64>,
+    },
     /// A kind that is newer than this program.
     #[serde(other)]
     Other,
@@ -58,6 +72,8 @@ impl Statement {
             Self::Volume { .. } => "volume",
             Self::Final(_) => "final",
             Self::Retraction { .. } => "retraction",
+            Self::Suspended { .. } => "suspended",
+            Self::Woke => "woke",
             Self::BootEnded { .. } => "boot-ended",
             Self::KeyRotated { .. } => "key-rotated",
             Self::Checkpoint { .. } => "checkpoint",
@@ -83,6 +99,11 @@ impl Statement {
             Self::Checkpoint { through, kept } => {
                 format!("of the facts up to {through}, {} are kept", kept.len())
             }
+            Self::Suspended { volumes } if volumes.is_empty() => {
+                "suspended, mounts remain".to_owned()
+            }
+            Self::Suspended { volumes } => format!("suspended, mounts remain: {}", listed(volumes)),
+            Self::Woke => "awake again".to_owned(),
             Self::Other => "a fact of a kind that is newer than this program".to_owned(),
             Self::Retraction { reason } => format!("the final fact is retracted: {reason}"),
             Self::Final(summary) => {

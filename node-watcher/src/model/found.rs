@@ -17,7 +17,7 @@ impl Found {
         let sign = |mount: &&Mount| selection.sign(&mount.point);
         // A plugin that binds a directory of the host's has not made that filesystem its own.
         let whole = mounts.iter().filter(|it| it.root.as_bytes() == b"/").chain(mounts.first());
-        let is_theirs = whole.filter_map(sign).next().is_some();
+        let is_theirs = whole.filter_map(sign).any(|sign| !sign.is_subpath);
         Self {
             storage,
             points: mounts.iter().map(|mount| mount.point.clone()).collect(),
@@ -43,7 +43,9 @@ impl Volume {
     pub(super) fn take_signs(&mut self, signs: Vec<Sign>, before: Option<&Self>) {
         self.orchestrated = !signs.is_empty() || before.is_some_and(|it| it.orchestrated);
         self.tenants = signs.iter().filter_map(|sign| sign.tenant.clone()).collect();
+        self.papers = signs.iter().filter_map(|sign| sign.papers.clone()).collect();
         if let Some(before) = before {
+            self.papers_read = before.papers_read && self.papers.is_subset(&before.papers);
             (self.claims, self.custody) = (before.claims.clone(), before.custody);
             if self.tenants.is_empty() {
                 self.tenants.clone_from(&before.tenants);

@@ -18,6 +18,9 @@ use crate::text::{Text, listed};
 /// A mount may be seen before its claim is. One that has gone this long without has none.
 const UNCLAIMED: Duration = Duration::from_secs(30);
 
+const RIVAL: &str = "kubelet's graceful shutdown is on, so a shutdown stops pods at once, honours no \
+    disruption budget and may stop CSI plugins before they unstage; set its shutdownGracePeriod to 0";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Membership {
@@ -31,6 +34,9 @@ pub struct Membership {
     heard: bool,
     #[serde(skip)]
     pub silence: Option<String>,
+    /// kubelet has a delay lock of its own, and will stop the pods as soon as a shutdown begins.
+    #[serde(skip)]
+    pub rival: bool,
 }
 
 /// Whether the orchestrator believes a volume to be in use here.
@@ -88,6 +94,8 @@ impl World {
         let due = view.mark == Some(Mark::EarlierBoot) || self.cluster.resuming;
         let delay = self.tasks.error(&Key::Cordon).or(view.unready.as_deref());
         let delay = delay.filter(|_| due).map(|it| format!("this node takes no work yet: {it}"));
+        let rival = self.cluster.rival.then(|| RIVAL.to_owned());
+        let delay: Vec<String> = delay.into_iter().chain(rival).collect();
         let problems: Vec<&String> =
             view.blind.iter().chain(&view.warnings).chain(&delay).collect();
         (!problems.is_empty()).then(|| listed(problems))

@@ -31,10 +31,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use cluster::{Focus, News};
+use cluster::{Focus, News, Standing};
 pub use command::{Command, Request};
 use drain::{Budget, Drain, Manner, Outcome, Plan, ShutdownKind, Trigger};
 use event::{Event, EventKind};
+use fact::Statement;
 use history::Deed;
 use inventory::Volumes;
 use membership::Membership;
@@ -68,6 +69,8 @@ pub enum Observation {
     ShutdownJob(ShutdownKind),
     /// Neither logind nor systemd has a shutdown under way.
     NoShutdown,
+    /// The machine is about to sleep, or with false, has woken.
+    Sleep(bool),
     Finished(Ticket, Result<Done, String>),
 }
 
@@ -158,6 +161,10 @@ impl Model {
                     self.drain = Some(drain.cancel(&mut self.world));
                 }
             }
+            Observation::Sleep(true) => {
+                self.world.record(Statement::Suspended { volumes: self.world.in_use() })
+            }
+            Observation::Sleep(false) => self.world.record(Statement::Woke),
             Observation::Finished(ticket, result) => self.finished(ticket, result),
         }
     }
@@ -193,8 +200,15 @@ impl Model {
     }
 
     pub fn focus(&self) -> Focus {
-        let draining = self.drain.as_ref().is_some_and(Drain::is_draining);
-        Focus { round: self.world.cluster.round, draining }
+        let drain = self.drain.as_ref().filter(|drain| drain.is_draining());
+        Focus { round: self.world.cluster.round, ..drain.map(Drain::focus).unwrap_or_default() }
+    }
+
+    pub fn standing(&self) -> Standing {
+        match self.drain.as_ref().filter(|drain| drain.is_in_force()) {
+            Some(drain) => drain.standing(&self.world),
+            None => Standing { mounts: "The node is in service".to_owned(), ..Standing::default() },
+        }
     }
 
     /// Whether the inhibitor lock should be held.

@@ -80,6 +80,20 @@ impl Model {
                 };
                 world.report(Event::new(EventKind::Uncordoned, message));
             }
+            (Task::ReadClaims { volume, papers }, result, _) => {
+                let volume = world.volumes.get_mut(&volume).filter(|it| it.papers == papers);
+                match (volume, result) {
+                    (Some(volume), Ok(Done::Claims(claims))) => {
+                        claims.into_iter().for_each(|claim| claim.join(&mut volume.claims));
+                        volume.papers_read = true;
+                        world.tasks.clear(&key);
+                    }
+                    (Some(volume), _) if world.tasks.setbacks(&key) >= 5 => {
+                        volume.papers_read = true
+                    }
+                    (_, result) => world.tasks.set_back(key, result.err(), world.now),
+                }
+            }
             (Task::Cordon, Ok(_), draining) => {
                 world.tasks.clear(&key);
                 // Only a list that is read from now on is sure to have every tenant.
@@ -120,7 +134,7 @@ impl Model {
             (_, Err(error), Some(_)) => world.tasks.set_back(key, Some(error), world.now),
             // What these were meant to bring about is seen elsewhere. If it is not, they are
             // repeated, and the pause keeps that from becoming a spin.
-            (Task::KillUnit(_) | Task::SignalTenant { .. }, Ok(_), _) => {
+            (Task::KillUnit(_) | Task::SignalTenant { .. } | Task::DetachLoop { .. }, Ok(_), _) => {
                 world.tasks.set_back(key, None, world.now);
             }
             (Task::Evict { tenant, .. }, Ok(Done::Evicted(answer)), Some(drain)) => {

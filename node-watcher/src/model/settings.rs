@@ -21,6 +21,7 @@ words! {
         Standalone = "standalone",
         External = "external",
         Nomad = "nomad",
+        Kubernetes = "kubernetes",
     }
 }
 
@@ -34,15 +35,16 @@ impl OrchestratorKind {
             Self::Standalone => "systemd",
             Self::External => "the orchestrator",
             Self::Nomad => "Nomad",
+            Self::Kubernetes => "Kubernetes",
         }
     }
 
     pub fn noun(self) -> &'static str {
-        "allocation"
+        if self == Self::Nomad { "allocation" } else { "pod" }
     }
 
     pub fn usual_unit(self) -> &'static str {
-        "nomad.service"
+        if self == Self::Nomad { "nomad.service" } else { "kubelet.service" }
     }
 
     /// Whether a commanded drain stops what is left at its deadline, as `nomad node drain` does.

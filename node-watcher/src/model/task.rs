@@ -1,11 +1,12 @@
 //! Work that the model asks for, what comes back, and the book of what is under way.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::claim::Claim;
 use super::cluster::{Eviction, Forecast};
 use super::drain::{Errand, Manner, Trigger, Undo};
 use super::fact::Statement;
@@ -36,6 +37,7 @@ pub enum Task {
     /// Have the orchestrator stop a tenant.
     Evict {
         tenant: Text,
+        name: Text,
         /// Whatever its job can spare.
         force: bool,
         /// Only if there is a node for its replacement.
@@ -56,6 +58,15 @@ pub enum Task {
     Audit {
         subject: Subject,
         epoch: Epoch,
+    },
+    ReadClaims {
+        volume: VolumeId,
+        papers: BTreeSet<Text>,
+    },
+    /// kubelet keeps a loop device on each raw volume.
+    DetachLoop {
+        device: Text,
+        on: Storage,
     },
     Errand {
         errand: Errand,
@@ -142,6 +153,7 @@ pub enum Done {
     Reached(BTreeMap<IpAddr, String>),
     Unmounted(Unmounted),
     Evicted(Eviction),
+    Claims(Vec<Claim>),
     /// None if nothing was found to use the volume.
     Audited(Option<Vec<Holder>>),
     /// The fact's sequence number.
@@ -213,6 +225,8 @@ pub enum Key {
     Tenant(Text, bool),
     Agent,
     Audit(VolumeId),
+    Claims(VolumeId),
+    Loop(Text),
     Errand,
     Unit(Text),
     Kill(Text),
@@ -237,6 +251,8 @@ impl Task {
             Self::SignalTenant { tenant, kill, .. } => Key::Tenant(tenant.clone(), *kill),
             Self::StopAgent { .. } => Key::Agent,
             Self::Audit { subject, .. } => Key::Audit(subject.storage.id.clone()),
+            Self::ReadClaims { volume, .. } => Key::Claims(volume.clone()),
+            Self::DetachLoop { device, .. } => Key::Loop(device.clone()),
             Self::Errand { .. } => Key::Errand,
             Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
             Self::KillUnit(unit) => Key::Kill(unit.clone()),

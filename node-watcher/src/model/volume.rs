@@ -56,6 +56,11 @@ pub struct Volume {
     pub tenants: BTreeSet<Text>,
     #[serde(default)]
     pub custody: Custody,
+    /// kubelet's files that name its claims.
+    #[serde(skip)]
+    pub papers: BTreeSet<Text>,
+    #[serde(skip)]
+    pub papers_read: bool,
     /// Its mount points before they began to go, one by one.
     pub(super) known_at: Vec<Text>,
     #[serde(skip)]
@@ -114,6 +119,8 @@ impl Volume {
             claims: Vec::new(),
             tenants: BTreeSet::new(),
             custody: Custody::Unknown,
+            papers: BTreeSet::new(),
+            papers_read: false,
             last_seen: BootTime(0),
         }
     }

@@ -25,6 +25,9 @@ pub struct Workload {
     pub name: Text,
     /// The unit of the system's systemd that contains it.
     pub unit: Option<Text>,
+    /// What its orchestrator calls it. Only a holder's workload has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub title: Option<Text>,
 }
 
 /// What the hold itself depends on. No configuration makes a drain stop one.
@@ -60,7 +63,7 @@ pub const AGENTS: [&str; 5] = ["kubelet", "kubelite", "k3s-agent", "k3s-server",
 
 impl Workload {
     pub fn kernel() -> Self {
-        Self { kind: WorkloadKind::Kernel, name: "kernel".into(), unit: None }
+        Self { kind: WorkloadKind::Kernel, name: "kernel".into(), unit: None, title: None }
     }
 
     /// Reads a cgroup path from the top, because whoever owns a subtree names what is below it.
@@ -72,7 +75,7 @@ impl Workload {
         let unit = Some(leaf.strip_prefix('_').unwrap_or(leaf))
             .filter(|name| name.ends_with(".service") || name.ends_with(".scope"));
         let workload = |kind: WorkloadKind, name: &str| {
-            Some(Self { kind, name: name.into(), unit: unit.map(Text::from) })
+            Some(Self { kind, name: name.into(), unit: unit.map(Text::from), title: None })
         };
         match parts[0] {
             "kubepods" | "kubepods.slice" | "kubelet.slice" => {
@@ -140,7 +143,7 @@ impl fmt::Display for Workload {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
             WorkloadKind::Unit | WorkloadKind::Session | WorkloadKind::Kernel => self.name.fmt(out),
-            kind => write!(out, "{kind} {}", self.name),
+            kind => write!(out, "{kind} {}", self.title.as_ref().unwrap_or(&self.name)),
         }
     }
 }

@@ -60,11 +60,16 @@ impl World {
         self.volumes.iter().map(subject).collect()
     }
 
-    /// Gives each holder the workload that ancestry tells, where its cgroup told none.
+    /// Gives each holder the workload that ancestry tells, where its cgroup told none, and a
+    /// tenant its name.
     pub fn attribute(&self, holders: &mut [Holder]) {
         for holder in holders.iter_mut().filter(|holder| holder.workload.is_none()) {
             let process = holder.pid.and_then(|pid| self.processes.get(pid));
             holder.workload = process.and_then(|it| it.workload.as_deref()).cloned();
+        }
+        for workload in holders.iter_mut().filter_map(|holder| holder.workload.as_mut()) {
+            let tenant = self.cluster.view.tenants.iter().find(|it| it.id == workload.name);
+            workload.title = tenant.map(|it| it.name.clone());
         }
     }
 
@@ -90,6 +95,17 @@ impl World {
         let new = |it: &&Volume| it.is_mounted() && it.role == Role::Managed && !it.learnt;
         let learn = |it: &Volume| Task::Learn { subject: it.subject(), epoch: it.epoch };
         for task in self.volumes.iter().filter(new).map(learn).collect::<Vec<Task>>() {
+            self.start(task);
+        }
+        let unread = self
+            .volumes
+            .iter()
+            .filter(|it| it.is_mounted() && !it.papers_read && !it.papers.is_empty());
+        let read = |it: &Volume| Task::ReadClaims {
+            volume: it.storage.id.clone(),
+            papers: it.papers.clone(),
+        };
+        for task in unread.map(read).collect::<Vec<Task>>() {
             self.start(task);
         }
         if self.network_changed && !self.tasks.is_running(&Key::Reach) {

@@ -4,18 +4,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 
+use super::kubernetes::Kubernetes;
 use super::nomad::Nomad;
 use crate::config::Config;
 use crate::facts::Record;
-use crate::model::cluster::{Eviction, Focus, Forecast, News, View};
+use crate::model::cluster::{Eviction, Focus, Forecast, News, Standing, View};
+use crate::model::event::Event;
 use crate::model::settings::OrchestratorKind;
 use crate::text::{Text, one_line};
 
 #[derive(Clone)]
 pub enum Cluster {
     Nomad(Arc<Nomad>),
+    Kubernetes(Arc<Kubernetes>),
 }
 
 /// Passes on what a watch has found, unless it is nothing new.
@@ -45,6 +48,10 @@ impl Cluster {
     pub fn new(config: &Config, boot_id: &str) -> Option<Self> {
         match config.orchestrator? {
             OrchestratorKind::Standalone | OrchestratorKind::External => None,
+            OrchestratorKind::Kubernetes => Some(Self::Kubernetes(Arc::new(Kubernetes::new(
+                config.kubernetes.clone(),
+                boot_id,
+            )))),
             OrchestratorKind::Nomad => Some(Self::Nomad(Arc::new(Nomad::new(
                 config.nomad.clone(),
                 &config.state_dir,
@@ -62,6 +69,7 @@ impl Cluster {
             let session = async {
                 let Err(error) = match &self {
                     Self::Nomad(nomad) => nomad.watch(&now, &mut reporter).await,
+                    Self::Kubernetes(kubernetes) => kubernetes.watch(&now, &mut reporter).await,
                 };
                 if !error.is::<StartOver>() {
                     failures = if reporter.last.is_some() { 0 } else { failures + 1 };
@@ -80,37 +88,58 @@ impl Cluster {
     pub async fn cordon(&self) -> Result<()> {
         match self {
             Self::Nomad(nomad) => nomad.cordon().await,
+            Self::Kubernetes(kubernetes) => kubernetes.cordon().await,
         }
     }
 
     pub async fn uncordon(&self, only_forget: bool) -> Result<()> {
         match self {
             Self::Nomad(nomad) => nomad.uncordon(only_forget).await,
+            Self::Kubernetes(kubernetes) => kubernetes.uncordon(only_forget).await,
         }
     }
 
-    pub async fn evict(&self, tenant: &Text, force: bool, needs_room: bool) -> Result<Eviction> {
+    pub async fn evict(
+        &self,
+        tenant: &Text,
+        name: &Text,
+        force: bool,
+        needs_room: bool,
+    ) -> Result<Eviction> {
         match self {
             Self::Nomad(nomad) => nomad.evict(tenant.as_str(), force, needs_room).await,
+            Self::Kubernetes(kubernetes) => {
+                kubernetes.evict(tenant.as_str(), name.as_str(), force).await
+            }
         }
     }
 
     pub async fn forecast(&self) -> Result<Forecast> {
         match self {
             Self::Nomad(nomad) => nomad.forecast().await,
+            Self::Kubernetes(kubernetes) => kubernetes.forecast().await,
         }
     }
 
     /// `facts` are the latest ones, the newest last.
-    pub async fn publish(&self, facts: &[Record]) -> Result<()> {
+    pub async fn publish(&self, facts: &[Record], standing: &Standing) -> Result<()> {
         match self {
             Self::Nomad(nomad) => nomad.publish(facts).await,
+            Self::Kubernetes(kubernetes) => kubernetes.publish(facts, standing).await,
+        }
+    }
+
+    /// Passes the daemon's events on to a cluster that has a place for them.
+    pub async fn relay(self, events: broadcast::Receiver<Arc<Event>>) {
+        if let Self::Kubernetes(kubernetes) = self {
+            kubernetes.relay(events).await;
         }
     }
 
     pub async fn leave(&self, stop_agent: impl Future<Output = Result<()>>) -> Result<()> {
         match self {
             Self::Nomad(nomad) => nomad.leave(stop_agent).await,
+            Self::Kubernetes(kubernetes) => kubernetes.leave(stop_agent).await,
         }
     }
 

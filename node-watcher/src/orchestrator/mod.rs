@@ -5,6 +5,7 @@
 mod cluster;
 mod external;
 pub mod hooks;
+pub mod kubernetes;
 pub mod nomad;
 mod standalone;
 

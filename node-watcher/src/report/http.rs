@@ -11,6 +11,7 @@ use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use prometheus::{Registry, TextEncoder};
 use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -27,7 +28,14 @@ const FACTS_PER_PAGE: usize = 1000;
 
 type Page = Response<Full<Bytes>>;
 
-pub async fn serve(listener: TcpListener, daemon: Handle) {
+#[derive(Clone)]
+pub enum Site {
+    Daemon(Handle),
+    /// It has only /metrics and /healthz.
+    Controller(Registry),
+}
+
+pub async fn serve(listener: TcpListener, site: Site) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
@@ -35,10 +43,10 @@ pub async fn serve(listener: TcpListener, daemon: Handle) {
             tokio::time::sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let daemon = daemon.clone();
+        let site = site.clone();
         tokio::spawn(async move {
             let waited = AtomicBool::new(false);
-            let service = hyper::service::service_fn(|request| route(request, &daemon, &waited));
+            let service = hyper::service::service_fn(|request| route(request, &site, &waited));
             let mut http = http1::Builder::new();
             http.keep_alive(false).max_buf_size(16 * 1024);
             let connection = http.serve_connection(TokioIo::new(stream), service);
@@ -53,7 +61,7 @@ pub async fn serve(listener: TcpListener, daemon: Handle) {
 
 async fn route(
     request: Request<Incoming>,
-    daemon: &Handle,
+    site: &Site,
     waited: &AtomicBool,
 ) -> Result<Page, Infallible> {
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
@@ -61,6 +69,18 @@ async fn route(
         page.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
         return Ok(page);
     }
+    let daemon = match (site, request.uri().path()) {
+        (Site::Daemon(daemon), _) => daemon,
+        (Site::Controller(_), "/healthz") => return Ok(text(StatusCode::OK, "ok")),
+        (Site::Controller(registry), "/metrics") => {
+            let metrics =
+                TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default();
+            return Ok(page(StatusCode::OK, prometheus::TEXT_FORMAT, metrics));
+        }
+        (Site::Controller(_), _) => {
+            return Ok(text(StatusCode::NOT_FOUND, "try /metrics or /healthz"));
+        }
+    };
     let page = match request.uri().path() {
         "/healthz" => daemon.status().await.map(|_| text(StatusCode::OK, "ok")),
         "/v1/status" => daemon.status().await.and_then(|status| json(&status)),

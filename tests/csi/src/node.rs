@@ -49,7 +49,8 @@ pub fn unstage(Name { path, .. }: &Name) -> Result<()> {
         std::thread::sleep(Duration::from_millis(200));
     }
     if Path::new("/run/lab-csi/leak").exists() && is_mounted(&path) {
-        run("mount", &["--mkdir", "--bind", &path, "/mnt/leak"])?;
+        fs::create_dir_all("/mnt/leak")?;
+        run("mount", &["--bind", &path, "/mnt/leak"])?;
     }
     unmount(&path)
 }

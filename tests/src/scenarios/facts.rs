@@ -83,3 +83,21 @@ pub fn detach_on_fact(guest: &mut Guest) -> Result<()> {
     }
     guest.sh("node-watcher facts verify").map(drop)
 }
+
+pub fn suspend(guest: &mut Guest) -> Result<()> {
+    guest.mount_data()?;
+    guest.start_writer("0", "90s")?;
+    // logind's part is real. The sleep itself only notes what had been said by then.
+    guest.sh("mkdir /run/systemd/system/systemd-suspend.service.d")?;
+    guest.write(
+        "/run/systemd/system/systemd-suspend.service.d/lab.conf",
+        "[Service]\nExecStart=\nExecStart=sh -c 'node-watcher facts >/run/said; sleep 2'",
+    )?;
+    guest.sh("systemctl daemon-reload; systemctl suspend")?;
+    guest.until("node-watcher facts | grep 'awake again'")?;
+    super::says(&guest.sh("cat /run/said")?, "suspended, mounts remain: volume /srv/data")?;
+    guest.sh("systemctl is-active writer; mountpoint /srv/data")?;
+    guest.until("systemd-inhibit --list | grep 'node-watcher.* sleep '")?;
+    ensure!(guest.ask("status")?["drain"].is_null() && super::is_locked(guest)?);
+    Ok(())
+}

@@ -8,6 +8,7 @@ mod external;
 mod facts;
 mod hold;
 mod holders;
+mod kubernetes;
 mod network;
 mod nomad;
 mod processes;
@@ -19,6 +20,7 @@ use serde_json::Value;
 
 use crate::guest::Guest;
 use crate::site::Site;
+use crate::tools::Tool;
 use crate::{Scenario, Story};
 
 const fn scenario(
@@ -30,12 +32,16 @@ const fn scenario(
 }
 
 const fn cluster(
+    tools: &'static [Tool],
     name: &'static str,
     story: fn(&Site) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story: Story::Cluster(story) }
+    Scenario { name, shows, core: true, story: Story::Cluster(tools, story) }
 }
+
+const NOMAD: &[Tool] = &[crate::nomad::TOOL];
+const KUBERNETES: &[Tool] = &crate::kubernetes::TOOLS;
 
 /// Left to `cargo xtask lab`, to keep `cargo xtask test` short.
 const fn longer(scenario: Scenario) -> Scenario {
@@ -69,12 +75,21 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("detach-on-fact", facts::detach_on_fact, "50 disks pulled the instant the fact arrives are all whole")),
     longer(scenario("nfs-and-fuse", network::nfs_and_fuse, "network and FUSE verdicts, with and without the probe")),
     longer(scenario("path-lost", network::path_lost, "NFS, iSCSI and nbd volumes report the loss of their route")),
-    cluster("nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
-    longer(cluster("nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),
-    longer(cluster("nomad-csi", nomad::csi::moves, "a CSI volume moves by itself; a leaked mount withholds gone")),
-    longer(cluster("nomad-restart", nomad::restart::story, "restarts, a weak token, no servers, mTLS, a termination, a cold start, leave")),
-    longer(cluster("nomad-command", nomad::command::story, "dry run, refusal, abort, a rescheduled replacement, the deadline, a joined drain")),
-    longer(cluster("nomad-in-place", nomad::in_place::story, "a Docker task stopped in place and resumed; a notice and its hook")),
+    cluster(NOMAD, "nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
+    longer(cluster(NOMAD, "nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),
+    longer(cluster(NOMAD, "nomad-csi", nomad::csi::moves, "a CSI volume moves by itself; a leaked mount withholds gone")),
+    longer(cluster(NOMAD, "nomad-restart", nomad::restart::story, "restarts, a weak token, no servers, mTLS, a termination, a cold start, leave")),
+    longer(cluster(NOMAD, "nomad-command", nomad::command::story, "dry run, refusal, abort, a rescheduled replacement, the deadline, a joined drain")),
+    longer(cluster(NOMAD, "nomad-in-place", nomad::in_place::story, "a Docker task stopped in place and resumed; a notice and its hook")),
+    longer(cluster(NOMAD, "nomad-dead-node", nomad::dead_node::story, "the controller detaches a disconnected node's volume once it is off")),
+    cluster(KUBERNETES, "kubernetes-poweroff", kubernetes::poweroff::held, "a StatefulSet's volume moves in seconds, and a budget is honoured"),
+    longer(cluster(KUBERNETES, "kubernetes-own-shutdown", kubernetes::poweroff::by_kubelet, "the same work under kubelet's graceful shutdown")),
+    longer(cluster(KUBERNETES, "kubernetes-alongside", kubernetes::poweroff::alongside, "the same with both, and a plugin that kubelet stops early")),
+    longer(cluster(KUBERNETES, "kubernetes-leak", kubernetes::leak::story, "a pod that mounts the host's root withholds gone, and is named")),
+    longer(cluster(KUBERNETES, "kubernetes-command", kubernetes::command::story, "refusal, abort, replacements, raw and subpath volumes, a new certificate")),
+    longer(cluster(KUBERNETES, "kubernetes-dead-node", kubernetes::dead_node::story, "only a guest that is off is put out of service")),
+    longer(cluster(KUBERNETES, "kubernetes-controller", kubernetes::controller::story, "a new leader, a reboot that never ends, and a deleted Node")),
+    longer(scenario("suspend", facts::suspend, "a suspend says that the mounts remain, and drains nothing")),
 ];
 
 fn says(text: &str, expected: &str) -> Result<()> {
@@ -96,7 +111,8 @@ fn gate_says(status: &Value, name: &str, detail: &str) -> bool {
 
 /// Whether logind itself lists our lock.
 fn is_locked(guest: &mut Guest) -> Result<bool> {
-    Ok(guest.sh("systemd-inhibit --list --no-legend --mode=delay")?.contains("node-watcher"))
+    let locks = guest.sh("systemd-inhibit --list --no-legend --mode=delay")?;
+    Ok(locks.lines().any(|lock| lock.contains("node-watcher") && lock.contains(" shutdown ")))
 }
 
 /// Powers off, and waits until the daemon is waiting for the writer.

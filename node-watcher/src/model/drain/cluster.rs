@@ -10,7 +10,7 @@ use super::takeover::Takeover;
 use super::tenants::{Census, Departure};
 use super::{Drain, Gate, GateState};
 use crate::model::claim::Claim;
-use crate::model::cluster::{Life, Tenant, Turn, View};
+use crate::model::cluster::{Life, Turn};
 use crate::model::role::{Role, selects};
 use crate::model::storage::VolumeId;
 use crate::model::task::{Key, Task};
@@ -76,7 +76,7 @@ impl Migration {
         now >= moment
     }
 
-    fn goes_late<'a>(&self, mut tenants: impl Iterator<Item = &'a Text>) -> bool {
+    pub fn goes_late<'a>(&self, mut tenants: impl Iterator<Item = &'a Text>) -> bool {
         tenants.any(|id| self.tenants.get(id).is_some_and(|it| it.tenant.turn.is_late()))
     }
 }
@@ -117,11 +117,12 @@ impl Drain {
             found.extend(pins);
         }
         self.migration.pins = found;
-        self.spare_unclaimed(world);
+        self.spare_volumes(world);
     }
 
-    /// The cluster's own tools can put work back at any time, and would find the directory bare.
-    fn spare_unclaimed(&mut self, world: &World) {
+    /// A tenant that stays keeps its volumes. A commanded drain also spares the machine's own: the
+    /// cluster's tools can put work back at any time, and it would find the directory bare.
+    fn spare_volumes(&mut self, world: &World) {
         let include = &world.settings.selection.include;
         let spared = |volume: &&Volume| {
             matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. })
@@ -129,10 +130,20 @@ impl Drain {
                 && !volume.orchestrated
                 && !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
         };
-        let spared = world.volumes.iter().filter(spared).filter(|_| !self.goes_on());
+        let stays =
+            |id: &Text| world.cluster.view.tenants.iter().any(|it| it.id == *id && it.stays);
+        let lives_on = |volume: &Volume| {
+            let holders = self.holders.get(&volume.storage.id).into_iter().flatten();
+            let mut users = holders.filter_map(|it| Some(&it.workload.as_ref()?.name));
+            volume.tenants.iter().any(stays) || !volume.orchestrated && users.any(stays)
+        };
+        let kept =
+            |it: &&Volume| it.is_mounted() && self.migration.takeover.is_none() && lives_on(it);
+        let spared = world.volumes.iter().filter(|it| kept(it) || spared(it) && !self.goes_on());
         let spared: BTreeSet<VolumeId> = spared.map(|it| it.storage.id.clone()).collect();
-        // A drain that has become a terminating one has yet to find their users.
-        if self.goes_on() && !self.migration.spared.is_empty() {
+        // A volume that is spared no longer has users yet to be found.
+        let is_back = |id: &VolumeId| world.volumes.get(id).is_some_and(Volume::is_mounted);
+        if self.migration.spared.difference(&spared).any(is_back) {
             self.surveyed = false;
         }
         self.migration.spared = spared;
@@ -140,7 +151,7 @@ impl Drain {
 
     pub(super) fn look_in_cluster(&mut self, world: &mut World) -> Vec<Gate> {
         self.migration.wake = None;
-        self.spare_unclaimed(world);
+        self.spare_volumes(world);
         self.resident.retain(|id| world.volumes.get(id).is_none_or(|it| !it.orchestrated));
         self.survey_again |=
             containers_here(world).any(|it| !self.migration.containers.contains_key(it));
@@ -154,6 +165,9 @@ impl Drain {
             self.enrol(&census, world);
             self.pass_stages(&census, &mut gates, world);
         }
+        let blocked = |it: &Departure| it.is_refused();
+        let is_late = world.now >= self.budget.deadline && !self.goes_on();
+        self.migration.aborted |= is_late && self.migration.tenants.values().any(blocked);
         let settled = !gates.iter().any(Gate::is_waiting);
         let own_turn = ready && !self.migration.aborted && (settled || self.is_last_resort(world));
         if own_turn {
@@ -184,6 +198,13 @@ impl Drain {
         {
             self.migration.aborted = true;
             return failed(reason);
+        }
+        let objections =
+            view.iter().flat_map(|view| &view.tenants).filter_map(|it| it.objection.as_ref());
+        let objections = listed(objections);
+        if self.may_abort() && !objections.is_empty() {
+            self.migration.aborted = true;
+            return failed(objections);
         }
         let trouble = self.trouble(world);
         self.consider_takeover(trouble.as_deref(), census, world);
@@ -264,93 +285,6 @@ impl Drain {
         gates.extend(self.handover_gates(|turn| turn == Turn::Plugin, world));
         gates.extend(self.tenant_gates(|turn| turn == Turn::Plugin, early, census, world));
         gates.extend(self.agent_gate(census, world));
-    }
-
-    fn pinners(&self, volume: &Volume) -> Vec<Text> {
-        let Verdict::Held { holders } = &volume.verdict else { return Vec::new() };
-        let workloads = holders.iter().filter_map(|holder| holder.workload.as_ref());
-        workloads.filter_map(|it| self.migration.tenant_of(it)).cloned().collect()
-    }
-
-    /// The volumes and claims of the ordinary tenants, or of the `late` ones.
-    fn pass_storage(
-        &mut self,
-        late: bool,
-        census: &Census,
-        gates: &mut Vec<Gate>,
-        world: &mut World,
-    ) {
-        let mut waits: BTreeMap<VolumeId, Option<String>> = BTreeMap::new();
-        for volume in self.volumes(world).filter(|it| it.orchestrated) {
-            if self.migration.goes_late(volume.tenants.iter()) == late {
-                waits.insert(volume.storage.id.clone(), self.wait_of(volume, census, world));
-            }
-        }
-        let early = |volume: &Volume, _: &World| waits.get(&volume.storage.id).cloned().flatten();
-        gates.extend(self.volume_gates(|it| waits.contains_key(&it.storage.id), early, world));
-        gates.extend(self.claim_gates(late, world));
-    }
-
-    fn wait_of(&self, volume: &Volume, census: &Census, world: &World) -> Option<String> {
-        let tenants = volume.tenants.iter().filter_map(|id| self.migration.tenants.get(id));
-        let uses = |it: &&Tenant| match self.is_last_resort(world) {
-            true => census.has(&it.id) && volume.is_mounted(),
-            false => !self.is_over(it, census, world),
-        };
-        let users: Vec<&Text> =
-            tenants.map(|it| &it.tenant).filter(uses).map(|it| &it.name).collect();
-        if !users.is_empty() {
-            return Some(format!("waits for {}", listed(users)));
-        }
-        if self.migration.takeover.is_some() {
-            let stays = volume.is_mounted() && !self.is_agent_out_of_the_way(world);
-            return stays.then(|| "waits for the agent to stop".to_owned());
-        }
-        // An exclusive open could make the plugin's own work on the device fail.
-        let in_use = |view: &View| view.attachments_of(&volume.claims).any(|it| it.in_use);
-        let busy = world.cluster.fresh().is_none_or(in_use) && !volume.verdict.is_gone();
-        (busy && !self.is_last_resort(world)).then(|| match volume.is_mounted() {
-            true => "waits for its plugin to unmount it".to_owned(),
-            false => "waits for its plugin to finish with it".to_owned(),
-        })
-    }
-
-    pub(super) fn unmounts_for_plugin(&self, volume: &Volume, world: &World) -> bool {
-        self.migration.takeover.is_some()
-            || self.is_last_resort(world)
-            || self.goes_on() && volume.custody.is_freed()
-    }
-
-    fn claim_gates(&mut self, late: bool, world: &World) -> Vec<Gate> {
-        let (view, title) = (&world.cluster.view, world.settings.orchestrator.title());
-        if self.migration.takeover == Some(Takeover::Chosen) {
-            return Vec::new();
-        }
-        for attachment in view.attachments.iter().filter(|it| it.attached) {
-            let is_it = |volume: &&Volume| volume.claims.iter().any(|it| it.is(&attachment.claim));
-            let volume = world.volumes.iter().find(is_it);
-            let stays = volume.is_some_and(|it| self.role(it) == Role::Resident);
-            if !stays && !self.migration.claims.iter().any(|(it, _)| it.is(&attachment.claim)) {
-                let tenants =
-                    attachment.tenants.iter().chain(volume.into_iter().flat_map(|it| &it.tenants));
-                let claim =
-                    volume.and_then(|it| it.claims.iter().find(|it| it.is(&attachment.claim)));
-                let late = self.migration.goes_late(tenants);
-                self.migration.claims.push((claim.unwrap_or(&attachment.claim).clone(), late));
-            }
-        }
-        let gate = |(claim, _): &(Claim, bool)| {
-            let attached = view.attachments_of(std::slice::from_ref(claim)).any(|it| it.attached);
-            let state = match &self.migration.takeover {
-                _ if !attached && view.blind.is_none() => {
-                    passed(format!("{title} has let go of it"))
-                }
-                Some(_) => failed(format!("{title} was not seen to let go of it")),
-                None => waiting(format!("{title} still has it on this node")),
-            };
-            Gate::new(format!("claim:{claim}"), state)
-        };
-        self.migration.claims.iter().filter(|(_, is_late)| *is_late == late).map(gate).collect()
     }
 }
 

@@ -3,9 +3,10 @@
 use super::{Drain, Progress};
 use crate::model::process::ProcessId;
 use crate::model::settings::Leftovers;
-use crate::model::storage::VolumeId;
+use crate::model::storage::{StorageKind, VolumeId};
 use crate::model::task::Task;
-use crate::model::verdict::Holder;
+use crate::model::verdict::{Grip, Holder};
+use crate::model::volume::Volume;
 use crate::model::world::World;
 
 impl Drain {
@@ -21,6 +22,20 @@ impl Drain {
         let holders = self.holders.get(id).into_iter().flatten().filter(|it| !stopping(it));
         for process in holders.filter_map(Holder::evictable).collect::<Vec<ProcessId>>() {
             self.evict(process, world);
+        }
+        let is_ours_to_free = |it: &&Volume| {
+            it.orchestrated
+                && it.storage.kind == StorageKind::Raw
+                && self.unmounts_for_plugin(it, world)
+        };
+        let Some(on) = world.volumes.get(id).filter(is_ours_to_free).map(|it| it.storage.clone())
+        else {
+            return;
+        };
+        for holder in
+            self.holders.get(id).into_iter().flatten().filter(|it| it.how == Grip::LoopDevice)
+        {
+            world.start(Task::DetachLoop { device: holder.what.clone(), on: on.clone() });
         }
     }
 

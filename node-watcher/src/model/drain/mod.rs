@@ -12,6 +12,8 @@ mod leftovers;
 mod lifecycle;
 mod plan;
 mod rules;
+mod standing;
+mod storage;
 mod takeover;
 mod tenants;
 mod units;

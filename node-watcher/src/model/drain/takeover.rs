@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::gates::{failed, passed, waiting};
 use super::tenants::Census;
 use super::{Drain, Gate};
-use crate::model::cluster::{Data, Life};
+use crate::model::cluster::{Data, Life, Turn};
 use crate::model::process::Process;
 use crate::model::task::{Key, Task};
 use crate::model::workload::{AGENTS, WorkloadKind};
@@ -41,9 +41,29 @@ impl Drain {
         {
             return self.migration.takeover = Some(Takeover::Chosen);
         }
+        // Once kubelet's own shutdown has stopped the plugins, nobody else will unmount anything.
+        let mut plugins =
+            world.cluster.view.tenants.iter().filter(|it| it.turn == Turn::Plugin).peekable();
+        let unplugged = plugins.peek().is_some() && plugins.all(|it| !census.has(&it.id));
+        let asked = self.migration.cordoned
+            && self
+                .migration
+                .tenants
+                .values()
+                .all(|it| it.tenant.life != Life::Running || !census.has(&it.tenant.id));
+        if world.cluster.rival
+            && self.is_shutdown()
+            && unplugged
+            && asked
+            && self.has_mounted_claims(world)
+        {
+            return self.migration.takeover = Some(Takeover::Chosen);
+        }
         let Some(trouble) = trouble else { return self.migration.useless_since = None };
         let since = *self.migration.useless_since.get_or_insert(world.now);
-        let idle = self.surveyed && census.is_empty() && !self.has_mounted_claims(world);
+        let idle = self.surveyed
+            && census.has_none_to_stop(&world.cluster.view)
+            && !self.has_mounted_claims(world);
         let copying = |it: &super::tenants::Departure| matches!(it.tenant.data, Data::Copying(_));
         let idle = idle && !self.migration.tenants.values().any(copying);
         let due = idle || self.budget.give_way.is_some_and(|at| at <= world.now);

@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::cluster::Migration;
 use super::gates::{failed, passed, waiting};
 use super::{Drain, Gate, GateState};
-use crate::model::cluster::{Data, Eviction, Life, Replacement, Tenant, Turn};
+use crate::model::cluster::{Data, Eviction, Life, Replacement, Tenant, Turn, View};
 use crate::model::process::{Process, ProcessId};
+use crate::model::role::Role;
 use crate::model::task::{Key, Task};
 use crate::model::time::BootTime;
+use crate::model::verdict::Holder;
 use crate::model::world::World;
 use crate::text::{Text, listed};
 
@@ -34,6 +36,12 @@ pub(super) struct Departure {
     pub troubled: Option<(BootTime, bool)>,
 }
 
+impl Departure {
+    pub fn is_refused(&self) -> bool {
+        self.refused.is_some() && !self.asked && self.tenant.life == Life::Running
+    }
+}
+
 /// The living processes of each tenant.
 pub(super) struct Census(BTreeMap<Text, Vec<Process>>);
 
@@ -48,8 +56,8 @@ impl Census {
         Self(census)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    pub fn has_none_to_stop(&self, view: &View) -> bool {
+        self.0.keys().all(|id| view.tenants.iter().any(|it| it.id == *id && it.stays))
     }
 
     pub fn has(&self, id: &Text) -> bool {
@@ -80,7 +88,17 @@ impl Drain {
             return;
         }
         let (view, tenants) = (&world.cluster.view, &mut self.migration.tenants);
-        for tenant in &view.tenants {
+        // One that stays may be what carries the final fact, so it is stopped only for a volume.
+        let is_in_the_way = |id: &Text| {
+            let holds = |holder: &Holder| holder.workload.as_ref().is_some_and(|it| it.name == *id);
+            let mut volumes = world.volumes.iter().filter(|it| it.role == Role::Managed);
+            taken_over
+                && volumes.any(|it| {
+                    it.tenants.contains(id)
+                        || self.holders.get(&it.storage.id).is_some_and(|it| it.iter().any(holds))
+                })
+        };
+        for tenant in view.tenants.iter().filter(|it| !it.stays || is_in_the_way(&it.id)) {
             let moving = matches!(tenant.data, Data::Awaited | Data::Copying(_))
                 || matches!(tenant.replacement, Replacement::Starting(_));
             if tenant.life != Life::Ended || moving || census.has(&tenant.id) {
@@ -103,7 +121,9 @@ impl Drain {
             }
         }
         // What runs here and is not listed is an orphan, unless the list is not to be trusted.
-        for (id, processes) in census.0.iter().filter(|_| is_whole || taken_over) {
+        for (id, processes) in
+            census.0.iter().filter(|(id, _)| (is_whole || taken_over) && !listed(id))
+        {
             let is_plugin = processes.iter().any(|it| it.name.as_str().contains("csi"));
             let tenant = Tenant {
                 id: id.clone(),
@@ -196,7 +216,7 @@ impl Drain {
     }
 
     fn ask_to_stop(&mut self, departure: &Departure, world: &mut World) -> (GateState, String) {
-        let Tenant { id, turn, blocked, .. } = &departure.tenant;
+        let Tenant { id, name, turn, rank, blocked, .. } = &departure.tenant;
         if let Some(reason) = departure.no_room.as_ref().filter(|_| self.may_abort()) {
             return failed(format!("is left running, for it has nowhere to go: {reason}"));
         }
@@ -205,13 +225,25 @@ impl Drain {
         }
         let force = self.migration.forced && world.settings.orchestrator.forces_at_deadline()
             || departure.tenant.stranded && self.goes_on()
+            // kubelet is stopping it anyway, and would leave it listed.
+            || world.cluster.rival && self.is_shutdown()
             || self.budget.give_way.is_some_and(|at| at <= world.now);
         let ailing = |it: &Departure| matches!(it.tenant.replacement, Replacement::Unhealthy(_));
         if self.may_abort() && self.migration.tenants.values().any(ailing) {
             return waiting("waits, because a replacement is unhealthy");
         }
+        // One that a budget keeps here must not keep all those above it.
+        let is_before = |it: &Departure| {
+            it.tenant.turn == *turn
+                && it.tenant.rank < *rank
+                && it.tenant.life != Life::Ended
+                && !it.is_refused()
+        };
         match blocked {
             _ if force => {}
+            _ if self.migration.tenants.values().any(is_before) => {
+                return waiting("stops after those of lower priority");
+            }
             _ if *turn == Turn::Finish => return waiting("may finish until the deadline"),
             _ if *turn == Turn::Move && world.cluster.view.draining => {
                 return waiting("is left to the drain that someone else began");
@@ -221,7 +253,7 @@ impl Drain {
         }
         if world.cluster.fresh().is_some() {
             let needs_room = self.may_abort() && *turn == Turn::Move;
-            world.start(Task::Evict { tenant: id.clone(), force, needs_room });
+            world.start(Task::Evict { tenant: id.clone(), name: name.clone(), force, needs_room });
         }
         waiting(match (world.tasks.error(&Key::Evict(id.clone())), &departure.refused) {
             (Some(error), _) => format!("cannot be stopped, trying again: {error}"),

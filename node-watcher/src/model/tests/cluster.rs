@@ -310,6 +310,59 @@ fn the_machines_own_volumes_stay_mounted_until_the_drain_becomes_a_terminating_o
 }
 
 #[test]
+fn lower_priorities_go_first_unless_a_budget_keeps_them_and_then_a_command_aborts() {
+    let mut node = Node::in_cluster();
+    node.model.world.settings.orchestrator = OrchestratorKind::Kubernetes;
+    node.hear(|view| view.tenants.push(Tenant { rank: 10, ..tenant("high", Turn::Move) }));
+    node.command(drain(None, 60));
+    node.cordon();
+    assert!(!node.evicts("high"));
+    node.finish(&Key::Evict(WEB.into()), Ok(Done::Evicted(Eviction::Refused("budget".into()))));
+    node.wait(0);
+    assert!(node.evicts("high"));
+    node.wait(59);
+    assert!(matches!(node.task(&Key::Evict(WEB.into())), Some(Task::Evict { force: false, .. })));
+    node.wait(1);
+    assert_eq!(node.final_fact().outcome, Outcome::Aborted);
+}
+
+#[test]
+fn the_volume_of_a_tenant_that_stays_is_an_exception_and_mounts_are_not_gone() {
+    let mut node = Node::in_cluster();
+    node.hear(|view| view.tenants.iter_mut().for_each(|it| it.stays = true));
+    node.power_off();
+    node.cordon();
+    let summary = node.final_fact();
+    assert!(
+        summary.volumes.is_empty() && summary.exceptions.iter().any(|it| !it.claims.is_empty())
+    );
+    assert!(node.model.standing().drained.is_some() && !node.model.standing().mounts_gone);
+}
+
+#[test]
+fn only_a_reboot_keeps_its_work_and_it_asks_for_no_detach() {
+    for (kind, keeps) in [
+        (ShutdownKind::Reboot, true),
+        (ShutdownKind::Unknown, false),
+        (ShutdownKind::Poweroff, false),
+    ] {
+        let mut node = Node::in_cluster();
+        node.model.world.settings.on_reboot = settings::OnReboot::Keep;
+        node.see(Observation::ShutdownBegan { kind, held: true, limit: Duration::from_secs(900) });
+        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        assert_eq!(node.task(&Key::Cordon).is_none(), keeps);
+        if keeps {
+            node.finish(&Key::Agent, Ok(Done::Finished));
+            node.exit();
+            node.unmounted(1, &[]);
+            node.judge(1, GONE);
+            let summary = node.final_fact();
+            assert!(summary.outcome == Outcome::Drained && !summary.detach);
+        }
+    }
+}
+
+#[test]
 fn the_state_of_the_first_release_opens_whole() {
     let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
     let memory: Memory = serde_json::from_value(stored["content"].clone()).unwrap();

@@ -89,6 +89,7 @@ impl Nomad {
             downtime: family.is_some_and(is_alone),
             nowhere_to_go,
             data_at_risk: data_at_risk.map(str::to_owned),
+            ..Prospect::default()
         }
     }
 }

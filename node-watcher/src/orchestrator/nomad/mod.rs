@@ -5,20 +5,20 @@
 //! is a service before the volumes are unmounted.
 
 mod access;
-mod api;
+pub mod api;
 mod eligibility;
 mod endpoint;
 mod evict;
 mod forecast;
 mod identity;
 mod leave;
-mod records;
+pub mod records;
 mod succession;
 #[cfg(test)]
 mod tests;
 mod tls;
 mod variables;
-mod view;
+pub mod view;
 mod watch;
 
 use std::path::Path;

@@ -192,9 +192,8 @@ fn a_variable_has_the_latest_facts_and_an_outsize_one_comes_in_parts() {
         let fact = json!({"seq": seq, "time": "", "node": "n", "boot_id": "b", "key": "k", "kind": "retraction", "reason": "é".repeat(size)});
         serde_json::from_value(fact).unwrap()
     };
-    let (items, more) =
-        variables::window(&(1..=9).map(|seq| fact(seq, 10_000)).collect::<Vec<_>>());
-    assert_eq!(items["facts"], [7, 8, 9].map(|seq| fact(seq, 10_000).to_line()).concat());
+    let (items, more) = variables::window(&(1..=9).map(|seq| fact(seq, 9_000)).collect::<Vec<_>>());
+    assert_eq!(items["facts"], [7, 8, 9].map(|seq| fact(seq, 9_000).to_line()).concat());
     assert!(more.is_empty());
     let (items, more) = variables::window(&[fact(1, 5), fact(2, 70_000)]);
     assert_eq!(items["more"], "2");

@@ -10,10 +10,10 @@ use serde_json::{Map, Value, json};
 use super::Nomad;
 use super::api::{Api, Route, optional};
 use super::identity::Identity;
-use crate::facts::Record;
+use crate::facts::{Record, rotations};
 
 /// Nomad allows 64 KiB of keys and values.
-const ROOM: usize = 60 * 1024;
+const ROOM: usize = 56 * 1024;
 
 impl Nomad {
     /// `facts` ends with the newest.
@@ -56,6 +56,7 @@ impl Nomad {
             let items = json!({ "seq": newest.seq.to_string(), "facts": part });
             replace(api, route, &before, items).await?;
         }
+        items.insert("rotations".into(), rotations(facts).into());
         items.insert("seq".into(), newest.seq.to_string().into());
         items.insert("key".into(), newest.key.clone().into());
         replace(api, route(&[]), &before, items.into()).await

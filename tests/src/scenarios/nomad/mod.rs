@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod csi;
+pub mod dead_node;
 pub mod in_place;
 pub mod poweroff;
 pub mod restart;

@@ -1,0 +1,27 @@
+# For `node-watcher controller` only. No node may have it: it enrols keys.
+
+node {
+  policy = "read"
+}
+
+plugin {
+  policy = "read"
+}
+
+namespace "*" {
+  capabilities = ["read-job", "alloc-lifecycle", "csi-mount-volume"]
+}
+
+# The namespace of `nomad.namespace`.
+namespace "default" {
+  capabilities = ["read-job", "alloc-lifecycle", "csi-mount-volume"]
+
+  variables {
+    path "node-watcher/facts/*" {
+      capabilities = ["read", "list"]
+    }
+    path "node-watcher-controller/*" {
+      capabilities = ["read", "list", "write", "destroy"]
+    }
+  }
+}

@@ -1,0 +1,246 @@
+//! The controller on Kubernetes: taints on nodes, and a ConfigMap on each.
+
+mod lease;
+mod stand_in;
+mod taints;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::StreamExt;
+use futures_util::stream::LocalBoxStream;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
+use kube::runtime::watcher::Event;
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use super::dossier::Dossier;
+use super::platform::{Level, Member, Platform, Remains};
+use crate::config::Config;
+use crate::model::claim::Claim;
+use crate::orchestrator::kubernetes::client::{ask, connect};
+use crate::orchestrator::kubernetes::events::{Reason, post};
+use crate::orchestrator::kubernetes::watch::{Mirror, follow};
+use crate::orchestrator::kubernetes::{
+    FACT, MANAGER, ROTATIONS, attachment_name, belongs_to_node, claim_of, is_finished,
+};
+
+const DOSSIER: &str = "node-watcher/dossier";
+/// Changes gather for this long.
+const PASS: Duration = Duration::from_secs(1);
+
+pub struct Cluster {
+    client: Client,
+    namespace: String,
+    election: Mutex<lease::Election>,
+    watches: Mutex<Watches>,
+}
+
+#[derive(Default)]
+struct Watches {
+    changes: Option<LocalBoxStream<'static, Result<Change>>>,
+    nodes: Mirror<Node>,
+    attachments: Mirror<VolumeAttachment>,
+}
+
+enum Change {
+    Node(Box<Event<Node>>),
+    Attachment(Box<Event<VolumeAttachment>>),
+}
+
+impl Cluster {
+    pub async fn open(config: &Config) -> Result<Self> {
+        let client = connect(config.kubernetes.kubeconfig.clone()).await?;
+        let namespace =
+            config.controller.namespace.clone().unwrap_or(client.default_namespace().into());
+        Ok(Self { client, namespace, election: Mutex::default(), watches: Mutex::default() })
+    }
+
+    fn maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    fn nodes(&self) -> Api<Node> {
+        Api::all(self.client.clone())
+    }
+
+    async fn attachments_of(&self, node: &str) -> Vec<VolumeAttachment> {
+        let watches = self.watches.lock().await;
+        let all = watches.attachments.objects.iter().flat_map(BTreeMap::values);
+        all.filter(|it| it.spec.node_name == node).cloned().collect()
+    }
+
+    async fn pods_of(&self, node: &str) -> Result<Vec<Pod>> {
+        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        Ok(ask(Api::all(self.client.clone()).list(&here)).await?.items)
+    }
+}
+
+fn member(node: &Node, deleted: bool) -> Member {
+    let status = node.status.clone().unwrap_or_default();
+    let info = status.node_info.unwrap_or_default();
+    let provider = node.spec.as_ref().and_then(|spec| spec.provider_id.clone());
+    let published = |name: &str| node.annotations().get(name).map_or("", String::as_str);
+    // A volume that is no CSI volume matches nothing in a fact, and so counts as not proven gone.
+    let claim = |name: &String| claim_of(name).unwrap_or_default();
+    Member {
+        id: node.uid().unwrap_or_default(),
+        name: node.name_any(),
+        instance: provider.unwrap_or(info.system_uuid),
+        up: !deleted
+            && status
+                .conditions
+                .iter()
+                .flatten()
+                .any(|it| it.type_ == "Ready" && it.status == "True"),
+        boot: Some(info.boot_id.replace('-', "")),
+        facts: match published(FACT) {
+            "" => String::new(),
+            fact => format!("{}{fact}", published(ROTATIONS)),
+        },
+        in_use: status.volumes_in_use.iter().flatten().map(claim).collect(),
+        level: taints::level(node),
+        deleted,
+        version: node.resource_version().unwrap_or_default(),
+    }
+}
+
+impl Platform for Cluster {
+    async fn lead(&self, candidate: &str) -> Result<bool> {
+        self.election
+            .lock()
+            .await
+            .run(&Api::namespaced(self.client.clone(), &self.namespace), candidate)
+            .await
+    }
+
+    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>> {
+        let read = |map: ConfigMap| {
+            let text =
+                map.data.as_ref().and_then(|it| it.get("dossier")).map_or("", String::as_str);
+            let dossier =
+                Dossier::parse(text).with_context(|| format!("ConfigMap {}", map.name_any()))?;
+            Ok((map.labels().get(DOSSIER).cloned().unwrap_or_default(), dossier))
+        };
+        ask(self.maps().list(&ListParams::default().labels(DOSSIER)))
+            .await?
+            .into_iter()
+            .map(read)
+            .collect()
+    }
+
+    async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()> {
+        let name = format!("node-{id}");
+        let Some(dossier) = dossier else {
+            return ask(self.maps().delete_opt(&name, &DeleteParams::default())).await.map(drop);
+        };
+        let map = json!({
+            "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": name, "labels": { DOSSIER: id } },
+            "data": { "node": dossier.name, "dossier": serde_json::to_string(dossier)? },
+        });
+        ask(self.maps().patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(map)))
+            .await
+            .map(drop)
+    }
+
+    async fn members(&self) -> Result<Vec<Member>> {
+        let (members, stand_ins) = {
+            let Watches { changes, nodes, attachments } = &mut *self.watches.lock().await;
+            let changes = changes.get_or_insert_with(|| {
+                let nodes =
+                    follow(self.nodes(), "", 30).map(|it| it.map(|it| Change::Node(it.into())));
+                let attachments = follow(Api::all(self.client.clone()), "", 30);
+                let attachments = attachments.map(|it| it.map(|it| Change::Attachment(it.into())));
+                futures_util::stream::select(nodes, attachments).boxed_local()
+            });
+            let mut deleted = Vec::new();
+            let end = tokio::time::Instant::now() + PASS;
+            loop {
+                let is_whole = nodes.objects.is_some() && attachments.objects.is_some();
+                tokio::select! {
+                    biased;
+                    change = changes.next() => match change.context("the watch has ended")?? {
+                        Change::Node(event) => deleted.extend(nodes.take(*event)),
+                        Change::Attachment(event) => drop(attachments.take(*event)),
+                    },
+                    () = tokio::time::sleep_until(end), if is_whole => break,
+                }
+            }
+            let listed = nodes.objects.iter().flat_map(BTreeMap::values);
+            let (stand_ins, real): (Vec<&Node>, Vec<&Node>) =
+                listed.partition(|it| stand_in::is_one(it));
+            let deleted =
+                deleted.iter().filter(|it| !stand_in::is_one(it)).map(|it| member(it, true));
+            let members: Vec<Member> =
+                real.into_iter().map(|it| member(it, false)).chain(deleted).collect();
+            (members, stand_ins.into_iter().cloned().collect::<Vec<Node>>())
+        };
+        if self.election.lock().await.is_won() {
+            for node in stand_ins {
+                self.dismiss_if_done(&node).await?;
+            }
+        }
+        Ok(members)
+    }
+
+    async fn remains(&self, member: &Member) -> Result<Remains> {
+        let attachments = self.attachments_of(&member.name).await;
+        let moves = |pod: &Pod| !belongs_to_node(pod) && !is_finished(pod);
+        // A deleted node's pods are collected without any help.
+        let has_work = !attachments.is_empty()
+            || !member.deleted && self.pods_of(&member.name).await?.iter().any(moves);
+        let leases: Api<Lease> = Api::namespaced(self.client.clone(), "kube-node-lease");
+        let renewed = ask(leases.get_opt(&member.name)).await?.and_then(|it| it.spec?.renew_time);
+        Ok(Remains {
+            has_work,
+            attachments: attachments.iter().filter_map(ResourceExt::uid).collect(),
+            in_use: Vec::new(),
+            started_at: None,
+            alive_at: renewed.map(|it| it.0.into()),
+        })
+    }
+
+    async fn set_level(&self, member: &Member, level: Level, why: &str) -> Result<()> {
+        let reason = match (level, member.deleted) {
+            (Level::Freed, true) => return self.stand_in_for(member).await,
+            (_, true) => return Ok(()),
+            (Level::None, _) => Reason::Normal("TaintsRemoved"),
+            (Level::ShutDown, _) => Reason::Normal("TaintedShutdown"),
+            (Level::Freed, _) => Reason::Warning("TaintedOutOfService"),
+        };
+        taints::set(&self.nodes(), member, level).await?;
+        post(&self.client, &member.name, reason, why).await;
+        Ok(())
+    }
+
+    async fn is_cleared(&self, member: &Member, old: &[String]) -> Result<bool> {
+        // A pod that tolerates the taint keeps its attachment, which would otherwise keep the taint for ever.
+        let is_wanted = |attachment: &VolumeAttachment| {
+            let is_it =
+                |claim: &Claim| attachment_name(claim, &member.name) == attachment.metadata.name;
+            member.up
+                && attachment.metadata.deletion_timestamp.is_none()
+                && member.in_use.iter().any(is_it)
+        };
+        let is_old = |it: &VolumeAttachment| it.uid().is_some_and(|uid| old.contains(&uid));
+        let left: Vec<VolumeAttachment> =
+            self.attachments_of(&member.name).await.into_iter().filter(is_old).collect();
+        if left.is_empty() || !left.iter().all(is_wanted) {
+            return Ok(left.is_empty());
+        }
+        Ok(self
+            .pods_of(&member.name)
+            .await?
+            .iter()
+            .all(|pod| pod.metadata.deletion_timestamp.is_none()))
+    }
+
+    async fn warn(&self, member: &Member, reason: &'static str, message: &str) {
+        post(&self.client, &member.name, Reason::Warning(reason), message).await;
+    }
+}

@@ -1,0 +1,226 @@
+//! The controller on Nomad: it detaches the CSI claims of nodes that are down.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper::StatusCode;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use super::dossier::Dossier;
+use super::platform::{Level, Member, Platform, Remains};
+use crate::config::{Config, NomadConfig};
+use crate::orchestrator::nomad::api::{Api, Route, has_status, optional};
+use crate::orchestrator::nomad::records::Allocation;
+use crate::orchestrator::nomad::view::Records;
+
+/// The nodes' own policy reaches nothing below it.
+const OWN: &str = "node-watcher-controller";
+const INSTANCE: [&str; 4] = [
+    "/Meta/instance_id",
+    "/Attributes/unique.platform.aws.instance-id",
+    "/Attributes/unique.platform.gce.id",
+    "/Attributes/unique.platform.azure.id",
+];
+
+pub struct Cluster {
+    config: NomadConfig,
+    lock: Mutex<Option<Value>>,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Default)]
+struct Seen {
+    /// What the list of nodes is blocked on.
+    index: u64,
+    /// Each node, with the indexes of itself and of its Variable when they were read.
+    members: BTreeMap<String, ((Value, Value), Member)>,
+}
+
+impl Cluster {
+    pub async fn open(config: &Config) -> Result<Self> {
+        Ok(Self { config: config.nomad.clone(), lock: Mutex::default(), seen: Mutex::default() })
+    }
+
+    /// The node's allocations, and the volumes that they use.
+    async fn records(api: &Api, node: &str) -> Result<Records> {
+        let allocations: Option<Vec<Allocation>> =
+            api.get(Route::to(&["node", node, "allocations"])).await?;
+        let mut records =
+            Records { allocations: allocations.unwrap_or_default(), ..Records::default() };
+        records.note_claimants();
+        for name @ (namespace, id) in &records.claimable_volumes() {
+            let volume =
+                optional(api.get(Route::to(&["volume", "csi", id]).within(namespace)).await)?;
+            records.volumes.insert(name.clone(), volume);
+        }
+        Ok(records)
+    }
+}
+
+fn variable(api: &Api, path: &[&str]) -> Route {
+    Route::to(&[&["var"], path].concat()).within(&api.endpoint.namespace)
+}
+
+/// The index of each Variable below a path, by the rest of its own.
+async fn variables(api: &Api, below: &str) -> Result<BTreeMap<String, Value>> {
+    let route = Route::to(&["vars"]).within(&api.endpoint.namespace).with("prefix", below);
+    let list: Option<Vec<Value>> = api.get(route).await?;
+    let entry = |it: Value| {
+        Some((it["Path"].as_str()?.strip_prefix(below)?.to_owned(), it["ModifyIndex"].clone()))
+    };
+    Ok(list.into_iter().flatten().filter_map(entry).collect())
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+async fn facts(api: &Api, node: &str) -> Result<String> {
+    let read = async |more: &[&str]| {
+        let found = optional(
+            api.get::<Value>(variable(api, &[&["node-watcher", "facts", node], more].concat()))
+                .await,
+        )?;
+        anyhow::Ok(found.unwrap_or_default()["Items"].take())
+    };
+    let items = read(&[]).await?;
+    let mut facts = text(&items["facts"]).to_owned();
+    for part in 1..=text(&items["more"]).parse::<u8>().unwrap_or(0) {
+        facts += text(&read(&[&part.to_string()]).await?["facts"]);
+    }
+    Ok(facts
+        .lines()
+        .last()
+        .map(|newest| format!("{}{newest}", text(&items["rotations"])))
+        .unwrap_or_default())
+}
+
+impl Platform for Cluster {
+    async fn lead(&self, _: &str) -> Result<bool> {
+        let (api, mut lock) = (Api::open(&self.config).await?, self.lock.lock().await);
+        let (verb, terms) = match lock.take() {
+            Some(held) => ("lock-renew", held),
+            None => ("lock-acquire", json!({ "TTL": "15s", "LockDelay": "1s" })),
+        };
+        match api
+            .put::<Value>(variable(&api, &[OWN, "leader"]).with(verb, ""), json!({ "Lock": terms }))
+            .await
+        {
+            Err(error) if has_status(&error, StatusCode::CONFLICT) => return Ok(false),
+            answer => *lock = Some(answer?["Lock"].take()),
+        }
+        Ok(true)
+    }
+
+    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>> {
+        let (api, mut dossiers) = (Api::open(&self.config).await?, BTreeMap::new());
+        for id in variables(&api, &format!("{OWN}/nodes/")).await?.into_keys() {
+            let stored: Value = api.get(variable(&api, &[OWN, "nodes", &id])).await?;
+            let mut dossier = Dossier::parse(text(&stored["Items"]["dossier"]))
+                .with_context(|| format!("the dossier of {id}"))?;
+            dossier.digest.clear();
+            dossiers.insert(id, dossier);
+        }
+        Ok(dossiers)
+    }
+
+    async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()> {
+        let api = Api::open(&self.config).await?;
+        let route = variable(&api, &[OWN, "nodes", id]);
+        let Some(dossier) = dossier else { return api.delete(route).await };
+        // A node's own Variable outlasts the node, and a fact may be too large to be here too.
+        let dossier = serde_json::to_string(&Dossier { fact: None, ..dossier.clone() })?;
+        api.put::<Value>(route, json!({ "Items": { "dossier": dossier } })).await.map(drop)
+    }
+
+    async fn members(&self) -> Result<Vec<Member>> {
+        let (api, mut seen) = (Api::open(&self.config).await?, self.seen.lock().await);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let route = Route::to(&["nodes"]).after(seen.index, Duration::from_secs(4));
+        let (nodes, index): (Option<Vec<Value>>, u64) = api.watch(route).await?;
+        let published = variables(&api, "node-watcher/facts/").await?;
+        let mut members = BTreeMap::new();
+        for stub in nodes.into_iter().flatten() {
+            let id = text(&stub["ID"]).to_owned();
+            let indexes =
+                (stub["ModifyIndex"].clone(), published.get(&id).cloned().unwrap_or_default());
+            if let Some(known) = seen.members.get(&id).filter(|(before, _)| *before == indexes) {
+                members.insert(id, known.clone());
+                continue;
+            }
+            let Some(node) = optional(api.get::<Value>(Route::to(&["node", &id])).await)? else {
+                continue;
+            };
+            let instance = INSTANCE.iter().find_map(|at| node.pointer(at)?.as_str());
+            let member = Member {
+                id: id.clone(),
+                name: text(&node["Name"]).to_owned(),
+                instance: instance.unwrap_or(text(&node["Name"])).to_owned(),
+                up: !matches!(text(&node["Status"]), "down" | "disconnected"),
+                facts: facts(&api, &id).await?,
+                version: node["ModifyIndex"].to_string(),
+                ..Member::default()
+            };
+            members.insert(id, (indexes, member));
+        }
+        *seen = Seen { index, members };
+        Ok(seen.members.values().map(|(_, member)| member.clone()).collect())
+    }
+
+    async fn remains(&self, member: &Member) -> Result<Remains> {
+        let api = Api::open(&self.config).await?;
+        let attachments = Self::records(&api, &member.id).await?.attachments();
+        let in_use: Vec<_> =
+            attachments.into_iter().filter(|it| it.attached).map(|it| it.claim).collect();
+        // Nomad knows nothing of boots, but each start of the agent dates its drivers anew.
+        let node =
+            optional(api.get::<Value>(Route::to(&["node", &member.id])).await)?.unwrap_or_default();
+        let drivers = node["Drivers"].as_object().into_iter().flat_map(|it| it.values());
+        let started = drivers
+            .filter_map(|it| text(&it["UpdateTime"]).parse::<k8s_openapi::jiff::Timestamp>().ok())
+            .max();
+        Ok(Remains {
+            has_work: !in_use.is_empty(),
+            in_use,
+            started_at: started.map(Into::into),
+            ..Remains::default()
+        })
+    }
+
+    async fn set_level(&self, member: &Member, level: Level, _: &str) -> Result<()> {
+        if level != Level::Freed {
+            return Ok(());
+        }
+        let api = Api::open(&self.config).await?;
+        let records = Self::records(&api, &member.id).await?;
+        let node = optional(api.get::<Value>(Route::to(&["node", &member.id])).await)?;
+        let is_same =
+            node.is_none_or(|it| it["ModifyIndex"].as_u64() == member.version.parse().ok());
+        anyhow::ensure!(is_same, "it has changed since it was looked at");
+        for attachment in records.attachments().into_iter().filter(|it| it.attached) {
+            let namespace = attachment.claim.namespace.unwrap_or_default();
+            // Nomad detaches nothing from an allocation that it still hopes to hear from.
+            let claims = |it: &&Allocation| {
+                it.desired_status == "run" && attachment.tenants.contains(&it.id.as_str().into())
+            };
+            for allocation in records.allocations.iter().filter(claims) {
+                let route =
+                    Route::to(&["allocation", &allocation.id, "stop"]).within(namespace.as_str());
+                api.put::<Value>(route, json!({})).await?;
+            }
+            let volume = attachment.claim.volume.unwrap_or_default();
+            let route =
+                Route::to(&["volume", "csi", volume.as_str(), "detach"]).within(namespace.as_str());
+            api.delete(route.with("node", &member.id)).await?;
+        }
+        Ok(())
+    }
+
+    async fn is_cleared(&self, _: &Member, _: &[String]) -> Result<bool> {
+        Ok(true)
+    }
+
+    async fn warn(&self, _: &Member, _: &'static str, _: &str) {}
+}

@@ -1,0 +1,81 @@
+//! What the controller needs of Kubernetes or Nomad.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use anyhow::Result;
+
+use super::dossier::Dossier;
+use crate::model::claim::Claim;
+use crate::model::word::words;
+
+/// A node as its cluster has it now. All but `id` is the node's own word.
+#[derive(Clone, Debug, Default)]
+pub struct Member {
+    /// It is never given to another node.
+    pub id: String,
+    pub name: String,
+    /// What the power command knows the machine by.
+    pub instance: String,
+    pub up: bool,
+    /// None where the cluster does not track boots.
+    pub boot: Option<String>,
+    /// Its changes of key and its newest fact, one a line.
+    pub facts: String,
+    /// The volumes that it may have mounted.
+    pub in_use: Vec<Claim>,
+    /// What we have done about it so far.
+    pub level: Level,
+    /// The cluster lists it no more.
+    pub deleted: bool,
+    /// Lets a change be refused if the node has changed since.
+    pub version: String,
+}
+
+words! {
+    #[derive(Default)]
+    Level {
+        #[default]
+        None = "none",
+        /// Known to be shut down.
+        ShutDown = "shut-down",
+        /// Its work and its volumes may be taken from it.
+        Freed = "freed",
+    }
+}
+
+/// What a node that is down has left behind.
+#[derive(Clone, Debug, Default)]
+pub struct Remains {
+    pub has_work: bool,
+    /// The cluster's ids of its attachments.
+    pub attachments: Vec<String>,
+    /// Further volumes that it may have mounted.
+    pub in_use: Vec<Claim>,
+    /// By its own clock, a moment at which its agent is known to have been running.
+    pub alive_at: Option<SystemTime>,
+    /// Likewise, a moment no earlier than its agent's last start.
+    pub started_at: Option<SystemTime>,
+}
+
+pub trait Platform {
+    /// Takes or renews the lead. Returns whether this process has it.
+    async fn lead(&self, candidate: &str) -> Result<bool>;
+
+    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>>;
+
+    /// None removes it.
+    async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()>;
+
+    /// Waits for a change, a few seconds at most. A node that was seen to be deleted is listed once more.
+    async fn members(&self) -> Result<Vec<Member>>;
+
+    async fn remains(&self, member: &Member) -> Result<Remains>;
+
+    async fn set_level(&self, member: &Member, level: Level, why: &str) -> Result<()>;
+
+    /// Whether what `member` had attached when it was freed has been taken off it.
+    async fn is_cleared(&self, member: &Member, attachments: &[String]) -> Result<bool>;
+
+    async fn warn(&self, member: &Member, reason: &'static str, message: &str);
+}

@@ -1,0 +1,53 @@
+//! Asks the operator's command whether a machine is off.
+
+use std::time::Duration;
+
+use super::platform::Member;
+use crate::hook::Call;
+use crate::model::word::words;
+use crate::text::{Text, one_line};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const OFF: [&str; 4] = ["stopped", "terminated", "shelved", "deleted"];
+
+words! {
+    Power {
+        Off = "off",
+        /// Running, on its way somewhere, paused, not found, or anything else.
+        NotOff = "not-off",
+        Failed = "failed",
+    }
+}
+
+/// The answer, and a clause that tells it.
+pub async fn ask(command: &[String], member: &Member) -> (Power, String) {
+    if member.instance.is_empty() {
+        return (Power::Failed, "it has no instance id to ask about".to_owned());
+    }
+    let variables =
+        vec![("NODE", member.name.clone().into()), ("INSTANCE", member.instance.clone().into())];
+    match (Call { command, variables, input: String::new(), patience: Some(PATIENCE) }).ask().await
+    {
+        Ok((status, answer)) if status.success() => read(&answer, &member.instance),
+        Ok((status, _)) => (Power::Failed, format!("the power command ended with {status}")),
+        Err(error) => (Power::Failed, one_line(error)),
+    }
+}
+
+/// One line: the instance's id, and its state.
+pub(super) fn read(answer: &str, instance: &str) -> (Power, String) {
+    match answer.trim().split_once(char::is_whitespace) {
+        Some((about, state)) if about == instance => {
+            let state = state.trim().to_lowercase();
+            let power = if OFF.contains(&state.as_str()) { Power::Off } else { Power::NotOff };
+            (
+                power,
+                format!(
+                    "the power command calls it {:?}",
+                    Text::new(state.chars().take(60).collect::<String>())
+                ),
+            )
+        }
+        _ => (Power::Failed, "the power command's answer is not about this instance".to_owned()),
+    }
+}

@@ -1,0 +1,64 @@
+//! What a drain asks of the cluster's watch, and what it has the node say of itself.
+
+use super::{Drain, Outcome, Phase};
+use crate::model::cluster::{Focus, Standing, Tenant};
+use crate::model::role::Role;
+use crate::model::volume::Volume;
+use crate::model::world::World;
+use crate::text::listed;
+
+impl Drain {
+    pub fn focus(&self) -> Focus {
+        let followed =
+            self.migration.tenants.values().map(|it| &it.tenant).filter(|it| it.lineage.is_some());
+        // Only what never changes, since each change of focus has everything read again.
+        let bare = |it: &Tenant| Tenant {
+            id: it.id.clone(),
+            name: it.name.clone(),
+            turn: it.turn,
+            lineage: it.lineage.clone(),
+            ..Tenant::default()
+        };
+        Focus {
+            round: 0,
+            draining: true,
+            tenants: followed.map(bare).collect(),
+            claims: self.migration.claims.iter().map(|(claim, _)| claim.clone()).collect(),
+        }
+    }
+
+    pub fn standing(&self, world: &World) -> Standing {
+        let trigger = self.trigger;
+        let outcome = match self.phase {
+            Phase::Publishing { outcome } | Phase::Ended { outcome } => Some(outcome),
+            _ => None,
+        };
+        let counts = |it: &&Volume| it.orchestrated || self.role(it) == Role::Managed;
+        let left = world.volumes.iter().filter(counts).filter(|it| !it.verdict.is_gone());
+        let left = listed(left.map(|it| format!("{} is {}", it.report(), it.verdict.word())));
+        // Someone may uncordon the node without telling us.
+        let is_closed = self.migration.agent_stopped.is_some() || !world.cluster.view.schedulable;
+        let is_drained = outcome == Some(Outcome::Drained) && is_closed;
+        let looked =
+            matches!(outcome, Some(Outcome::Drained | Outcome::Incomplete | Outcome::Deadline));
+        let mounts_gone =
+            looked && is_closed && self.surveyed && world.volumes.in_sync && left.is_empty();
+        Standing {
+            shutting_down: self.is_shutdown().then(|| format!("The node is in a {trigger}")),
+            draining: outcome
+                .is_none()
+                .then(|| format!("node-watcher is draining the node, for a {trigger}")),
+            drained: is_drained.then(|| format!("The {trigger} has passed every gate")),
+            mounts_gone,
+            mounts: match outcome {
+                _ if mounts_gone => {
+                    "Every volume is proven free. Only the signed fact authorises a detach"
+                        .to_owned()
+                }
+                None => "The drain is under way".to_owned(),
+                Some(_) if !left.is_empty() => left,
+                Some(_) => "Volumes may be mounted at any moment".to_owned(),
+            },
+        }
+    }
+}

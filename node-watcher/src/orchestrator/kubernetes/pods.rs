@@ -1,0 +1,80 @@
+//! What a drain does with each kind of pod, after `kubectl drain --ignore-daemonsets`.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::ResourceExt;
+
+use super::Selector;
+use crate::config::KubernetesConfig;
+use crate::model::cluster::{Life, Lineage, Tenant, Turn};
+use crate::text::Text;
+
+/// Its value is the uid by which kubelet, and so the cgroup, knows the static pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
+    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
+}
+
+/// It would only come back, or cannot be evicted at all.
+pub fn belongs_to_node(pod: &Pod) -> bool {
+    pod.annotations().contains_key(MIRROR)
+        || controller(pod).is_some_and(|it| it.kind == "DaemonSet")
+}
+
+pub fn is_finished(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub fn has_empty_dir(pod: &Pod) -> bool {
+    pod.spec.iter().flat_map(|spec| &spec.volumes).flatten().any(|it| it.empty_dir.is_some())
+}
+
+pub fn tenant(pod: &Pod, config: &KubernetesConfig) -> Tenant {
+    let spec = pod.spec.as_ref();
+    let namespace = pod.namespace().unwrap_or_default();
+    let name = Text::new(format!("{namespace}/{}", pod.name_any()));
+    let selected = |selectors: &[Selector]| selectors.iter().any(|it| it.matches(pod.labels()));
+    let host_paths =
+        spec.iter().flat_map(|spec| &spec.volumes).flatten().filter_map(|it| it.host_path.as_ref());
+    let is_plugin = host_paths.into_iter().any(|it| it.path.contains("/plugins_registry"));
+    let stays = belongs_to_node(pod) || selected(&config.skip);
+    let is_deleted = pod.metadata.deletion_timestamp.is_some();
+    let is_work = !stays && !is_finished(pod) && !is_deleted;
+    let objection = match controller(pod) {
+        None => Some("has no controller, so nothing would replace it"),
+        Some(_) if has_empty_dir(pod) && !config.delete_emptydir_data => {
+            Some("would lose its emptyDir data (see kubernetes.delete_emptydir_data)")
+        }
+        Some(_) => None,
+    };
+    let is_replaced = |owner: &&OwnerReference| {
+        owner.api_version == "apps/v1"
+            && matches!(owner.kind.as_str(), "ReplicaSet" | "StatefulSet")
+    };
+    let lineage =
+        |it: &OwnerReference| Lineage { namespace, kind: it.kind.clone(), owner: it.name.clone() };
+    let grace = spec.and_then(|it| it.termination_grace_period_seconds).unwrap_or(30);
+    Tenant {
+        id: Text::new(pod.annotations().get(MIRROR).cloned().or(pod.uid()).unwrap_or_default()),
+        turn: match stays || selected(&config.stop_last) {
+            _ if is_plugin => Turn::Plugin,
+            true => Turn::System,
+            false => Turn::Move,
+        },
+        // A finished pod still has to be deleted.
+        life: if is_deleted { Life::Stopping } else { Life::Running },
+        stays,
+        rank: spec.and_then(|it| it.priority).unwrap_or(0),
+        objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),
+        lineage: controller(pod)
+            .filter(is_replaced)
+            .filter(|_| !stays && config.wait_for_replacements)
+            .map(lineage),
+        grace: Duration::from_secs(grace.try_into().unwrap_or(0)),
+        name,
+        ..Tenant::default()
+    }
+}

@@ -1,0 +1,205 @@
+//! Watches this node and its pods. What kubelet's credential cannot watch is asked for in a drain.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::fmt::Debug;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::{Stream, StreamExt};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::time::MissedTickBehavior;
+
+use super::client::{Session, plain};
+use super::replacements::{Brood, brood};
+use super::{Kubernetes, attachments, cordon, pods};
+use crate::model::claim::Claim;
+use crate::model::cluster::{Attachment, Focus, Life, Lineage, News, Replacement, Tenant, View};
+use crate::orchestrator::Reporter;
+use crate::text::Text;
+
+/// The objects of a watch, by uid. They are None until the first listing is whole.
+pub struct Mirror<K> {
+    pub objects: Option<BTreeMap<String, K>>,
+    listing: BTreeMap<String, K>,
+}
+
+/// What was last asked for.
+#[derive(Default)]
+struct Polled {
+    broods: BTreeMap<Lineage, Option<Brood>>,
+    /// Claims that have left the node's status, and whether their attachment still exists.
+    detaching: BTreeMap<Claim, bool>,
+}
+
+impl<K> Default for Mirror<K> {
+    fn default() -> Self {
+        Self { objects: None, listing: BTreeMap::new() }
+    }
+}
+
+impl<K: Resource> Mirror<K> {
+    /// Returns the last state of an object that was seen to be deleted.
+    pub fn take(&mut self, event: Event<K>) -> Option<K> {
+        let uid = |object: &K| object.uid().unwrap_or_default();
+        match (event, &mut self.objects) {
+            (Event::Init, _) => *self = Self::default(),
+            (Event::InitApply(object), _) => drop(self.listing.insert(uid(&object), object)),
+            (Event::InitDone, _) => self.objects = Some(std::mem::take(&mut self.listing)),
+            (Event::Apply(object), Some(objects)) => drop(objects.insert(uid(&object), object)),
+            (Event::Delete(object), Some(objects)) => {
+                return objects.remove(&uid(&object)).and(Some(object));
+            }
+            (Event::Apply(_) | Event::Delete(_), None) => {}
+        }
+        None
+    }
+}
+
+/// A watch that has been silent for a little over `seconds` is made anew.
+pub fn follow<K>(
+    api: Api<K>,
+    fields: &str,
+    seconds: u32,
+) -> impl Stream<Item = Result<Event<K>>> + use<K>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let config = watcher::Config::default().fields(fields).timeout(seconds);
+    watcher::watcher(api, config).filter_map(async |event| match event {
+        Ok(event) => Some(Ok(event)),
+        // Its history is gone, and a new listing follows.
+        Err(watcher::Error::WatchError(status)) if status.code == 410 => None,
+        Err(
+            watcher::Error::InitialListFailed(error)
+            | watcher::Error::WatchStartFailed(error)
+            | watcher::Error::WatchFailed(error),
+        ) => Some(Err(plain(error))),
+        Err(error) => Some(Err(error.into())),
+    })
+}
+
+impl Kubernetes {
+    pub async fn watch(&self, focus: &Focus, reporter: &mut Reporter) -> Result<Infallible> {
+        let root = &self.config.root_dir;
+        reporter
+            .tell(News::Root(root.canonicalize().as_ref().unwrap_or(root).as_path().into()))
+            .await;
+        let Err(error) = self.follow(focus, reporter).await;
+        self.end_session().await;
+        Err(error)
+    }
+
+    async fn follow(&self, focus: &Focus, reporter: &mut Reporter) -> Result<Infallible> {
+        let session = self.session().await?;
+        let (name, seconds) = (&session.node, if focus.draining { 5 } else { 60 });
+        let mut node_events =
+            pin!(follow(session.nodes(), &format!("metadata.name={name}"), seconds));
+        let mut pod_events = pin!(follow(
+            Api::<Pod>::all(session.client.clone()),
+            &format!("spec.nodeName={name}"),
+            seconds
+        ));
+        let (mut nodes, mut pods) = (Mirror::<Node>::default(), Mirror::<Pod>::default());
+        // A watch that is cut off hangs without an error, so a request has to show that it is.
+        let mut poll =
+            tokio::time::interval(Duration::from_secs(if focus.draining { 1 } else { 300 }));
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut polled = Polled::default();
+        loop {
+            let mut is_due = false;
+            tokio::select! {
+                Some(event) = node_events.next() => drop(nodes.take(event?)),
+                Some(event) = pod_events.next() => drop(pods.take(event?)),
+                _ = poll.tick() => {
+                    super::client::ask(session.nodes().get_metadata(name)).await?;
+                    is_due = true;
+                }
+            }
+            let (Some(nodes), Some(pods)) = (&nodes.objects, &pods.objects) else { continue };
+            let node = nodes
+                .values()
+                .next()
+                .with_context(|| format!("there is no node {}", Text::new(name)))?;
+            let mut view = View {
+                round: focus.round,
+                schedulable: cordon::is_schedulable(node),
+                mark: cordon::mark(node, &self.boot_id),
+                unready: cordon::unready(node, &self.boot_id),
+                tenants: pods.values().map(|pod| pods::tenant(pod, &self.config)).collect(),
+                attachments: attachments::of_node(node, self.config.wait_for_detach),
+                ..View::default()
+            };
+            if is_due {
+                polled.broods.retain(|_, brood| brood.is_none());
+                polled.detaching.retain(|_, exists| !*exists);
+            }
+            polled.add_replacements(&mut view.tenants, focus, &session).await?;
+            if self.config.wait_for_detach {
+                polled.add_detaching(&mut view.attachments, focus, &session).await?;
+            }
+            reporter.tell(News::View(Box::new(view))).await;
+        }
+    }
+}
+
+impl Polled {
+    async fn add_replacements(
+        &mut self,
+        tenants: &mut Vec<Tenant>,
+        focus: &Focus,
+        session: &Session,
+    ) -> Result<()> {
+        let listed: BTreeSet<Text> = tenants.iter().map(|it| it.id.clone()).collect();
+        tenants.extend(focus.tenants.iter().filter(|it| !listed.contains(&it.id)).cloned());
+        let mut left: BTreeMap<Lineage, usize> = BTreeMap::new();
+        for tenant in tenants.iter_mut().filter(|it| it.life != Life::Running && focus.draining) {
+            let Some(lineage) = &tenant.lineage else { continue };
+            if !self.broods.contains_key(lineage) {
+                self.broods.insert(lineage.clone(), brood(session, lineage).await?);
+            }
+            let Some(Some(brood)) = self.broods.get(lineage) else { continue };
+            let nth = left.entry(lineage.clone()).and_modify(|it| *it += 1).or_default();
+            let name = tenant.name.as_str().rsplit('/').next().unwrap_or_default();
+            // What was read a moment ago may be from before this pod's eviction.
+            let is_behind = brood.pods.iter().any(|pod| {
+                pod.uid().as_deref() == Some(tenant.id.as_str())
+                    && pod.metadata.deletion_timestamp.is_none()
+            });
+            tenant.replacement = match is_behind {
+                true => Replacement::Awaited("has yet to be made".to_owned()),
+                false => brood.replacement(lineage, name, *nth, &session.node),
+            };
+        }
+        Ok(())
+    }
+
+    async fn add_detaching(
+        &mut self,
+        attachments: &mut Vec<Attachment>,
+        focus: &Focus,
+        session: &Session,
+    ) -> Result<()> {
+        for claim in &focus.claims {
+            if attachments.iter().any(|it| it.claim.is(claim)) {
+                self.detaching.remove(claim);
+                continue;
+            }
+            if !self.detaching.contains_key(claim) {
+                self.detaching.insert(claim.clone(), attachments::exists(session, claim).await?);
+            }
+            let attached = self.detaching.get(claim) == Some(&true);
+            attachments.push(Attachment {
+                claim: claim.clone(),
+                in_use: false,
+                attached,
+                tenants: Vec::new(),
+            });
+        }
+        Ok(())
+    }
+}

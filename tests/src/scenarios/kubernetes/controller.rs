@@ -1,0 +1,56 @@
+//! The controller with no power command: all that it has is the node's signed fact.
+
+use anyhow::{Result, ensure};
+
+use super::super::says;
+use super::{guest, has_taint, start_db};
+use crate::kubernetes::Kubernetes;
+use crate::site::Site;
+
+pub fn story(site: &Site) -> Result<()> {
+    let mut one = guest(site, "one")?;
+    let cluster = Kubernetes::start(site)?;
+    let config = |port: u16| {
+        format!("controller.return_timeout = '20s'\ncontroller.listen = '127.0.0.1:{port}'")
+    };
+    let first = cluster.controller("first", &config(9001), &[])?;
+    site.until_logged("first", 0, "Leading")?;
+    let _second = cluster.controller("second", &config(9002), &[])?;
+    let _dry = cluster.controller("dry", &config(9003), &["--dry-run"])?;
+    cluster.join(&mut one, "one", "")?;
+    start_db(&cluster, false)?;
+    cluster.configure(&mut one, "shutdown.on_reboot = 'keep'")?;
+    says(&site.sh("curl -sS 127.0.0.1:9002/metrics")?, "node_watcher_controller_leader 0")?;
+    drop(first);
+    site.until_logged("second", 0, "Leading")?;
+
+    // A reboot from which it does not return.
+    one.sh("systemctl reboot")?;
+    let detached = cluster.until_move("the detach", 0, |it| it.detached_clean.is_some())?;
+    ensure!(detached.detached_clean == Some(true) && detached.disk == "disk-db");
+    says(&site.read("second.log")?, "with every volume gone, and has not come back")?;
+    says(&site.read("dry.log")?, "Dry run")?;
+    says(
+        &site.sh("curl -sS 127.0.0.1:9002/metrics")?,
+        "node_watcher_controller_changes_total{level=\"freed\"} 1",
+    )?;
+    one.power_on()?;
+    cluster.until_node("one", "no taints", |it| {
+        !has_taint(it, "/shutdown") && !has_taint(it, "/out-of-service")
+    })?;
+    cluster.until_ready("db", "one", 1)?;
+
+    // The same, and a cloud's controller deletes the Node before it is even seen to be down.
+    let moves = cluster.attacher.moves().len();
+    one.sh("systemctl reboot")?;
+    one.until_off()?;
+    cluster.sh("kubectl delete node one")?;
+    let detached = cluster.until_move("the detach", moves, |it| it.detached_clean.is_some())?;
+    ensure!(detached.detached_clean == Some(true));
+    cluster.until_node("one", "the stand-in to go", |it| it.is_null())?;
+    says(&site.read("dry.log")?, "would be marked")?;
+    says(
+        &cluster.sh("kubectl -n node-watcher get configmap -l node-watcher/dossier -o yaml")?,
+        "disk-db",
+    )
+}

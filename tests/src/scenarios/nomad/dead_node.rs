@@ -1,0 +1,40 @@
+//! A job that Nomad would wait twelve hours for, on a node that falls silent.
+
+use anyhow::{Result, ensure};
+
+use super::{guest, until_well};
+use crate::nomad::Nomad;
+use crate::site::{ADDRESS, Site};
+
+pub fn story(site: &Site) -> Result<()> {
+    let (mut one, mut two) = (guest(site, "one")?, guest(site, "two")?);
+    let nomad = Nomad::start(site, false)?;
+    let policy =
+        std::fs::read_to_string(site.lab.checkout.join("deploy/nomad-controller-policy.hcl"))?;
+    site.write("token", &nomad.token_with("controller", &policy)?)?;
+    let config = format!(
+        "orchestrator.kind = 'nomad'\nnomad.address = 'http://{ADDRESS}:4646'\nnomad.token_file = '{}/token'\n{}",
+        site.dir.display(),
+        site.power_command()
+    );
+    let _controller = site.controller("controller", &config, &[])?;
+    nomad.join(&mut one, "")?;
+    nomad.join(&mut two, "")?;
+    nomad.add_volume(2)?;
+    nomad.set_eligible("two", false)?;
+    nomad.run("db", "db", "-var patient=true")?;
+    nomad.until_running("db", "one", 1)?;
+    nomad.set_eligible("two", true)?;
+    until_well(&mut one)?;
+
+    one.qemu.monitor.order(&["stop"])?;
+    site.until_logged("controller", 0, "the power command calls it \"paused\"")?;
+    ensure!(nomad.get("volume/csi/db")?["WriteAllocs"].as_object().is_some_and(|it| it.len() == 1));
+    ensure!(nomad.running("db", "two")?.is_empty());
+
+    one.qemu.cut_power()?;
+    site.until_logged("controller", 0, "out of service")?;
+    nomad.until_running("db", "two", 1)?;
+    ensure!(!site.read("controller.log")?.contains("its fact"), "the node's facts did not verify");
+    Ok(())
+}
