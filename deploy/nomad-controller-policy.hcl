@@ -1,7 +1,8 @@
 # For `node-watcher controller` only. No node may have it: it enrols keys.
 
+# To purge a disconnected node that is off.
 node {
-  policy = "read"
+  policy = "write"
 }
 
 plugin {
@@ -9,12 +10,12 @@ plugin {
 }
 
 namespace "*" {
-  capabilities = ["read-job", "alloc-lifecycle", "csi-mount-volume"]
+  capabilities = ["read-job", "csi-mount-volume"]
 }
 
 # The namespace of `nomad.namespace`.
 namespace "default" {
-  capabilities = ["read-job", "alloc-lifecycle", "csi-mount-volume"]
+  capabilities = ["read-job", "csi-mount-volume"]
 
   variables {
     path "node-watcher/facts/*" {

@@ -113,5 +113,10 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/node-watcher, readOnly: true}
+            - {name: home, mountPath: /tmp}
+          # The providers' tools write below their home.
+          env:
+            - {name: HOME, value: /tmp}
       volumes:
         - {name: config, configMap: {name: config}}
+        - {name: home, emptyDir: {}}

@@ -23,6 +23,8 @@ pub struct Call<'a> {
     pub input: String,
     /// None lets it run for ever.
     pub patience: Option<Duration>,
+    /// Drop its standard error, which would fill the journal.
+    pub quiet: bool,
 }
 
 impl Call<'_> {
@@ -53,6 +55,9 @@ impl Call<'_> {
             .stdin(Stdio::piped())
             .stdout(output)
             .process_group(0);
+        if self.quiet {
+            command.stderr(Stdio::null());
+        }
         for ours in ["NOTIFY_SOCKET", "WATCHDOG_PID", "WATCHDOG_USEC", "LISTEN_FDS", "LISTEN_PID"] {
             command.env_remove(ours);
         }

@@ -24,7 +24,8 @@ spec:
           securityContext: {privileged: true}
           env:
             - {name: NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: CSI_ENDPOINT, value: /var/lib/kubelet/plugins_registry/lab.sock}
+            # kubelet sends the escaped path as the authority, which is valid only before an "@".
+            - {name: CSI_ENDPOINT, value: /var/lib/kubelet/plugins_registry/lab@csi.sock}
           volumeMounts:
             - {name: program, mountPath: /lab-csi}
             - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: Bidirectional}

@@ -19,7 +19,7 @@ pub use format::decode_any;
 pub use log::read;
 pub use outbox::Outbox;
 pub use previous::PreviousShutdown;
-pub use record::{Fact, Record, rotations};
+pub use record::{Fact, Record, last_word, rotations};
 pub use recorder::{Recorder, Shelf};
 #[cfg(test)]
 pub use signing::Key;

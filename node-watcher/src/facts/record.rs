@@ -95,3 +95,14 @@ pub fn rotations(facts: &[Record]) -> String {
     let all: Vec<&Record> = facts.iter().filter(|fact| fact.next_key() != fact.key).collect();
     all[all.len().saturating_sub(8)..].iter().map(|fact| fact.to_line()).collect()
 }
+
+/// The newest fact; or a final or `suspended` one, if all that has followed leaves it standing.
+pub fn last_word(facts: &[Record]) -> Option<&Record> {
+    let adds_nothing = |fact: &&Record| match &fact.statement {
+        Statement::Volume { volume } => volume.verdict.is_gone(),
+        other => matches!(other, Statement::Checkpoint { .. }),
+    };
+    let stands =
+        |it: &&Record| matches!(it.statement, Statement::Final(_) | Statement::Suspended { .. });
+    facts.iter().rfind(|fact| !adds_nothing(fact)).filter(stands).or(facts.last())
+}

@@ -2,32 +2,48 @@
 
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::platform::Member;
+use super::platform::{Level, Member};
+use super::ruling::{STALE, shutdown_in};
 use crate::config::ControllerConfig;
 use crate::facts::Record;
 use crate::facts::verify::{self, Enrolled};
 use crate::model::claim::Claim;
+use crate::model::fact::Statement;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+const FORMAT: u32 = 1;
+const MOST_FORMER_KEYS: usize = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dossier {
     pub version: u32,
     pub name: String,
     pub instance: String,
+    /// The machine that was first seen as `instance`.
+    pub machine: String,
+    /// Another machine is this node now, so the instance's power says nothing of it.
+    pub replaced: bool,
     pub boot: Option<String>,
-    /// The key that has to sign its next fact.
-    pub key: Option<String>,
+    /// The key that was enrolled, and the one that it has led to.
+    pub keys: Option<(String, String)>,
     pub former_keys: Vec<String>,
     /// The highest number that has been seen under its keys.
     pub seq: u64,
-    /// Its newest fact, if that verifies.
+    /// Its last word, if that verifies.
     pub fact: Option<Record>,
+    /// When that was first seen.
+    pub heard: Option<SystemTime>,
+    /// The number of a final fact after which the node went on running.
+    pub outlived: Option<u64>,
+    /// It has said so, verifiably or not, and has not woken or booted since.
+    pub suspended: bool,
     /// Why what it has published is not believed.
     pub distrust: Option<String>,
     /// A checksum of what that was.
     pub digest: String,
+    pub down_since: Option<SystemTime>,
     pub deleted: Option<Deletion>,
     pub order: Option<Order>,
 }
@@ -43,6 +59,7 @@ pub struct Deletion {
 /// What was true when the node was marked.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
+    pub level: Level,
     pub boot: Option<String>,
     /// The final fact that it rests on. None means that it rests on the power command.
     pub seq: Option<u64>,
@@ -58,35 +75,47 @@ pub fn enrolled(config: &ControllerConfig) -> Result<Enrolled> {
 
 impl Dossier {
     pub fn new() -> Self {
-        let (name, instance, digest, former_keys) = Default::default();
-        let (boot, key, fact, distrust, deleted, order) = Default::default();
-        Self {
-            version: 1,
-            name,
-            instance,
-            boot,
-            key,
-            former_keys,
-            seq: 0,
-            fact,
-            distrust,
-            digest,
-            deleted,
-            order,
-        }
+        Self { version: FORMAT, ..Self::default() }
     }
 
-    /// One that cannot be read stops the controller: without it, any key would be a first one.
     pub fn parse(text: &str) -> Result<Self> {
         let value: serde_json::Value = serde_json::from_str(text)?;
-        anyhow::ensure!(value["version"] == 1, "its format is newer than this program");
+        ensure!(value["version"] == FORMAT, "its format is newer than this program");
         Ok(serde_json::from_value(value)?)
     }
 
-    pub fn take(&mut self, member: &Member, enrolled: &Enrolled, first_use: bool) {
-        self.name.clone_from(&member.name);
-        self.instance.clone_from(&member.instance);
-        self.boot.clone_from(&member.boot);
+    pub fn take(&mut self, member: &Member, enrolled: &Enrolled, first_use: bool, now: SystemTime) {
+        if self.instance != member.instance || self.machine.is_empty() {
+            self.machine.clone_from(&member.machine);
+        }
+        self.replaced = self.machine != member.machine;
+        self.suspended &= self.boot == member.boot;
+        (self.name, self.instance, self.boot) =
+            (member.name.clone(), member.instance.clone(), member.boot.clone());
+        self.down_since = self.down_since.or(Some(now)).filter(|_| !member.up);
+        self.deleted = member.deleted.then(|| Deletion {
+            at: now,
+            in_use: member.in_use.clone(),
+            settled: false,
+        });
+        self.take_facts(member, enrolled, first_use, now);
+        if member.up && self.heard.is_some_and(|heard| heard + STALE < now) {
+            self.outlived = self
+                .fact
+                .as_ref()
+                .filter(|it| shutdown_in(it).is_some())
+                .map(|it| it.seq)
+                .or(self.outlived);
+        }
+    }
+
+    fn take_facts(
+        &mut self,
+        member: &Member,
+        enrolled: &Enrolled,
+        first_use: bool,
+        now: SystemTime,
+    ) {
         let listed = enrolled.iter().filter(|(node, _)| node.as_str() == member.name);
         let listed: Vec<&str> = listed.map(|(_, key)| key.as_str()).collect();
         let looked_at = format!("{first_use} {listed:?} {}", member.facts);
@@ -94,46 +123,82 @@ impl Dossier {
         if std::mem::replace(&mut self.digest, digest) == self.digest {
             return;
         }
-        match self.verify(&member.facts, &listed, first_use) {
-            Ok(fact) => (self.fact, self.distrust) = (fact, None),
-            Err(reason) => (self.fact, self.distrust) = (None, Some(reason.to_owned())),
+        let facts: Result<Vec<Record>, _> =
+            member.facts.lines().map(serde_json::from_str).collect();
+        let facts = facts.map_err(|_| "its fact cannot be read");
+        // It only forbids, so it needs no signature.
+        if let Some(newest) = facts.iter().flatten().last() {
+            let this_boot = member.boot.as_ref().is_none_or(|boot| *boot == newest.boot_id);
+            self.suspended = this_boot && matches!(newest.statement, Statement::Suspended { .. });
+        }
+        let seq = self.seq;
+        (self.fact, self.distrust) =
+            match facts.and_then(|facts| self.verify(&facts, &listed, first_use)) {
+                Ok(fact) => (fact, None),
+                Err(reason) => (None, Some(reason.to_owned())),
+            };
+        if self.seq != seq {
+            self.heard = Some(now);
         }
     }
 
     fn verify(
         &mut self,
-        text: &str,
+        facts: &[Record],
         listed: &[&str],
         first_use: bool,
     ) -> Result<Option<Record>, &'static str> {
-        let facts: Result<Vec<Record>, _> = text.lines().map(serde_json::from_str).collect();
-        let facts = facts.map_err(|_| "its fact cannot be read")?;
         let Some(newest) = facts.last() else { return Ok(None) };
         if !facts.iter().all(Record::is_signed) {
             return Err("its fact has a bad signature");
         }
-        // A key that has been replaced signs nothing after the fact that replaces it.
         let leads_to_newest = |start: &str| {
             let earlier = facts.iter().filter(|fact| fact.seq < newest.seq);
-            let key = earlier
-                .fold(start, |key, fact| if fact.key == key { fact.next_key() } else { key });
-            key == newest.key || self.fact.as_ref() == Some(newest) && start == newest.next_key()
+            earlier.fold(start, |key, fact| if fact.key == key { fact.next_key() } else { key })
+                == newest.key
         };
-        let continues = self.key.as_deref().is_some_and(leads_to_newest);
         // The operator's list is the last word on the nodes that it names.
-        let is_trusted = match listed {
-            [] => first_use && (continues || self.key.is_none()),
-            keys => keys.iter().any(|key| leads_to_newest(key)),
+        let is_enrolled =
+            |key: &str| if listed.is_empty() { first_use } else { listed.contains(&key) };
+        let is_known_rotation = |key: &str| {
+            newest.seq == self.seq
+                && newest.next_key() == key
+                && self.former_keys.contains(&newest.key)
         };
-        if !is_trusted {
-            return Err("its fact is signed by a key that is not enrolled");
-        }
-        if newest.seq < self.seq && (continues || self.former_keys.contains(&newest.key)) {
+        let chain =
+            self.keys.as_ref().filter(|(_, key)| leads_to_newest(key) || is_known_rotation(key));
+        if chain.is_some() && newest.seq < self.seq {
             return Err("its fact is older than one that it has published before");
         }
-        let key = newest.next_key().to_owned();
-        self.former_keys.extend(self.key.replace(key.clone()).filter(|former| *former != key));
-        self.seq = newest.seq;
+        let first = match chain {
+            Some((first, _)) if is_enrolled(first) => Some(first.as_str()),
+            None if self.former_keys.contains(&newest.key) => {
+                return Err("its fact is signed by a key that has been replaced");
+            }
+            None if listed.is_empty() && self.keys.is_none() => {
+                Some(newest.key.as_str()).filter(|_| first_use)
+            }
+            _ => listed.iter().copied().find(|key| leads_to_newest(key)),
+        };
+        let keys = (
+            first.ok_or("its fact is signed by a key that is not enrolled")?.to_owned(),
+            newest.next_key().to_owned(),
+        );
+        if chain.is_some() || keys.1 != newest.key {
+            let passed = self
+                .keys
+                .iter()
+                .filter(|_| chain.is_some())
+                .map(|(_, key)| key)
+                .chain([&newest.key]);
+            let replaced: Vec<String> = passed
+                .filter(|it| **it != keys.1 && !self.former_keys.contains(it))
+                .cloned()
+                .collect();
+            self.former_keys.extend(replaced);
+            self.former_keys.drain(..self.former_keys.len().saturating_sub(MOST_FORMER_KEYS));
+        }
+        (self.keys, self.seq) = (Some(keys), newest.seq);
         Ok(Some(newest.clone()))
     }
 
@@ -148,5 +213,11 @@ impl Dossier {
             deleted: true,
             ..Member::default()
         }
+    }
+
+    /// Whether it counts against the cap.
+    pub fn is_freed_by_power(&self) -> bool {
+        self.order.as_ref().is_some_and(|it| it.level == Level::Freed && it.seq.is_none())
+            && !self.deleted.as_ref().is_some_and(|it| it.settled)
     }
 }

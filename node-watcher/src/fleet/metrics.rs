@@ -12,6 +12,7 @@ pub struct Metrics {
     pub down: IntGaugeVec,
     pub distrusted: IntGauge,
     pub held_back: IntGauge,
+    pub up_and_marked: IntGauge,
     pub changes: IntCounterVec,
     pub power: IntCounterVec,
     pub errors: IntCounter,
@@ -36,6 +37,10 @@ impl Metrics {
                 "held_back_nodes",
                 "Nodes that are off, and beyond the cap.",
             ))?,
+            up_and_marked: IntGauge::with_opts(opts(
+                "up_and_marked_nodes",
+                "Nodes that are up and still have our marks.",
+            ))?,
             changes: IntCounterVec::new(
                 opts("changes_total", "Times that a node was given a level."),
                 &["level"],
@@ -56,9 +61,18 @@ impl Metrics {
         for power in Power::ALL {
             metrics.power.with_label_values(&[power.word()]);
         }
-        let Self { registry, leader, down, distrusted, held_back, changes, power, errors } =
-            metrics.clone();
-        for gauge in [leader, distrusted, held_back] {
+        let Self {
+            registry,
+            leader,
+            down,
+            distrusted,
+            held_back,
+            up_and_marked,
+            changes,
+            power,
+            errors,
+        } = metrics.clone();
+        for gauge in [leader, distrusted, held_back, up_and_marked] {
             registry.register(Box::new(gauge))?;
         }
         for counters in [changes, power] {

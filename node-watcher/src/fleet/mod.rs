@@ -3,11 +3,13 @@
 mod controller;
 mod dossier;
 mod kubernetes;
+mod marking;
 mod metrics;
 mod nomad;
 mod platform;
 mod power;
 mod ruling;
+mod term;
 #[cfg(test)]
 mod tests;
 

@@ -11,6 +11,8 @@ use tokio::sync::Mutex;
 use super::dossier::Dossier;
 use super::platform::{Level, Member, Platform, Remains};
 use crate::config::{Config, NomadConfig};
+use crate::facts::{Record, last_word};
+use crate::model::claim::Claim;
 use crate::orchestrator::nomad::api::{Api, Route, has_status, optional};
 use crate::orchestrator::nomad::records::Allocation;
 use crate::orchestrator::nomad::view::Records;
@@ -90,10 +92,13 @@ async fn facts(api: &Api, node: &str) -> Result<String> {
     for part in 1..=text(&items["more"]).parse::<u8>().unwrap_or(0) {
         facts += text(&read(&[&part.to_string()]).await?["facts"]);
     }
-    Ok(facts
-        .lines()
-        .last()
-        .map(|newest| format!("{}{newest}", text(&items["rotations"])))
+    // What cannot be read is passed on as it is, to be reported.
+    let Ok(records) = facts.lines().map(serde_json::from_str).collect::<Result<Vec<Record>, _>>()
+    else {
+        return Ok(facts);
+    };
+    Ok(last_word(&records)
+        .map(|it| text(&items["rotations"]).to_owned() + &it.to_line())
         .unwrap_or_default())
 }
 
@@ -114,13 +119,13 @@ impl Platform for Cluster {
         Ok(true)
     }
 
-    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>> {
+    async fn dossiers(&self) -> Result<BTreeMap<String, Result<Dossier>>> {
         let (api, mut dossiers) = (Api::open(&self.config).await?, BTreeMap::new());
         for id in variables(&api, &format!("{OWN}/nodes/")).await?.into_keys() {
             let stored: Value = api.get(variable(&api, &[OWN, "nodes", &id])).await?;
-            let mut dossier = Dossier::parse(text(&stored["Items"]["dossier"]))
-                .with_context(|| format!("the dossier of {id}"))?;
-            dossier.digest.clear();
+            let dossier = Dossier::parse(text(&stored["Items"]["dossier"]))
+                .with_context(|| format!("the dossier of {id}"));
+            let dossier = dossier.map(|it| Dossier { digest: String::new(), ..it });
             dossiers.insert(id, dossier);
         }
         Ok(dossiers)
@@ -157,7 +162,7 @@ impl Platform for Cluster {
             let member = Member {
                 id: id.clone(),
                 name: text(&node["Name"]).to_owned(),
-                instance: instance.unwrap_or(text(&node["Name"])).to_owned(),
+                instance: instance.unwrap_or(&id).to_owned(),
                 up: !matches!(text(&node["Status"]), "down" | "disconnected"),
                 facts: facts(&api, &id).await?,
                 version: node["ModifyIndex"].to_string(),
@@ -199,21 +204,27 @@ impl Platform for Cluster {
         let is_same =
             node.is_none_or(|it| it["ModifyIndex"].as_u64() == member.version.parse().ok());
         anyhow::ensure!(is_same, "it has changed since it was looked at");
-        for attachment in records.attachments().into_iter().filter(|it| it.attached) {
-            let namespace = attachment.claim.namespace.unwrap_or_default();
-            // Nomad detaches nothing from an allocation that it still hopes to hear from.
-            let claims = |it: &&Allocation| {
-                it.desired_status == "run" && attachment.tenants.contains(&it.id.as_str().into())
-            };
-            for allocation in records.allocations.iter().filter(claims) {
-                let route =
-                    Route::to(&["allocation", &allocation.id, "stop"]).within(namespace.as_str());
-                api.put::<Value>(route, json!({})).await?;
-            }
-            let volume = attachment.claim.volume.unwrap_or_default();
+        let claimed =
+            records.attachments().into_iter().filter(|it| it.attached).collect::<Vec<_>>();
+        let is_awaited = |it: &Allocation| {
+            !it.has_ended()
+                && claimed.iter().any(|claim| claim.tenants.contains(&it.id.as_str().into()))
+        };
+        // Nomad keeps the claim of an allocation that it still hopes to hear from, even if that is
+        // told to stop. With the node gone it is lost, and Nomad detaches its volumes.
+        if records.allocations.iter().any(is_awaited) {
+            return api
+                .put::<Value>(Route::to(&["node", &member.id, "purge"]), json!({}))
+                .await
+                .map(drop);
+        }
+        for Claim { volume, namespace, .. } in claimed.into_iter().map(|it| it.claim) {
             let route =
-                Route::to(&["volume", "csi", volume.as_str(), "detach"]).within(namespace.as_str());
-            api.delete(route.with("node", &member.id)).await?;
+                Route::to(&["volume", "csi", volume.unwrap_or_default().as_str(), "detach"]);
+            api.delete(
+                route.within(namespace.unwrap_or_default().as_str()).with("node", &member.id),
+            )
+            .await?;
         }
         Ok(())
     }

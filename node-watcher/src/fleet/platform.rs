@@ -17,6 +17,8 @@ pub struct Member {
     pub name: String,
     /// What the power command knows the machine by.
     pub instance: String,
+    /// The firmware's UUID, which tells when another machine has taken the node over.
+    pub machine: String,
     pub up: bool,
     /// None where the cluster does not track boots.
     pub boot: Option<String>,
@@ -24,8 +26,9 @@ pub struct Member {
     pub facts: String,
     /// The volumes that it may have mounted.
     pub in_use: Vec<Claim>,
-    /// What we have done about it so far.
+    /// How it is marked, by us or by anyone.
     pub level: Level,
+    pub has_our_mark: bool,
     /// The cluster lists it no more.
     pub deleted: bool,
     /// Lets a change be refused if the node has changed since.
@@ -48,6 +51,8 @@ words! {
 #[derive(Clone, Debug, Default)]
 pub struct Remains {
     pub has_work: bool,
+    /// The cluster has to do something first.
+    pub too_soon: bool,
     /// The cluster's ids of its attachments.
     pub attachments: Vec<String>,
     /// Further volumes that it may have mounted.
@@ -62,7 +67,7 @@ pub trait Platform {
     /// Takes or renews the lead. Returns whether this process has it.
     async fn lead(&self, candidate: &str) -> Result<bool>;
 
-    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>>;
+    async fn dossiers(&self) -> Result<BTreeMap<String, Result<Dossier>>>;
 
     /// None removes it.
     async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()>;

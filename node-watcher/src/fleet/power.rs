@@ -20,26 +20,36 @@ words! {
 }
 
 /// The answer, and a clause that tells it.
-pub async fn ask(command: &[String], member: &Member) -> (Power, String) {
+pub async fn ask(command: &[String], member: &Member, suspended: bool) -> (Power, String) {
     if member.instance.is_empty() {
         return (Power::Failed, "it has no instance id to ask about".to_owned());
     }
     let variables =
         vec![("NODE", member.name.clone().into()), ("INSTANCE", member.instance.clone().into())];
-    match (Call { command, variables, input: String::new(), patience: Some(PATIENCE) }).ask().await
+    match (Call {
+        command,
+        variables,
+        input: String::new(),
+        patience: Some(PATIENCE),
+        quiet: false,
+    })
+    .ask()
+    .await
     {
-        Ok((status, answer)) if status.success() => read(&answer, &member.instance),
+        Ok((status, answer)) if status.success() => read(&answer, &member.instance, suspended),
         Ok((status, _)) => (Power::Failed, format!("the power command ended with {status}")),
         Err(error) => (Power::Failed, one_line(error)),
     }
 }
 
 /// One line: the instance's id, and its state.
-pub(super) fn read(answer: &str, instance: &str) -> (Power, String) {
+pub(super) fn read(answer: &str, instance: &str, suspended: bool) -> (Power, String) {
     match answer.trim().split_once(char::is_whitespace) {
         Some((about, state)) if about == instance => {
             let state = state.trim().to_lowercase();
-            let power = if OFF.contains(&state.as_str()) { Power::Off } else { Power::NotOff };
+            // A machine that hibernates is off, and wakes with its volumes mounted.
+            let is_off = if suspended { state == "deleted" } else { OFF.contains(&state.as_str()) };
+            let power = if is_off { Power::Off } else { Power::NotOff };
             (
                 power,
                 format!(

@@ -2,15 +2,16 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::controller::{Controller, Term};
+use super::controller::Controller;
 use super::dossier::Dossier;
 use super::platform::{Level, Member, Platform, Remains};
 use super::power::{self, Power};
 use super::ruling::judge;
+use super::term::Term;
 use super::*;
 use crate::facts::{Key, Record};
 use crate::model::claim::Claim;
@@ -60,7 +61,8 @@ fn only_a_clean_shutdown_of_this_boot_frees_a_node_without_the_power_command() {
     let key = Key::generate().unwrap();
     let work = Remains { has_work: true, ..Remains::default() };
     let levels = |fact: Value, remains: &Remains, overdue: bool| {
-        let ruling = judge(&down("n", &[]), Some(&signed(&key, 1, fact)), remains, overdue);
+        let dossier = Dossier { fact: Some(signed(&key, 1, fact)), ..Dossier::new() };
+        let ruling = judge(&down("n", &[]), &dossier, remains, overdue);
         (ruling.level, ruling.if_off)
     };
     let stopping = json!([{"name": "stop:db", "state": "failed", "detail": ""}]);
@@ -81,7 +83,7 @@ fn only_a_clean_shutdown_of_this_boot_frees_a_node_without_the_power_command() {
         ),
         (json!({"detach": false, "outcome": "unheld"}), (ShutDown, Freed)),
         (json!({"kind": "retraction", "reason": ""}), (None, Freed)),
-        (json!({"kind": "suspended"}), (None, None)),
+        (json!({"detach": false, "manner": "in-place"}), (ShutDown, ShutDown)),
     ];
     for (changes, expected) in cases {
         assert_eq!(levels(shutdown(changes.clone()), &work, true), expected, "{changes}");
@@ -109,7 +111,7 @@ fn only_a_clean_shutdown_of_this_boot_frees_a_node_without_the_power_command() {
 fn a_changed_key_a_forgery_and_a_replay_are_not_believed() {
     let [old, new, other] = [(); 3].map(|()| Key::generate().unwrap());
     let believes = |dossier: &mut Dossier, facts: &[&Record]| {
-        dossier.take(&down("n", facts), &Vec::new(), true);
+        dossier.take(&down("n", facts), &Vec::new(), true, SystemTime::now());
         dossier.fact.is_some()
     };
     let last = |key: &Key, seq| signed(key, seq, shutdown(json!({})));
@@ -130,19 +132,70 @@ fn a_changed_key_a_forgery_and_a_replay_are_not_believed() {
     assert!(believes(dossier, &[&rotation, &last(&new, 9)]));
 
     let listed = vec![("n".into(), other.public())];
-    dossier.take(&down("n", &[&last(&new, 10)]), &listed, true);
+    dossier.take(&down("n", &[&last(&new, 10)]), &listed, true, SystemTime::now());
     assert!(dossier.fact.is_none(), "the operator's list is the last word");
-    dossier.take(&down("n", &[&last(&other, 1)]), &listed, true);
+    dossier.take(&down("n", &[&last(&other, 1)]), &listed, true, SystemTime::now());
     assert!(dossier.fact.is_some());
     let mut strict = Dossier::new();
-    strict.take(&down("m", &[&last(&other, 1)]), &listed, false);
+    strict.take(&down("m", &[&last(&other, 1)]), &listed, false, SystemTime::now());
     assert!(strict.fact.is_none());
+}
+
+#[test]
+fn a_rotation_revokes_a_listed_key() {
+    let [old, new] = [(); 2].map(|()| Key::generate().unwrap());
+    let rotation = signed(&old, 1, json!({"kind": "key-rotated", "new_key": new.public()}));
+    let mut dossier = Dossier::new();
+    let mut believes = |facts: &[&Record]| {
+        dossier.take(
+            &down("n", facts),
+            &vec![("n".into(), old.public())],
+            false,
+            SystemTime::now(),
+        );
+        dossier.fact.is_some()
+    };
+    assert!(believes(&[&rotation]) && believes(&[&signed(&new, 2, shutdown(json!({})))]));
+    assert!(!believes(&[&signed(&old, 3, shutdown(json!({})))]));
+}
+
+#[test]
+fn a_dossier_remembers_a_fact_that_was_outlived_a_suspend_and_another_machine() {
+    let (key, now) = (Key::generate().unwrap(), SystemTime::now());
+    let work = Remains { has_work: true, ..Remains::default() };
+    let fact = signed(&key, 1, shutdown(json!({})));
+    let mut dossier = Dossier::new();
+    for (up, seconds) in [(true, 0), (true, 301), (false, 400)] {
+        dossier.take(
+            &Member { up, ..down("n", &[&fact]) },
+            &Vec::new(),
+            true,
+            now + Duration::from_secs(seconds),
+        );
+    }
+    assert_eq!(judge(&down("n", &[]), &dossier, &work, true).level, Level::None);
+
+    let asleep = signed(&Key::generate().unwrap(), 2, json!({"kind": "suspended", "volumes": []}));
+    dossier.take(&down("n", &[&asleep]), &Vec::new(), true, now);
+    assert!(dossier.suspended && dossier.fact.is_none());
+    assert_eq!(
+        ["i stopped", "i deleted"].map(|it| power::read(it, "i", true).0),
+        [Power::NotOff, Power::Off]
+    );
+
+    let mut if_off = |machine: &str| {
+        let member =
+            Member { machine: machine.into(), boot: Some("next".into()), ..down("n", &[]) };
+        dossier.take(&member, &Vec::new(), true, now);
+        judge(&member, &dossier, &work, true).if_off
+    };
+    assert_eq!([if_off("first"), if_off("second")], [Level::Freed, Level::None]);
 }
 
 #[test]
 fn only_four_states_of_the_right_instance_mean_off() {
     for answer in ["i-1 stopped\n", "i-1 TERMINATED", "i-1\tshelved", " i-1 deleted\r\n"] {
-        assert_eq!(power::read(answer, "i-1").0, Power::Off, "{answer}");
+        assert_eq!(power::read(answer, "i-1", false).0, Power::Off, "{answer}");
     }
     let others = [
         "running",
@@ -159,14 +212,14 @@ fn only_four_states_of_the_right_instance_mean_off() {
         .into_iter()
         .chain(["i-2 stopped", "i-10 stopped", "stopped"].map(Into::into))
     {
-        assert_ne!(power::read(&answer, "i-1").0, Power::Off, "{answer}");
+        assert_ne!(power::read(&answer, "i-1", false).0, Power::Off, "{answer}");
     }
 }
 
 #[derive(Default)]
 struct Scripted {
     members: RefCell<Vec<Member>>,
-    cleared: bool,
+    cleared: RefCell<bool>,
     marked: RefCell<Vec<(String, Level)>>,
     warnings: RefCell<Vec<&'static str>>,
     stores: RefCell<usize>,
@@ -177,7 +230,7 @@ impl Platform for Scripted {
         Ok(true)
     }
 
-    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>> {
+    async fn dossiers(&self) -> Result<BTreeMap<String, Result<Dossier>>> {
         Ok(BTreeMap::new())
     }
 
@@ -199,13 +252,13 @@ impl Platform for Scripted {
             .borrow_mut()
             .iter_mut()
             .filter(|it| it.id == member.id)
-            .for_each(|it| it.level = level);
+            .for_each(|it| (it.level, it.has_our_mark) = (level, level > Level::None));
         self.marked.borrow_mut().push((member.id.clone(), level));
         Ok(())
     }
 
     async fn is_cleared(&self, _: &Member, _: &[String]) -> Result<bool> {
-        Ok(self.cleared)
+        Ok(*self.cleared.borrow())
     }
 
     async fn warn(&self, _: &Member, reason: &'static str, _: &str) {
@@ -229,7 +282,7 @@ async fn many_dead_nodes_stop_at_the_cap_and_a_failing_command_or_a_dry_run_mark
         let cluster = Scripted::default();
         *cluster.members.borrow_mut() = ["a", "b", "c", "d", "e"].map(|it| down(it, &[])).into();
         let (controller, metrics) = controller(script, dry_run);
-        controller.pass(&cluster, &mut Term::default()).await.unwrap();
+        Term::begin(&controller, &cluster).await.unwrap().pass().await.unwrap();
         assert_eq!(cluster.marked.borrow().len(), expected);
         assert_eq!(*cluster.stores.borrow() == 0, dry_run);
         if expected > 0 {
@@ -243,38 +296,40 @@ async fn many_dead_nodes_stop_at_the_cap_and_a_failing_command_or_a_dry_run_mark
 
 #[tokio::test]
 async fn marks_come_off_only_on_a_new_boot_with_the_old_attachments_cleared() {
-    let (mut cluster, mut term) = (Scripted::default(), Term::default());
+    let cluster = Scripted::default();
     *cluster.members.borrow_mut() = vec![down("a", &[])];
     let (controller, _) = controller(STOPPED, false);
+    let mut term = Term::begin(&controller, &cluster).await.unwrap();
     for (up, boot, cleared, level) in [
         (false, "now", true, Level::Freed),
         (true, "now", true, Level::Freed),
         (true, "next", false, Level::Freed),
         (true, "next", true, Level::None),
     ] {
-        cluster.cleared = cleared;
+        *cluster.cleared.borrow_mut() = cleared;
         cluster
             .members
             .borrow_mut()
             .iter_mut()
             .for_each(|it| (it.up, it.boot) = (up, Some(boot.into())));
-        controller.pass(&cluster, &mut term).await.unwrap();
+        term.pass().await.unwrap();
         assert_eq!(cluster.members.borrow()[0].level, level, "{up} {boot} {cleared}");
     }
-    assert_eq!(*cluster.warnings.borrow(), ["AliveAfterFreed"]);
+    assert_eq!(*cluster.warnings.borrow(), ["AliveAfterFreed", "StillTainted"]);
 }
 
 #[tokio::test]
 async fn a_deleted_nodes_fact_counts_only_if_its_deletion_was_seen() {
     let fact = signed(&Key::generate().unwrap(), 1, shutdown(json!({})));
     for seen in [true, false] {
-        let (cluster, mut term) = (Scripted::default(), Term::default());
+        let cluster = Scripted::default();
         let (controller, _) = controller("exit 1", false);
+        let mut term = Term::begin(&controller, &cluster).await.unwrap();
         *cluster.members.borrow_mut() =
             vec![Member { up: !seen, deleted: seen, ..down("a", &[&fact]) }];
-        controller.pass(&cluster, &mut term).await.unwrap();
+        term.pass().await.unwrap();
         cluster.members.borrow_mut().clear();
-        controller.pass(&cluster, &mut term).await.unwrap();
+        term.pass().await.unwrap();
         assert_eq!(cluster.marked.borrow().contains(&("a".into(), Level::Freed)), seen);
         assert_eq!(term.dossiers["a"].instance, "i-a");
     }
@@ -307,6 +362,10 @@ fn the_recipes_call_only_a_machine_that_is_off_off() {
             .env("NODE_WATCHER_INSTANCE", instance)
             .output();
         let said = String::from_utf8(said.unwrap().stdout).unwrap();
-        assert_eq!(power::read(&said, instance).0 == Power::Off, is_off, "{recipe}: {answer}");
+        assert_eq!(
+            power::read(&said, instance, false).0 == Power::Off,
+            is_off,
+            "{recipe}: {answer}"
+        );
     }
 }

@@ -72,8 +72,14 @@ impl External {
             // The command may be the whole drain, ending in `confirm`. Only the deadline ends it.
             patience = patience.max(Duration::from_secs_f64(seconds_left));
         }
-        Call { command: &self.hook.command, variables, input: body, patience: Some(patience) }
-            .run()
-            .await
+        Call {
+            command: &self.hook.command,
+            variables,
+            input: body,
+            patience: Some(patience),
+            quiet: false,
+        }
+        .run()
+        .await
     }
 }

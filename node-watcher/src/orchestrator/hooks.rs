@@ -11,7 +11,8 @@ use crate::text::Text;
 
 /// Runs the notice command once. Returns the time left, if the machine is to be taken away.
 pub async fn notice(hooks: &Hooks) -> Result<Option<Duration>> {
-    let (status, answer) = Call { command: &hooks.notice, ..Call::default() }.ask().await?;
+    let (status, answer) =
+        Call { command: &hooks.notice, quiet: true, ..Call::default() }.ask().await?;
     status
         .success()
         .then(|| time_left(&answer, hooks.notice_deadline, SystemTime::now()))
@@ -37,7 +38,9 @@ fn time_left(answer: &str, usual: Duration, now: SystemTime) -> Result<Duration>
 pub async fn on_drained(hooks: &Hooks, fact: &Record) -> Result<()> {
     let variables = vec![("EVENT", "drained".into()), ("NODE", fact.node.as_path().into())];
     let patience = Some(Duration::from_secs(30));
-    Call { command: &hooks.on_drained, variables, input: fact.to_line(), patience }.run().await
+    Call { command: &hooks.on_drained, variables, input: fact.to_line(), patience, quiet: false }
+        .run()
+        .await
 }
 
 #[cfg(test)]

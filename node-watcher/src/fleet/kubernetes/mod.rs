@@ -29,6 +29,7 @@ use crate::orchestrator::kubernetes::watch::{Mirror, follow};
 use crate::orchestrator::kubernetes::{
     FACT, MANAGER, ROTATIONS, attachment_name, belongs_to_node, claim_of, is_finished,
 };
+use crate::text::one_line;
 
 const DOSSIER: &str = "node-watcher/dossier";
 /// Changes gather for this long.
@@ -91,7 +92,8 @@ fn member(node: &Node, deleted: bool) -> Member {
     Member {
         id: node.uid().unwrap_or_default(),
         name: node.name_any(),
-        instance: provider.unwrap_or(info.system_uuid),
+        instance: provider.unwrap_or(info.system_uuid.clone()),
+        machine: info.system_uuid,
         up: !deleted
             && status
                 .conditions
@@ -105,6 +107,7 @@ fn member(node: &Node, deleted: bool) -> Member {
         },
         in_use: status.volumes_in_use.iter().flatten().map(claim).collect(),
         level: taints::level(node),
+        has_our_mark: taints::has_ours(node),
         deleted,
         version: node.resource_version().unwrap_or_default(),
     }
@@ -119,19 +122,19 @@ impl Platform for Cluster {
             .await
     }
 
-    async fn dossiers(&self) -> Result<BTreeMap<String, Dossier>> {
+    async fn dossiers(&self) -> Result<BTreeMap<String, Result<Dossier>>> {
         let read = |map: ConfigMap| {
             let text =
                 map.data.as_ref().and_then(|it| it.get("dossier")).map_or("", String::as_str);
             let dossier =
-                Dossier::parse(text).with_context(|| format!("ConfigMap {}", map.name_any()))?;
-            Ok((map.labels().get(DOSSIER).cloned().unwrap_or_default(), dossier))
+                Dossier::parse(text).with_context(|| format!("ConfigMap {}", map.name_any()));
+            (map.labels().get(DOSSIER).cloned().unwrap_or_default(), dossier)
         };
-        ask(self.maps().list(&ListParams::default().labels(DOSSIER)))
+        Ok(ask(self.maps().list(&ListParams::default().labels(DOSSIER)))
             .await?
             .into_iter()
             .map(read)
-            .collect()
+            .collect())
     }
 
     async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()> {
@@ -182,7 +185,13 @@ impl Platform for Cluster {
         };
         if self.election.lock().await.is_won() {
             for node in stand_ins {
-                self.dismiss_if_done(&node).await?;
+                if let Err(error) = self.dismiss_if_done(&node).await {
+                    tracing::warn!(
+                        "The stand-in {} cannot be deleted: {}",
+                        node.name_any(),
+                        one_line(error)
+                    );
+                }
             }
         }
         Ok(members)
@@ -191,13 +200,14 @@ impl Platform for Cluster {
     async fn remains(&self, member: &Member) -> Result<Remains> {
         let attachments = self.attachments_of(&member.name).await;
         let moves = |pod: &Pod| !belongs_to_node(pod) && !is_finished(pod);
-        // A deleted node's pods are collected without any help.
-        let has_work = !attachments.is_empty()
-            || !member.deleted && self.pods_of(&member.name).await?.iter().any(moves);
+        let pods = self.pods_of(&member.name).await?;
+        let has_work = !attachments.is_empty() || !member.deleted && pods.iter().any(moves);
         let leases: Api<Lease> = Api::namespaced(self.client.clone(), "kube-node-lease");
         let renewed = ask(leases.get_opt(&member.name)).await?.and_then(|it| it.spec?.renew_time);
         Ok(Remains {
             has_work,
+            // A deleted node's pods are collected only while it has no stand-in.
+            too_soon: member.deleted && !pods.is_empty(),
             attachments: attachments.iter().filter_map(ResourceExt::uid).collect(),
             in_use: Vec::new(),
             started_at: None,

@@ -13,10 +13,9 @@ use crate::orchestrator::kubernetes::client::{ask, code_of};
 
 const STAND_IN: &str = "node-watcher/stand-in";
 
-/// A kubelet of that name may have come and taken it over.
+/// A kubelet of that name may have taken it over, and has then given it that label.
 pub fn is_one(node: &Node) -> bool {
-    let info = node.status.as_ref().and_then(|status| status.node_info.as_ref());
-    node.labels().contains_key(STAND_IN) && info.is_none_or(|info| info.boot_id.is_empty())
+    node.labels().contains_key(STAND_IN) && !node.labels().contains_key("kubernetes.io/hostname")
 }
 
 impl Cluster {

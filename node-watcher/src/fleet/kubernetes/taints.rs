@@ -24,6 +24,10 @@ fn is_ours(taint: &Taint) -> bool {
     taint.value.as_deref() == Some(MANAGER) && TAINTS.iter().any(|(_, key, _)| *key == taint.key)
 }
 
+pub fn has_ours(node: &Node) -> bool {
+    of(node).iter().any(is_ours)
+}
+
 /// Someone else's taint counts too, since it cannot be set twice.
 pub fn level(node: &Node) -> Level {
     let taints = of(node);

@@ -116,6 +116,7 @@ impl Drain {
             let pins = pins.remove(&volume.storage.id).into_iter().flatten().filter(foreign);
             found.extend(pins);
         }
+        world.attribute(&mut found);
         self.migration.pins = found;
         self.spare_volumes(world);
     }

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::client::ask;
 use super::{Kubernetes, MANAGER};
-use crate::facts::{Record, rotations};
+use crate::facts::{Record, last_word, rotations};
 use crate::model::cluster::Standing;
 
 pub const FACT: &str = "node-watcher/fact";
@@ -34,8 +34,7 @@ impl Kubernetes {
         let session = self.session().await?;
         let node = ask(session.nodes().get(&session.node)).await?;
         // An older fact must not stay in the place of one that does not fit.
-        let fact = facts
-            .last()
+        let fact = last_word(facts)
             .map(|it| it.to_line().trim_end().to_owned())
             .filter(|it| it.len() <= LARGEST_FACT);
         let rotations = Some(rotations(facts)).filter(|it| !it.is_empty());
