@@ -82,6 +82,7 @@ impl Follower {
 
         // A lock from an earlier daemon or an earlier logind may be dead; a new one is certain.
         let mut has_fresh_lock = false;
+        let mut before = Shutdown::None;
         loop {
             let mut trouble = None;
             if systemd.is_none() {
@@ -109,9 +110,9 @@ impl Follower {
                     }
                 }
             }
-            // In a shutdown, kubelet lets go when it has stopped the pods, which is no news.
-            if let Ok(rival) = logind.has_kubelets_lock().await
-                && (rival || shutdown == Shutdown::None)
+            // Later in a shutdown, kubelet lets go because it has stopped the pods.
+            if std::mem::replace(&mut before, shutdown) == Shutdown::None
+                && let Ok(rival) = logind.has_kubelets_lock().await
             {
                 self.tell(News::Rival(rival)).await;
             }

@@ -121,6 +121,7 @@ impl Sign {
             ] => {
                 (sign.claim, sign.tenant) = (named(volume), some(pod));
             }
+            ["plugins", "kubernetes.io", "iscsi" | "fc", _, ..] => {}
             ["pods", pod, "volume-subpaths", _, _, _] => {
                 (sign.tenant, sign.is_subpath) = (some(pod), true)
             }

@@ -51,6 +51,8 @@ pub struct View {
     pub mark: Option<Mark>,
     /// Why the node is not yet fit to take work again.
     pub unready: Option<String>,
+    /// The orchestrator answers, but has stopped hearing from this node's agent.
+    pub agent_silent: bool,
     /// Why `tenants` may be only some of them.
     pub blind: Option<String>,
     pub warnings: Vec<String>,
@@ -78,6 +80,8 @@ pub struct Tenant {
     pub life: Life,
     /// It belongs to the node, and no drain moves it.
     pub stays: bool,
+    /// A cordon does not keep its like away, and it has no volume to free.
+    pub returns: bool,
     /// Within a turn, the lower ones stop first.
     pub rank: i32,
     /// Why a commanded drain does not stop it without `--force`.

@@ -40,7 +40,10 @@ impl Found {
 
 impl Volume {
     /// A volume stays its orchestrator's while any mount of it is left: that mount may be a leak.
-    pub(super) fn take_signs(&mut self, signs: Vec<Sign>, before: Option<&Self>) {
+    pub(super) fn take_signs(&mut self, signs: Vec<Sign>, leads: bool, before: Option<&Self>) {
+        // Unless the host had mounted it first, as it may an NFS export.
+        self.is_hosts = !leads && before.is_none_or(|before| before.is_hosts);
+        let before = before.filter(|_| !(self.is_hosts && signs.is_empty()));
         self.orchestrated = !signs.is_empty() || before.is_some_and(|it| it.orchestrated);
         self.tenants = signs.iter().filter_map(|sign| sign.tenant.clone()).collect();
         self.papers = signs.iter().filter_map(|sign| sign.papers.clone()).collect();

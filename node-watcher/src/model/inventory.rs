@@ -80,7 +80,8 @@ impl Volumes {
             let before = self.known.get(&id);
             volume.said_gone = before.is_some_and(|before| before.said_gone);
             volume.said_fenced = before.is_some_and(|before| before.said_fenced);
-            volume.take_signs(signs, before.filter(|before| before.is_mounted()));
+            let leads = volume.points.first().is_some_and(|first| selection.sign(first).is_some());
+            volume.take_signs(signs, leads, before.filter(|before| before.is_mounted()));
             if let Some(before) = before.filter(|before| before.is_mounted()) {
                 volume.epoch = before.epoch;
                 volume.writeback = before.writeback;

@@ -128,6 +128,8 @@ pub struct Subject {
     pub superblock_ended: bool,
     /// If the superblock ends, `superblock_ended` will say so.
     pub watched: bool,
+    /// Its device is not opened while any of these files exists.
+    pub papers: Vec<Text>,
 }
 
 impl Subject {
@@ -140,6 +142,7 @@ impl Subject {
             managed: true,
             superblock_ended: false,
             watched: false,
+            papers: Vec::new(),
         }
     }
 }

@@ -49,6 +49,9 @@ pub struct Volume {
     /// The orchestrator has mounted it, and is the one to unmount it.
     #[serde(default)]
     pub orchestrated: bool,
+    /// Its first mount is not the orchestrator's.
+    #[serde(default)]
+    pub is_hosts: bool,
     #[serde(default)]
     pub claims: Vec<Claim>,
     /// The allocations or pods that it is published to, or last was.
@@ -61,6 +64,9 @@ pub struct Volume {
     pub papers: BTreeSet<Text>,
     #[serde(skip)]
     pub papers_read: bool,
+    /// Only their removal tells that its plugin has finished with it.
+    #[serde(skip)]
+    pub awaits_papers: bool,
     /// Its mount points before they began to go, one by one.
     pub(super) known_at: Vec<Text>,
     #[serde(skip)]
@@ -116,6 +122,8 @@ impl Volume {
             learnt: false,
             superblock_ended: false,
             orchestrated: false,
+            is_hosts: false,
+            awaits_papers: false,
             claims: Vec::new(),
             tenants: BTreeSet::new(),
             custody: Custody::Unknown,
@@ -164,6 +172,7 @@ impl Volume {
             managed: self.role == Role::Managed,
             superblock_ended: self.superblock_ended,
             watched: self.watched,
+            papers: self.papers.iter().filter(|_| self.awaits_papers).cloned().collect(),
             ..Subject::unmounted(self.storage.clone())
         }
     }

@@ -61,6 +61,9 @@ pub fn prove(subject: &Subject, counter: Option<OpenerCounter>, fence: bool) -> 
 
 impl Inquiry<'_> {
     fn judge(&mut self) -> Result<Verdict> {
+        if self.subject.papers.iter().any(|file| file.as_path().exists()) {
+            return Ok(Verdict::unknown("its plugin has yet to finish with it"));
+        }
         match self.subject.storage.kind {
             StorageKind::Block | StorageKind::Raw => self.by_devices(),
             StorageKind::Network => self.by_superblock(Proof::SuperblockEnded),

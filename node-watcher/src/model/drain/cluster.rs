@@ -27,6 +27,8 @@ pub(super) struct Migration {
     pub forced: bool,
     pub cordoned: bool,
     pub aborted: bool,
+    /// The tenants have been listed once.
+    pub enrolled: bool,
     pub tenants: BTreeMap<Text, Departure>,
     /// The claims that this drain has had to wait for, each with whether its tenants go late.
     pub claims: Vec<(Claim, bool)>,
@@ -254,6 +256,10 @@ impl Drain {
         let Some(view) = world.cluster.fresh().filter(|_| self.migration.cordoned) else {
             return Some(format!("asking {title}"));
         };
+        let is_stopping = |it: &Departure| it.tenant.life != Life::Ended;
+        if view.agent_silent && self.migration.tenants.values().any(is_stopping) {
+            return Some(format!("{title} does not hear from this node's agent"));
+        }
         let running =
             self.migration.tenants.iter().filter(|(_, it)| it.tenant.life == Life::Running);
         let mut errors = running.filter_map(|(id, _)| world.tasks.error(&Key::Evict(id.clone())));

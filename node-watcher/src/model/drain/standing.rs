@@ -33,7 +33,11 @@ impl Drain {
             Phase::Publishing { outcome } | Phase::Ended { outcome } => Some(outcome),
             _ => None,
         };
-        let counts = |it: &&Volume| it.orchestrated || self.role(it) == Role::Managed;
+        let counts = |it: &&Volume| {
+            it.orchestrated
+                || self.role(it) == Role::Managed
+                || it.role == Role::Managed && !it.is_mounted()
+        };
         let left = world.volumes.iter().filter(counts).filter(|it| !it.verdict.is_gone());
         let left = listed(left.map(|it| format!("{} is {}", it.report(), it.verdict.word())));
         // Someone may uncordon the node without telling us.
@@ -41,8 +45,14 @@ impl Drain {
         let is_drained = outcome == Some(Outcome::Drained) && is_closed;
         let looked =
             matches!(outcome, Some(Outcome::Drained | Outcome::Incomplete | Outcome::Deadline));
-        let mounts_gone =
-            looked && is_closed && self.surveyed && world.volumes.in_sync && left.is_empty();
+        let is_let_go = self.migration.takeover.is_some()
+            || world.cluster.view.attachments.iter().all(|it| !it.in_use);
+        let mounts_gone = looked
+            && is_closed
+            && is_let_go
+            && self.surveyed
+            && world.volumes.in_sync
+            && left.is_empty();
         Standing {
             shutting_down: self.is_shutdown().then(|| format!("The node is in a {trigger}")),
             draining: outcome

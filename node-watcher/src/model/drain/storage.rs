@@ -79,7 +79,9 @@ impl Drain {
         for attachment in view.attachments.iter().filter(|it| it.attached) {
             let is_it = |volume: &&Volume| volume.claims.iter().any(|it| it.is(&attachment.claim));
             let volume = world.volumes.iter().find(is_it);
-            let stays = volume.is_some_and(|it| self.role(it) == Role::Resident);
+            let keeps = |id: &Text| view.tenants.iter().any(|it| it.id == *id && it.stays);
+            let stays = volume.is_some_and(|it| self.role(it) == Role::Resident)
+                || attachment.tenants.iter().any(keeps);
             if !stays && !self.migration.claims.iter().any(|(it, _)| it.is(&attachment.claim)) {
                 let tenants =
                     attachment.tenants.iter().chain(volume.into_iter().flat_map(|it| &it.tenants));

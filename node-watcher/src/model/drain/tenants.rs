@@ -71,7 +71,12 @@ impl Census {
     /// Their children come and go; naming those would fill the journal.
     fn leaders(&self, id: &Text) -> impl Iterator<Item = &Process> {
         let all = self.0.get(id).map_or(&[][..], Vec::as_slice);
-        all.iter().filter(|process| all.iter().all(|it| it.pid != process.parent))
+        // A pod's sandbox may be the init of its containers, which would all be killed with it.
+        let is_early = |it: &&Process| it.name.as_str() == "pause" && all.len() > 1;
+        let leads = move |process: &&Process| {
+            all.iter().filter(|it| !is_early(it)).all(|it| it.pid != process.parent)
+        };
+        all.iter().filter(move |it| !is_early(it)).filter(leads)
     }
 
     fn names(&self, id: &Text) -> String {
@@ -98,7 +103,14 @@ impl Drain {
                         || self.holders.get(&it.storage.id).is_some_and(|it| it.iter().any(holds))
                 })
         };
-        for tenant in view.tenants.iter().filter(|it| !it.stays || is_in_the_way(&it.id)) {
+        let was_enrolled = std::mem::replace(&mut self.migration.enrolled, true);
+        for tenant in &view.tenants {
+            // Evicting one that has come in spite of the cordon would only bring the next.
+            let has_returned = tenant.returns && was_enrolled && !tenants.contains_key(&tenant.id);
+            if (tenant.stays || has_returned) && !is_in_the_way(&tenant.id) {
+                tenants.retain(|id, it| *id != tenant.id || it.signalled.is_some());
+                continue;
+            }
             let moving = matches!(tenant.data, Data::Awaited | Data::Copying(_))
                 || matches!(tenant.replacement, Replacement::Starting(_));
             if tenant.life != Life::Ended || moving || census.has(&tenant.id) {
@@ -121,8 +133,10 @@ impl Drain {
             }
         }
         // What runs here and is not listed is an orphan, unless the list is not to be trusted.
-        for (id, processes) in
-            census.0.iter().filter(|(id, _)| (is_whole || taken_over) && !listed(id))
+        for (id, processes) in census
+            .0
+            .iter()
+            .filter(|(id, _)| (is_whole || taken_over) && !listed(id) && !is_static_pod(id))
         {
             let is_plugin = processes.iter().any(|it| it.name.as_str().contains("csi"));
             let tenant = Tenant {
@@ -274,6 +288,9 @@ impl Drain {
         if !self.is_agent_out_of_the_way(world) {
             return waiting("waits for the agent to stop");
         }
+        if names.starts_with("pause[") {
+            departure.tenant.grace = Duration::ZERO;
+        }
         let signalled = *departure.signalled.get_or_insert_with(|| {
             let processes = census.leaders(&tenant).map(Process::id).collect();
             world.start(Task::SignalTenant { tenant: tenant.clone(), processes, kill: false });
@@ -287,4 +304,9 @@ impl Drain {
         }
         waiting(format!("sent SIGTERM to {names}"))
     }
+}
+
+/// Its uid is a bare hash, and the API lists it only if its mirror pod was admitted.
+fn is_static_pod(id: &Text) -> bool {
+    id.as_bytes().len() == 32
 }

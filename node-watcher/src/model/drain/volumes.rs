@@ -100,7 +100,12 @@ impl Drain {
             if matches!(volume.verdict, Verdict::Held { .. }) {
                 self.evict_holders(id, world);
             }
-            return self.prove(volume, world);
+            if let Some(volume) = world.volumes.get_mut(id) {
+                volume.awaits_papers = !acts && !volume.custody.is_freed();
+            }
+            let state = self.prove(volume, world);
+            world.volumes.get_mut(id).into_iter().for_each(|volume| volume.awaits_papers = false);
+            return state;
         }
         if !acts && volume.custody.is_freed() {
             let remedy = volume.points.iter().map(|point| format!("`umount {}`", point.quoted()));

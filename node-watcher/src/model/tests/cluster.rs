@@ -363,6 +363,41 @@ fn only_a_reboot_keeps_its_work_and_it_asks_for_no_detach() {
 }
 
 #[test]
+fn mounts_are_not_gone_while_a_volume_that_was_never_seen_mounted_is_held() {
+    let mut node = Node::with(&[], Selection::default());
+    node.model.world.settings.orchestrator = OrchestratorKind::Kubernetes;
+    let stray = table(&[("/x", 1)], node.now).storage.remove(1);
+    node.model.world.volumes.adopt(stray, &Selection::default());
+    node.command(drain(None, 60));
+    node.cordon();
+    assert!(node.model.standing().drained.is_some() && !node.model.standing().mounts_gone);
+}
+
+#[test]
+fn a_tenant_that_comes_in_spite_of_the_cordon_is_left_and_a_silent_agent_is_taken_over() {
+    let mut node = Node::in_cluster();
+    node.power_off();
+    node.cordon();
+    node.hear(|view| view.tenants.push(Tenant { returns: true, ..tenant("again", Turn::Move) }));
+    assert!(node.evicts(WEB) && !node.evicts("again"));
+    node.hear(|view| (view.tenants[0].life, view.agent_silent) = (Life::Stopping, true));
+    node.wait(30);
+    node.finish(&Key::Agent, Ok(Done::Finished));
+    assert!(node.task(&Key::Tenant(WEB.into(), false)).is_some());
+}
+
+#[test]
+fn a_filesystem_that_the_host_mounted_first_is_the_hosts_again_afterwards() {
+    for (first, theirs) in [("/srv", false), (STAGED, true)] {
+        let mut node = Node::in_cluster();
+        node.mount(&[(first, 2)]);
+        node.mount(&[(first, 2), (if theirs { "/srv" } else { STAGED }, 2)]);
+        node.mount(&[("/srv", 2)]);
+        assert_eq!(node.model.world.volumes.get(&id(2)).unwrap().orchestrated, theirs);
+    }
+}
+
+#[test]
 fn the_state_of_the_first_release_opens_whole() {
     let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
     let memory: Memory = serde_json::from_value(stored["content"].clone()).unwrap();

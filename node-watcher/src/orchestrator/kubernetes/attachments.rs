@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use kube::{Api, ResourceExt};
 use ring::digest::{SHA256, digest};
@@ -35,14 +35,15 @@ pub fn of_node(node: &Node, wait_for_detach: bool) -> Vec<Attachment> {
     let attachment = |name: &&String| {
         // A forced detach takes it away whatever kubelet says.
         let is_used = in_use.contains(name) && (attached.contains(name) || !is_managed);
-        Some(Attachment {
-            claim: claim_of(name)?,
+        Attachment {
+            claim: claim_of(name)
+                .unwrap_or(Claim { handle: Some(name.as_str().into()), ..Claim::default() }),
             in_use: is_used,
             attached: in_use.contains(name) || wait_for_detach,
             tenants: Vec::new(),
-        })
+        }
     };
-    in_use.union(&attached).filter_map(attachment).collect()
+    in_use.union(&attached).map(attachment).collect()
 }
 
 /// A node may get only the attachments that are its own, so for one that is gone it is refused.
@@ -52,4 +53,26 @@ pub async fn exists(session: &Session, claim: &Claim) -> Result<bool> {
         Err(error) if matches!(code_of(&error), Some(403 | 404)) => Ok(false),
         other => other.map(|_| true),
     }
+}
+
+/// The CSI volumes that a pod asks for, as far as the credential can follow them.
+pub async fn of_pod(session: &Session, pod: &Pod) -> Vec<Claim> {
+    let follow = async |name: &str| {
+        let requests =
+            Api::<PersistentVolumeClaim>::namespaced(session.client.clone(), &pod.namespace()?);
+        let volume = ask(requests.get(name)).await.ok()?.spec?.volume_name?;
+        let csi = ask(Api::<PersistentVolume>::all(session.client.clone()).get(&volume))
+            .await
+            .ok()?
+            .spec?
+            .csi?;
+        claim_of(&format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle))
+    };
+    let mut claims = Vec::new();
+    for volume in pod.spec.clone().and_then(|spec| spec.volumes).unwrap_or_default() {
+        if let Some(request) = &volume.persistent_volume_claim {
+            claims.extend(follow(&request.claim_name).await);
+        }
+    }
+    claims
 }

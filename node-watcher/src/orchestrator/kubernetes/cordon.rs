@@ -35,6 +35,11 @@ pub fn mark(node: &Node, boot_id: &str) -> Option<Mark> {
     )
 }
 
+pub fn is_silent(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "Unknown")
+}
+
 pub fn unready(node: &Node, boot_id: &str) -> Option<String> {
     let status = node.status.clone().unwrap_or_default();
     let is_ready =

@@ -81,7 +81,9 @@ async fn remove(session: &Session, uid: &str, name: &str, how: How) -> Result<Ev
         Some(500) if says("more than one PodDisruptionBudget") => {
             Ok(Eviction::Refused(one_line(error)))
         }
-        Some(403) if says("being terminated") => Ok(Eviction::Refused(one_line(error))),
+        Some(_) if says("denied") || says("disruption budget") || says("being terminated") => {
+            Ok(Eviction::Refused(one_line(error)))
+        }
         _ => Err(error),
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, OwnerReference};
 use kube::ResourceExt;
 
 use super::Selector;
@@ -30,6 +30,24 @@ pub fn is_finished(pod: &Pod) -> bool {
 
 pub fn has_empty_dir(pod: &Pod) -> bool {
     pod.spec.iter().flat_map(|spec| &spec.volumes).flatten().any(|it| it.empty_dir.is_some())
+}
+
+fn has_claim(pod: &Pod) -> bool {
+    let mut volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+    volumes.any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some())
+}
+
+fn ignores_cordon(pod: &Pod) -> bool {
+    let mut tolerations = pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten();
+    let tolerates = tolerations.any(|it| {
+        matches!(it.key.as_deref(), None | Some("" | "node.kubernetes.io/unschedulable"))
+            && matches!(it.effect.as_deref(), None | Some("" | "NoSchedule"))
+    });
+    // One that was made with its node's name has been past no scheduler.
+    let names_node = |it: &ManagedFieldsEntry| {
+        it.fields_v1.as_ref().is_some_and(|it| it.0.pointer("/f:spec/f:nodeName").is_some())
+    };
+    tolerates || pod.managed_fields().iter().any(names_node)
 }
 
 pub fn tenant(pod: &Pod, config: &KubernetesConfig) -> Tenant {
@@ -65,7 +83,15 @@ pub fn tenant(pod: &Pod, config: &KubernetesConfig) -> Tenant {
             false => Turn::Move,
         },
         // A finished pod still has to be deleted.
-        life: if is_deleted { Life::Stopping } else { Life::Running },
+        life: match is_deleted {
+            // kubelet is done with it, and only a finalizer keeps it listed.
+            true if is_finished(pod) && pod.metadata.deletion_grace_period_seconds == Some(0) => {
+                Life::Ended
+            }
+            true => Life::Stopping,
+            false => Life::Running,
+        },
+        returns: ignores_cordon(pod) && !has_claim(pod),
         stays,
         rank: spec.and_then(|it| it.priority).unwrap_or(0),
         objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),

@@ -34,6 +34,8 @@ struct Polled {
     broods: BTreeMap<Lineage, Option<Brood>>,
     /// Claims that have left the node's status, and whether their attachment still exists.
     detaching: BTreeMap<Claim, bool>,
+    /// The volumes of the pods that stay or go late.
+    volumes: BTreeMap<Text, Vec<Claim>>,
 }
 
 impl<K> Default for Mirror<K> {
@@ -113,6 +115,7 @@ impl Kubernetes {
         loop {
             let mut is_due = false;
             tokio::select! {
+                biased;
                 Some(event) = node_events.next() => drop(nodes.take(event?)),
                 Some(event) = pod_events.next() => drop(pods.take(event?)),
                 _ = poll.tick() => {
@@ -129,6 +132,7 @@ impl Kubernetes {
                 round: focus.round,
                 schedulable: cordon::is_schedulable(node),
                 mark: cordon::mark(node, &self.boot_id),
+                agent_silent: cordon::is_silent(node),
                 unready: cordon::unready(node, &self.boot_id),
                 tenants: pods.values().map(|pod| pods::tenant(pod, &self.config)).collect(),
                 attachments: attachments::of_node(node, self.config.wait_for_detach),
@@ -138,9 +142,16 @@ impl Kubernetes {
                 polled.broods.retain(|_, brood| brood.is_none());
                 polled.detaching.retain(|_, exists| !*exists);
             }
+            if focus.draining {
+                polled.add_users(&mut view, pods.values().collect(), &session).await;
+            }
             polled.add_replacements(&mut view.tenants, focus, &session).await?;
             if self.config.wait_for_detach {
                 polled.add_detaching(&mut view.attachments, focus, &session).await?;
+            }
+            // However long that took, the watches get their turn before the next time.
+            if is_due {
+                poll.reset();
             }
             reporter.tell(News::View(Box::new(view))).await;
         }
@@ -148,6 +159,21 @@ impl Kubernetes {
 }
 
 impl Polled {
+    async fn add_users(&mut self, view: &mut View, pods: Vec<&Pod>, session: &Session) {
+        for (pod, tenant) in pods.into_iter().zip(&view.tenants) {
+            if tenant.turn.is_late() && !self.volumes.contains_key(&tenant.id) {
+                self.volumes.insert(tenant.id.clone(), attachments::of_pod(session, pod).await);
+            }
+        }
+        for attachment in &mut view.attachments {
+            let users = self
+                .volumes
+                .iter()
+                .filter(|(_, claims)| claims.iter().any(|it| it.is(&attachment.claim)));
+            attachment.tenants.extend(users.map(|(id, _)| id.clone()));
+        }
+    }
+
     async fn add_replacements(
         &mut self,
         tenants: &mut Vec<Tenant>,

@@ -83,6 +83,7 @@ impl Nomad {
                     mark: self.marks.mark(node),
                     unready: self.marks.unready(node),
                     blind: access.blind.clone(),
+                    agent_silent: false,
                     warnings: warnings.iter().cloned().chain(self.marks.warning()).collect(),
                     tenants: records.tenants(&self.config.stop_last),
                     attachments: records.attachments(),
