@@ -41,6 +41,15 @@ fn an_error_names_file_line_and_key_and_suggests_the_near_match() {
         ),
         ("[standalone]\nunits = ['dbus']", "2: standalone.units: a drain cannot stop dbus.service"),
         ("[external]\ncommand = ['x']", "2: external.command: has no effect unless"),
+        (
+            "[nomad]\nregion = 'west'",
+            "2: nomad.region: has no effect unless orchestrator.kind is \"nomad\"",
+        ),
+        ("[nomad]\naddress = 'localhost:4646'", "2: nomad.address: is not an address such as"),
+        (
+            "[kubernetes]\nskip = ['app: web']",
+            "2: kubernetes.skip: \"app: web\" is not a label selector",
+        ),
         ("[daemon]\n\"\\u001b[2J\" = 1", "2: daemon.\\x1b[2J: unknown key"),
     ];
     for (text, expected) in cases {

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod fences;
+mod manners;
 
 use super::drain::{GateState, Phase};
 use super::fact::{Statement, Summary};
