@@ -55,6 +55,10 @@ impl<'a, P: Platform> Term<'a, P> {
         self.looked.retain(|id, at| at.elapsed() < AGAIN && is_down(id));
         self.held_back.retain(is_down);
         for member in &members {
+            // Its next outage is news, even if it is just like the last.
+            if member.up && !member.has_our_mark && self.dossiers[&member.id].order.is_none() {
+                self.said.remove(&member.id);
+            }
             let lifted = self.lift(member).await;
             self.note(&member.id, &member.name, lifted);
         }
