@@ -29,5 +29,16 @@ namespace "default" {
     path "node-watcher/turns/*" {
       capabilities = ["read", "write", "destroy"]
     }
+
+    # Only for a node that takes part in rolls. It must never be able to write an order.
+    path "node-watcher-roll/orders/*" {
+      capabilities = ["read"]
+    }
+    path "node-watcher/reports/*" {
+      capabilities = ["read", "write"]
+    }
+    path "node-watcher/wishes/*" {
+      capabilities = ["write", "destroy"]
+    }
   }
 }

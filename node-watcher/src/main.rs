@@ -12,6 +12,7 @@ mod model;
 mod orchestrator;
 mod report;
 mod text;
+mod traffic;
 mod webhook;
 
 fn main() -> std::process::ExitCode {

@@ -155,10 +155,16 @@ impl Guest {
 
     /// Powers the guest on again, with its disks as they were left.
     pub fn power_on(&mut self) -> Result<()> {
+        self.switch_on()?;
+        self.qemu.until_booted()
+    }
+
+    /// Does not wait for it to boot.
+    pub fn switch_on(&mut self) -> Result<()> {
         ensure!(self.is_off()?, "the guest is still running");
         let boot = fs::read_dir(&self.dir)?.count();
         fs::write(self.dir.join(format!("earlier-{boot}.txt")), self.journal().as_text())?;
         self.qemu = Qemu::start(&self.kernel, &self.dir, self.port.as_ref())?;
-        self.qemu.until_booted()
+        Ok(())
     }
 }

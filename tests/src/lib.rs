@@ -4,12 +4,15 @@ mod attacher;
 mod demo;
 mod disk;
 mod guest;
+mod haproxy;
 mod image;
 mod journal;
 mod kubernetes;
+mod load;
 mod monitor;
 mod nomad;
 mod qemu;
+mod roll;
 mod scenarios;
 pub mod shell;
 mod site;
@@ -40,6 +43,7 @@ pub const HOST_PACKAGES: &[&str] = &[
     "busybox",
     "curl",
     "iproute2",
+    "haproxy",
 ];
 
 pub struct Scenario {
@@ -66,7 +70,7 @@ impl Scenario {
 
 pub struct Lab {
     checkout: PathBuf,
-    /// Where static builds of node-watcher and lab-csi are.
+    /// Where static builds of node-watcher, lab-csi and lab-web are.
     programs: PathBuf,
     image: Image,
     cache: PathBuf,

@@ -45,8 +45,8 @@ impl<'a> Nomad<'a> {
             format!("name = \"{name}\"\nadvertise {{\n{advertise}}}\n")
         };
         // An emulated guest can be slow with its heartbeats.
-        let server =
-            "server {\nenabled = true\nbootstrap_expect = 1\nheartbeat_grace = \"1m\"\n}\n";
+        let server = "server {\nenabled = true\nbootstrap_expect = 1\nheartbeat_grace = \"1m\"\n\
+                      csi_volume_claim_gc_interval = \"10s\"\ncsi_volume_claim_gc_threshold = \"1s\"\n}\n";
         let data = format!("data_dir = \"{}/server\"\n", site.dir.display());
         site.write("common.hcl", COMMON)?;
         site.write(
@@ -217,6 +217,33 @@ impl<'a> Nomad<'a> {
             let done = running.len() == count && running.iter().all(is_well);
             Ok(done.then(|| running.first().cloned().unwrap_or_default()))
         })
+    }
+
+    /// Scales a job that has one allocation, on the first of `nodes`, to one on each.
+    pub fn spread(&self, job: &str, nodes: &[&str]) -> Result<()> {
+        for (count, node) in nodes.iter().enumerate() {
+            if count > 0 {
+                self.only_on(node, nodes)?;
+                self.sh(&format!("nomad job scale -detach {job} {}", count + 1))?;
+            }
+            self.until_running(job, node, 1)?;
+            wait_for("the deployment", || {
+                Ok((self.get(&format!("job/{job}/deployment"))?["Status"] == "successful")
+                    .then_some(()))
+            })?;
+        }
+        nodes.iter().try_for_each(|node| self.set_eligible(node, true))
+    }
+
+    pub fn only_on(&self, chosen: &str, nodes: &[&str]) -> Result<()> {
+        nodes.iter().try_for_each(|node| self.set_eligible(node, *node == chosen))
+    }
+
+    /// The addresses that a service is registered at.
+    pub fn addresses(&self, service: &str) -> Result<Vec<String>> {
+        let all = self.get(&format!("service/{service}"))?;
+        let address = |it: &Value| Some(format!("{}:{}", it["Address"].as_str()?, it["Port"]));
+        Ok(all.as_array().into_iter().flatten().filter_map(address).collect())
     }
 
     /// Starts the test CSI plugin, and registers the volume `db`.

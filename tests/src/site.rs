@@ -49,14 +49,15 @@ impl<'a> Site<'a> {
         fs::read_to_string(self.dir.join(name)).with_context(|| format!("reading {name}"))
     }
 
-    /// Starts a guest that has the test CSI plugin and `programs`.
+    /// Starts a guest that has the lab's own programs and `programs`.
     pub fn guest(&self, name: &str, programs: &[PathBuf]) -> Result<Guest> {
         self.guests.update(|count| count + 1);
         self.sh(&format!(
             "ip tuntap add dev {name} mode tap; ip link set dev {name} master lab up"
         ))?;
         let port = Port { name: name.to_owned(), number: 10 + self.guests.get() };
-        let programs = [programs, &[self.lab.programs.join("lab-csi")]].concat();
+        let programs =
+            [programs, &["lab-csi", "lab-web"].map(|it| self.lab.programs.join(it))].concat();
         Guest::create(self.lab, &self.dir.join(name), Some(port), &programs)
     }
 
@@ -67,10 +68,13 @@ impl<'a> Site<'a> {
 
     /// Starts `node-watcher controller`. Its log is NAME.log.
     pub fn controller(&self, name: &str, config: &str, flags: &[&str]) -> Result<Process> {
-        let (program, file) =
-            (self.lab.programs.join("node-watcher").display().to_string(), format!("{name}.toml"));
+        let (program, file) = (self.program("node-watcher"), format!("{name}.toml"));
         self.write(&file, config)?;
         self.serve(name, &[&[&program, "--config", &file, "controller"], flags].concat())
+    }
+
+    pub fn program(&self, name: &str) -> String {
+        self.lab.programs.join(name).display().to_string()
     }
 
     /// The setting that has a controller ask QEMU about a guest's power.

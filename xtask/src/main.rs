@@ -95,7 +95,7 @@ fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
 
 fn prepare_lab() -> Result<lab::Lab> {
     setup::packages(lab::HOST_PACKAGES)?;
-    for program in ["node-watcher", "lab-csi"] {
+    for program in ["node-watcher", "lab-csi", "lab-web"] {
         // Static, because this machine's C library may be newer than the guest's.
         run(cargo()
             .args(["rustc", "--locked", "--profile", "lab", "-p", program, "--bin", program])

@@ -43,13 +43,19 @@ fn as_toml(config: &Config) -> String {
         for key in section {
             let origin =
                 config.origins.get(key.name).map_or("default".to_owned(), ToString::to_string);
-            // JSON's strings, booleans and lists are TOML's too.
             lines.push(match (key.show)(config) {
                 Value::Null => format!("# {} is not set", key.field()),
-                value => format!("{} = {value}  # {origin}", key.field()),
+                value => format!("{} = {}  # {origin}", key.field(), inline(&value)),
             });
         }
         lines.push(String::new());
     }
     lines.join("\n").trim_end().to_owned()
+}
+
+/// JSON's strings, booleans and lists are TOML's too.
+fn inline(value: &Value) -> String {
+    let Value::Object(table) = value else { return value.to_string() };
+    let pairs = table.iter().map(|(key, value)| format!("{} = {}", json!(key), inline(value)));
+    format!("{{{}}}", pairs.collect::<Vec<String>>().join(", "))
 }

@@ -42,8 +42,8 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
         let reasons = plan.forecast.refusals.join("; ");
         bail!("nothing was changed, because {reasons}. --force drains all the same");
     }
-    let message =
-        client.command(Command::Drain(Request { deadline, force, kill_holders, manner, leave }))?;
+    let request = Request { deadline, force, kill_holders, manner, leave, gentle: false };
+    let message = client.command(Command::Drain(request))?;
     if options.detach {
         return out.done(&message).map(|()| ExitCode::SUCCESS);
     }

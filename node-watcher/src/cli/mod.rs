@@ -13,6 +13,7 @@ mod plan;
 mod ps;
 mod release;
 mod resume;
+mod roll;
 mod status;
 mod target;
 mod unfence;
@@ -115,6 +116,8 @@ enum Verb {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Off the node: reboot or retire the nodes of a cluster, a few at a time
+    Roll(roll::Options),
     /// Check or show the configuration
     #[command(subcommand)]
     Config(config::Action),
@@ -212,6 +215,7 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
             return Ok(out.fail("leaving needs the cluster, so it cannot be done in place", USAGE));
         }
         Verb::Leave(options) => return drain::run(&client, &options, true, out),
+        Verb::Roll(options) => return roll::run(options, &config, out),
         Verb::Release(options) => return release::run(&client, &config, &options, out),
         Verb::Facts { action: Some(FactsAction::Verify(options)), .. } => {
             return verify::run(&config, &options, out);

@@ -5,10 +5,13 @@ use toml::de::DeValue;
 
 use super::Config;
 use super::values::{
-    address, command, count, flag, list, name, nomad_address, path, secure_url, selector, socket,
-    span, string, unit, url, word,
+    address, command, count, flag, list, name, nomad_address, path, proxy, secure_url, selector,
+    socket, span, string, terms_by_unit, unit, url, word,
 };
+use super::window::Window;
+use crate::model::roll::Action;
 use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
+use crate::model::traffic::Terms;
 use crate::text::Text;
 use crate::webhook::redacted;
 
@@ -35,6 +38,12 @@ fn texts(texts: &[Text]) -> Value {
 
 fn spelt(span: std::time::Duration) -> Value {
     humantime::format_duration(span).to_string().into()
+}
+
+fn terms(Terms { timeout, quiet, done }: &Terms) -> Value {
+    let done = done.as_ref().map(|it| it.to_string().into());
+    let all = [("timeout", timeout.map(spelt)), ("quiet", quiet.map(spelt)), ("done", done)];
+    all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 fn paths(value: &DeValue<'_>) -> Result<Vec<Text>, String> {
@@ -246,6 +255,62 @@ pub const KEYS: &[Key] = &[
         name: "kubernetes.wait_for_replacements",
         set: |config, value| flag(value).map(|it| config.kubernetes.wait_for_replacements = it),
         show: |config| json!(config.kubernetes.wait_for_replacements),
+    },
+    Key {
+        name: "kubernetes.exclude_from_load_balancers",
+        set: |config, value| {
+            flag(value).map(|it| config.kubernetes.exclude_from_load_balancers = it)
+        },
+        show: |config| json!(config.kubernetes.exclude_from_load_balancers),
+    },
+    Key {
+        name: "traffic.haproxy",
+        set: |config, value| list(value, proxy).map(|it| config.traffic.haproxy = it),
+        show: |config| config.traffic.haproxy.iter().map(ToString::to_string).collect(),
+    },
+    Key {
+        name: "traffic.command",
+        set: |config, value| command(value).map(|it| config.traffic.command = it),
+        show: |config| json!(config.traffic.command),
+    },
+    Key {
+        name: "traffic.timeout",
+        set: |config, value| span(value).map(|it| config.traffic.timeout = it),
+        show: |config| spelt(config.traffic.timeout),
+    },
+    Key {
+        name: "traffic.quiet",
+        set: |config, value| span(value).map(|it| config.traffic.quiet = it),
+        show: |config| spelt(config.traffic.quiet),
+    },
+    Key {
+        name: "traffic.units",
+        set: |config, value| terms_by_unit(value).map(|it| config.traffic.units = it),
+        show: |config| {
+            config.traffic.units.iter().map(|(unit, it)| (unit.as_str(), terms(it))).collect()
+        },
+    },
+    Key {
+        name: "roll.obey",
+        set: |config, value| {
+            list(value, |it| word(it, Action::ALL)).map(|it| config.roll.obey = it)
+        },
+        show: |config| json!(config.roll.obey),
+    },
+    Key {
+        name: "roll.reboot_when_required",
+        set: |config, value| flag(value).map(|it| config.roll.reboot_when_required = it),
+        show: |config| json!(config.roll.reboot_when_required),
+    },
+    Key {
+        name: "roll.sentinel",
+        set: |config, value| path(value).map(|it| config.roll.sentinel = it),
+        show: |config| json!(config.roll.sentinel),
+    },
+    Key {
+        name: "roll.window",
+        set: |config, value| Window::parse(string(value)?).map(|it| config.roll.window = Some(it)),
+        show: |config| json!(config.roll.window.as_ref().map(ToString::to_string)),
     },
     Key {
         name: "controller.listen",

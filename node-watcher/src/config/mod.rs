@@ -5,6 +5,7 @@ mod keys;
 #[cfg(test)]
 mod tests;
 mod values;
+mod window;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -15,10 +16,13 @@ use std::time::Duration;
 pub use keys::KEYS;
 pub use values::duration;
 
+use crate::model::roll::Action;
 use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};
+use crate::model::traffic::Terms;
 use crate::orchestrator::kubernetes::Selector;
 use crate::orchestrator::nomad::Address;
 use crate::text::Text;
+use crate::traffic::Proxy;
 
 pub const DEFAULT_FILE: &str = "/etc/node-watcher/config.toml";
 pub const DEFAULT_SOCKET: &str = "/run/node-watcher/control.sock";
@@ -49,6 +53,8 @@ pub struct Config {
     pub nomad: NomadConfig,
     pub kubernetes: KubernetesConfig,
     pub controller: ControllerConfig,
+    pub traffic: TrafficConfig,
+    pub roll: RollConfig,
     pub fact_webhook: Option<ureq::http::Uri>,
     pub fact_ca_file: Option<PathBuf>,
     pub keep_facts: usize,
@@ -99,6 +105,24 @@ pub struct KubernetesConfig {
     pub delete_emptydir_data: bool,
     pub wait_for_detach: bool,
     pub wait_for_replacements: bool,
+    pub exclude_from_load_balancers: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TrafficConfig {
+    pub haproxy: Vec<Proxy>,
+    pub command: Vec<String>,
+    pub timeout: Duration,
+    pub quiet: Duration,
+    pub units: BTreeMap<Text, Terms>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RollConfig {
+    pub obey: Vec<Action>,
+    pub reboot_when_required: bool,
+    pub sentinel: PathBuf,
+    pub window: Option<window::Window>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -158,6 +182,13 @@ impl Default for Config {
                 delete_emptydir_data: false,
                 wait_for_detach: true,
                 wait_for_replacements: true,
+                exclude_from_load_balancers: true,
+            },
+            roll: RollConfig { sentinel: "/run/reboot-required".into(), ..RollConfig::default() },
+            traffic: TrafficConfig {
+                timeout: Duration::from_secs(30),
+                quiet: Duration::from_secs(3),
+                ..TrafficConfig::default()
             },
             controller: ControllerConfig {
                 listen: Some(SocketAddr::from(([127, 0, 0, 1], 9918))),
@@ -233,10 +264,20 @@ impl Config {
                 "would leave no key to trust; set controller.keys_file".to_owned(),
             )?;
         }
-        if self.leave_on_poweroff && !self.orchestrator.is_some_and(OrchestratorKind::is_cluster) {
+        let in_cluster = self.orchestrator.is_some_and(OrchestratorKind::is_cluster);
+        for (key, is_on) in [
+            ("shutdown.leave_on_poweroff", self.leave_on_poweroff),
+            ("roll.obey", !self.roll.obey.is_empty()),
+            ("roll.reboot_when_required", self.roll.reboot_when_required),
+        ] {
+            if is_on && !in_cluster {
+                refuse(key, "needs a cluster as orchestrator.kind".to_owned())?;
+            }
+        }
+        if !self.roll.reboot_when_required {
             refuse(
-                "shutdown.leave_on_poweroff",
-                "needs a cluster as orchestrator.kind".to_owned(),
+                "roll.window",
+                "has no effect unless roll.reboot_when_required is true".to_owned(),
             )?;
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Reads one value, or says in a sentence what is wrong with it.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::{Component, Path, PathBuf};
@@ -8,10 +9,12 @@ use std::time::Duration;
 use toml::de::DeValue;
 use ureq::http::Uri;
 
+use crate::model::traffic::Terms;
 use crate::model::workload::is_vital;
 use crate::orchestrator::kubernetes::Selector;
 use crate::orchestrator::nomad::Address;
 use crate::text::Text;
+use crate::traffic::Proxy;
 
 const LONGEST_SPAN: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -57,6 +60,34 @@ pub fn command(value: &DeValue<'_>) -> Result<Vec<String>, String> {
 
 pub fn nomad_address(value: &DeValue<'_>) -> Result<Address, String> {
     Address::parse(string(value)?).map_err(|error| error.to_string())
+}
+
+pub fn proxy(value: &DeValue<'_>) -> Result<Proxy, String> {
+    Proxy::parse(string(value)?)
+}
+
+pub fn terms_by_unit(value: &DeValue<'_>) -> Result<BTreeMap<Text, Terms>, String> {
+    let wanted = "a table such as { web = { timeout = \"2m\" } }";
+    let mut units = BTreeMap::new();
+    for (given, table) in value.as_table().ok_or_else(|| mismatch(wanted, value))? {
+        let (unit, table) = (unit_named(given.get_ref())?, table.get_ref());
+        let mut terms = Terms::default();
+        for (name, value) in table.as_table().ok_or_else(|| mismatch(wanted, table))? {
+            let (name, value) = (name.get_ref(), value.get_ref());
+            if value.is_table() {
+                return Err(format!(
+                    "put \"{}\" in quotes",
+                    Text::new(format!("{}.{name}", given.get_ref()))
+                ));
+            }
+            let set = string(value).and_then(|it| terms.set(name, it));
+            set.map_err(|problem| format!("{unit}: {}: {problem}", Text::new(name.as_bytes())))?;
+        }
+        if units.insert(unit.clone(), terms).is_some() {
+            return Err(format!("names {unit} twice"));
+        }
+    }
+    Ok(units)
 }
 
 pub fn selector(value: &DeValue<'_>) -> Result<Selector, String> {
@@ -143,10 +174,13 @@ pub fn span(value: &DeValue<'_>) -> Result<Duration, String> {
     )
 }
 
-/// As with systemctl, a name without a type is a service.
 pub fn unit(value: &DeValue<'_>) -> Result<Text, String> {
+    unit_named(string(value)?)
+}
+
+/// As with systemctl, a name without a type is a service.
+fn unit_named(given: &str) -> Result<Text, String> {
     const TYPES: [&str; 7] = ["service", "scope", "socket", "target", "timer", "path", "slice"];
-    let given = string(value)?;
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b":-_.\\@".contains(&byte);
     if given.is_empty() || given.len() > 247 || !given.bytes().all(allowed) {
         return Err(format!("{:?} is not the name of a systemd unit", Text::from(given)));

@@ -12,6 +12,13 @@ use crate::model::{Command, Observation};
 use crate::orchestrator::hooks;
 use crate::text::one_line;
 
+/// Wakes the receivers only for something new.
+pub(super) fn update<T: PartialEq>(sender: &watch::Sender<T>, now: T) {
+    if *sender.borrow() != now {
+        sender.send_replace(now);
+    }
+}
+
 impl Daemon {
     pub(super) fn join_cluster(&mut self) {
         let Some(cluster) = self.performer.cluster.clone() else { return };
@@ -47,11 +54,6 @@ impl Daemon {
     }
 
     pub(super) fn tell_cluster(&mut self) {
-        fn update<T: PartialEq>(sender: &watch::Sender<T>, now: T) {
-            if *sender.borrow() != now {
-                sender.send_replace(now);
-            }
-        }
         if self.performer.cluster.is_some() {
             update(&self.focus, self.model.focus());
             update(&self.standing, self.model.standing());

@@ -97,6 +97,7 @@ impl Daemon {
                 self.rehearsed(trigger, manner, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
+            Some(Input::Event(event)) => self.report(event),
             Some(Input::Cluster(news)) => self.hear_cluster(news),
             Some(Input::Sleep(sleeping)) => {
                 self.model.observe(Observation::Sleep(sleeping), clock::now())
@@ -134,6 +135,7 @@ impl Daemon {
                 Action::Rehearse(trigger) => self.rehearse(trigger, None, None),
             }
         }
+        super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
         let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();

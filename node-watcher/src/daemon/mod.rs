@@ -9,13 +9,15 @@ mod hold;
 mod perform;
 mod problems;
 pub mod protocol;
+mod roll;
 pub mod runtime;
 mod senses;
 mod sleep;
 mod start;
+mod traffic;
 mod waiters;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -48,6 +50,7 @@ enum Input {
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
     Rehearsed(Trigger, Option<Manner>, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
     Problem(problems::Topic, Option<String>),
+    Event(Event),
 }
 
 struct Daemon {
@@ -63,6 +66,7 @@ struct Daemon {
     /// Tells the cluster's watch what to follow.
     focus: watch::Sender<Focus>,
     standing: watch::Sender<Standing>,
+    withdrawn: watch::Sender<BTreeSet<Text>>,
     performer: perform::Performer,
     runtime: runtime::RuntimeDir,
     handle: Handle,

@@ -21,8 +21,10 @@ use crate::host::worker::{Job, Workers};
 use crate::model::drain::{Errand, Outcome};
 use crate::model::fact::Statement;
 use crate::model::task::{Done, Task, Ticket};
+use crate::model::traffic::Sample;
 use crate::orchestrator::{Cluster, External, Standalone, hooks};
 use crate::text::one_line;
+use crate::traffic::Balancers;
 
 /// How long a shutdown waits for its receivers to take a final fact: one that authorises a detach
 /// or ends a clean drain, and any other.
@@ -36,6 +38,7 @@ pub struct Performer {
     pub systemd: Option<Systemd>,
     pub external: Arc<External>,
     pub cluster: Option<Cluster>,
+    pub balancers: Arc<Balancers>,
     pub agent_stopped: bool,
     pub hooks: Hooks,
     pub recorder: Recorder,
@@ -77,6 +80,7 @@ impl Performer {
         }
         let finished = |()| Done::Finished;
         let cluster = self.cluster.clone().context("this node is in no cluster");
+        let balancers = self.balancers.clone();
         match task {
             Task::Record { statement, .. } => {
                 let budget = match &statement {
@@ -107,6 +111,41 @@ impl Performer {
                 cluster?.evict(&tenant, &name, force, needs_room).await.map(Done::Evicted)
             }
             .boxed(),
+            Task::Withdraw { target, care } => async move {
+                let endpoints = host.workers.run(Job::Endpoints(target.processes.clone())).await?;
+                let cluster = cluster.as_ref().ok();
+                balancers.withdraw(&target, endpoints, care, cluster).await.map(Done::Withdrawn)
+            }
+            .boxed(),
+            Task::Sample(target) => async move {
+                let job = Job::Connections(target.processes, target.exposure.terms.done);
+                let mut sample: Sample = host.workers.run(job).await?;
+                if let Ok(cluster) = cluster {
+                    cluster.keep_turn(&target.id).await;
+                }
+                sample.busy = sample.busy.max(balancers.keep_out(&target.id).await);
+                sample.open = sample.open.max(sample.busy);
+                Ok(Done::Sampled(sample))
+            }
+            .boxed(),
+            Task::HandBack(id) => {
+                async move { balancers.hand_back(&id).await.map(finished) }.boxed()
+            }
+            Task::SkipDelay { tenant, .. } => {
+                async move { cluster?.nomad()?.skip_delay(tenant.as_str()).await.map(finished) }
+                    .boxed()
+            }
+            Task::Serve { tenant, name } => async move {
+                cluster?.kubernetes()?.open_gate(tenant.as_str(), name.as_str()).await.map(finished)
+            }
+            .boxed(),
+            Task::Exclude { force } => {
+                async move { cluster?.kubernetes()?.exclude(force).await.map(Done::Evicted) }
+                    .boxed()
+            }
+            Task::Include => {
+                async move { cluster?.kubernetes()?.include().await.map(finished) }.boxed()
+            }
             Task::SignalTenant { processes, kill, .. } => {
                 let sent: Vec<_> =
                     processes.into_iter().map(|it| signals::send(it, kill)).collect();

@@ -12,6 +12,8 @@ pub enum Topic {
     Bus,
     Cluster,
     Notice,
+    Traffic,
+    Roll,
     Limit,
     FdStore,
     Namespace,

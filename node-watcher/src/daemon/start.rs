@@ -27,10 +27,12 @@ use crate::host::{clock, fdstore};
 use crate::model::event::{Event, EventKind};
 use crate::model::role::Selection;
 use crate::model::settings::{OrchestratorKind, Settings};
+use crate::model::traffic::TrafficSettings;
 use crate::model::{Command, Memory, Model};
 use crate::orchestrator::{Cluster, External};
 use crate::report::{http, journal};
 use crate::text::Text;
+use crate::traffic::Balancers;
 use crate::webhook::Webhook;
 
 pub fn run(config: Config) -> Result<()> {
@@ -91,6 +93,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
             systemd: None,
             external: Arc::new(external),
             cluster: Cluster::new(&config, &runtime.boot_id),
+            balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.state_dir)),
             agent_stopped: false,
             hooks: config.hooks.clone(),
             outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
@@ -102,6 +105,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         prompt_bus: Arc::new(Notify::new()),
         focus: Default::default(),
         standing: Default::default(),
+        withdrawn: Default::default(),
         handle: handle.clone(),
         config,
         node,
@@ -123,6 +127,8 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
     daemon.take_over();
     daemon.join_cluster();
     daemon.await_notice();
+    daemon.restore_traffic();
+    daemon.obey_rolls();
     let outbox = daemon.performer.outbox.clone();
     tokio::spawn(Sleeper { daemon: handle.clone(), outbox, wants_lock: wants_lock.clone() }.run());
     tokio::spawn(control::serve(socket, handle));
@@ -154,6 +160,14 @@ async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Setting
         on_reboot: config.on_reboot,
         leave_on_poweroff: config.leave_on_poweroff,
         has_on_drained: !config.hooks.on_drained.is_empty(),
+        traffic: TrafficSettings {
+            has_balancers: !config.traffic.haproxy.is_empty() || !config.traffic.command.is_empty(),
+            excludes_node: config.orchestrator == Some(OrchestratorKind::Kubernetes)
+                && config.kubernetes.exclude_from_load_balancers,
+            timeout: config.traffic.timeout,
+            quiet: config.traffic.quiet,
+            units: config.traffic.units.clone(),
+        },
     }
 }
 

@@ -1,4 +1,4 @@
-//! What runs off the node: the controller, which frees the volumes of nodes that are down.
+//! What runs off the node: the controller, which frees the volumes of nodes that are down, and rolls.
 
 mod controller;
 mod dossier;
@@ -8,6 +8,7 @@ mod metrics;
 mod nomad;
 mod platform;
 mod power;
+pub mod roll;
 mod ruling;
 mod term;
 #[cfg(test)]

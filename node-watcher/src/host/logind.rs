@@ -18,6 +18,14 @@ pub trait Login {
 
     fn list_inhibitors(&self) -> zbus::Result<Vec<(String, String, String, String, u32, u32)>>;
 
+    fn reboot_with_flags(&self, flags: u64) -> zbus::Result<()>;
+
+    fn power_off_with_flags(&self, flags: u64) -> zbus::Result<()>;
+
+    fn reboot(&self, interactive: bool) -> zbus::Result<()>;
+
+    fn power_off(&self, interactive: bool) -> zbus::Result<()>;
+
     #[zbus(signal)]
     fn prepare_for_sleep(&self, start: bool) -> zbus::Result<()>;
 
@@ -67,6 +75,21 @@ impl Logind {
     /// How long logind will wait for delay locks, after every drop-in has had its say.
     pub async fn limit(&self) -> zbus::Result<Duration> {
         self.0.inhibit_delay_max().await.map(Duration::from_micros)
+    }
+
+    /// From systemd 248 on, somebody's `block` lock refuses this, although we are root.
+    pub async fn shut_down(&self, reboot: bool) -> zbus::Result<()> {
+        const ROOT_CHECK_INHIBITORS: u64 = 1;
+        let asked = match reboot {
+            true => self.0.reboot_with_flags(ROOT_CHECK_INHIBITORS).await,
+            false => self.0.power_off_with_flags(ROOT_CHECK_INHIBITORS).await,
+        };
+        match asked {
+            Err(error) if !error.to_string().contains("UnknownMethod") => Err(error),
+            Err(_) if reboot => self.0.reboot(false).await,
+            Err(_) => self.0.power_off(false).await,
+            Ok(()) => Ok(()),
+        }
     }
 
     pub async fn is_shutting_down(&self) -> zbus::Result<bool> {

@@ -1,6 +1,7 @@
 //! The machine, observed and acted on.
 
 pub mod clock;
+pub mod connections;
 pub mod devices;
 pub mod ebpf;
 pub mod fdstore;
@@ -18,5 +19,6 @@ pub mod processes;
 pub mod procfs;
 mod readiness;
 pub mod signals;
+mod sock_diag;
 pub mod systemd;
 pub mod worker;

@@ -1,4 +1,4 @@
-//! Visits to other mount namespaces. A visit pins the namespace, so only a worker makes one.
+//! Visits to other namespaces. A visit pins the namespace, so only a worker makes one.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,12 +12,12 @@ use nix::sys::stat::Mode;
 use crate::model::storage::Mount;
 
 /// Runs `visit` on a thread that has entered the namespace which the file stands for.
-fn inside<T: Send>(namespace: &Path, visit: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn inside<T: Send>(namespace: &Path, visit: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     let namespace = File::open(namespace)?;
     let enter = || {
         // Threads share their root directory, and the kernel moves only one that has its own.
         unshare(CloneFlags::CLONE_FS)?;
-        setns(&namespace, CloneFlags::CLONE_NEWNS)?;
+        setns(&namespace, CloneFlags::empty())?;
         visit()
     };
     std::thread::scope(|scope| scope.spawn(enter).join())

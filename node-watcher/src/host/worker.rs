@@ -20,12 +20,13 @@ use tokio::process::{Child, Command};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ebpf::OpenerCounter;
-use super::{fence, inspect, kubelet, mounting, network};
+use super::{connections, fence, inspect, kubelet, mounting, network};
 use crate::model::process::ProcessId;
 use crate::model::storage::Storage;
 use crate::model::task::Subject;
 use crate::model::teardown::Step;
 use crate::model::time::spoken;
+use crate::model::traffic::Inquiry;
 use crate::text::{Text, one_line};
 
 /// Stuck workers count against this until the kernel lets them go.
@@ -46,6 +47,9 @@ pub enum Job {
     Unfence(ProcessId),
     /// Which of these storage servers cannot be reached.
     Reach(Vec<IpAddr>),
+    /// Where these processes listen.
+    Endpoints(Vec<ProcessId>),
+    Connections(Vec<ProcessId>, Option<Inquiry>),
     /// The devices that have a tag such as `UUID=...`.
     Find(Text),
     Unmount(Vec<Step>),
@@ -64,6 +68,7 @@ impl Job {
             Self::Survey(_) | Self::Learn(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Claims(_) | Self::DetachLoop(..) => 30,
+            Self::Endpoints(_) | Self::Connections(..) => 30,
             Self::Resolve(_) | Self::Wall(_) => 5,
         })
     }
@@ -80,6 +85,10 @@ impl Job {
             }
             Self::Unfence(process) => to_value(fence::lower(process)?)?,
             Self::Reach(peers) => to_value(network::unreachable(&peers)?)?,
+            Self::Endpoints(processes) => to_value(connections::endpoints(&processes)?)?,
+            Self::Connections(processes, inquiry) => {
+                to_value(connections::sample(&processes, inquiry.as_ref())?)?
+            }
             Self::Find(tag) => to_value(inspect::tagged(&tag)?)?,
             Self::Unmount(steps) => to_value(mounting::unmount(&steps))?,
             Self::Remount(step) => to_value(mounting::remount(&step)?)?,

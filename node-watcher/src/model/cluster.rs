@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::claim::Claim;
+use super::traffic::Exposure;
 use super::word::words;
 use crate::text::Text;
 
@@ -49,6 +50,8 @@ pub struct View {
     /// The orchestrator is draining the node, at someone else's request.
     pub draining: bool,
     pub mark: Option<Mark>,
+    /// If the node is labelled as excluded from load balancers, whether the label is ours.
+    pub excluded: Option<bool>,
     /// Why the node is not yet fit to take work again.
     pub unready: Option<String>,
     /// The orchestrator answers, but has stopped hearing from this node's agent.
@@ -95,6 +98,7 @@ pub struct Tenant {
     pub grace: Duration,
     pub data: Data,
     pub replacement: Replacement,
+    pub exposure: Exposure,
 }
 
 /// How a pod's replacement is found.

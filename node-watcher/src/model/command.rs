@@ -38,6 +38,8 @@ pub struct Request {
     pub manner: Option<Manner>,
     /// Quit the cluster afterwards.
     pub leave: bool,
+    /// A service that its job cannot spare is left running, even at the deadline.
+    pub gentle: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

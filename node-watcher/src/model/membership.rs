@@ -1,11 +1,12 @@
 //! The node's standing in its cluster, drain or no drain: what the orchestrator last said, when to
 //! take work again, and the alarm for a volume that was freed too soon.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Mark, News, View};
+use super::cluster::{Life, Mark, News, Tenant, View};
 use super::event::{Event, EventKind};
 use super::storage::VolumeId;
 use super::task::{Key, Task};
@@ -95,7 +96,12 @@ impl World {
         let delay = self.tasks.error(&Key::Cordon).or(view.unready.as_deref());
         let delay = delay.filter(|_| due).map(|it| format!("this node takes no work yet: {it}"));
         let rival = self.cluster.rival.then(|| RIVAL.to_owned());
-        let delay: Vec<String> = delay.into_iter().chain(rival).collect();
+        let shut = view.tenants.iter().filter(|it| it.exposure.gate == Some(false));
+        let shut = shut.filter_map(|it| {
+            let error = self.tasks.error(&Key::Serve(it.id.clone()))?;
+            Some(format!("the readiness gate of {} is shut: {error}", it.name))
+        });
+        let delay: Vec<String> = delay.into_iter().chain(rival).chain(shut).collect();
         let problems: Vec<&String> =
             view.blind.iter().chain(&view.warnings).chain(&delay).collect();
         (!problems.is_empty()).then(|| listed(problems))
@@ -109,6 +115,22 @@ impl World {
         if mark == Mark::Superseded || due && !drained {
             self.start(Task::Uncordon { only_forget: mark == Mark::Superseded });
         }
+    }
+
+    /// Opens our readiness gates, and takes off our label once the node is fit for traffic.
+    pub(super) fn keep_serving(&mut self, withdrawn: &BTreeSet<Text>, drained: bool) {
+        let Some(view) = self.cluster.fresh() else { return };
+        let is_shut = |it: &&Tenant| {
+            it.exposure.gate == Some(false)
+                && it.life == Life::Running
+                && !withdrawn.contains(&it.id)
+        };
+        let serve = |it: &Tenant| Task::Serve { tenant: it.id.clone(), name: it.name.clone() };
+        let mut tasks: Vec<Task> = view.tenants.iter().filter(is_shut).map(serve).collect();
+        if view.excluded == Some(true) && !drained && view.unready.is_none() {
+            tasks.push(Task::Include);
+        }
+        tasks.into_iter().for_each(|task| self.start(task));
     }
 
     pub(super) fn keep_custody(&mut self) {

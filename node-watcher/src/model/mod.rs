@@ -14,6 +14,7 @@ pub mod process;
 mod proving;
 mod results;
 pub mod role;
+pub mod roll;
 pub mod settings;
 pub mod storage;
 pub mod task;
@@ -21,12 +22,14 @@ pub mod teardown;
 #[cfg(test)]
 mod tests;
 pub mod time;
+pub mod traffic;
 pub mod verdict;
 pub mod volume;
 pub mod word;
 pub mod workload;
 pub mod world;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -44,6 +47,8 @@ use storage::{DeviceNumber, MountTable};
 use task::{Done, Key, Survey, Task, Ticket};
 use time::{BootTime, spoken};
 use world::World;
+
+use crate::text::Text;
 
 #[derive(Debug)]
 pub enum Observation {
@@ -187,6 +192,10 @@ impl Model {
         {
             self.world.lift_cordon_when_due(self.drain.as_ref().is_some_and(Drain::is_in_force));
         }
+        if self.world.settings.mode == Mode::Enforce {
+            let drained = self.drain.as_ref().is_some_and(Drain::is_in_force);
+            self.world.keep_serving(&self.withdrawn(), drained);
+        }
         self.touched |= !self.world.actions.is_empty();
         std::mem::take(&mut self.world.actions)
     }
@@ -202,6 +211,11 @@ impl Model {
     pub fn focus(&self) -> Focus {
         let drain = self.drain.as_ref().filter(|drain| drain.is_draining());
         Focus { round: self.world.cluster.round, ..drain.map(Drain::focus).unwrap_or_default() }
+    }
+
+    /// The workloads that are to get no traffic. Any other gets back what was taken from it.
+    pub fn withdrawn(&self) -> BTreeSet<Text> {
+        self.drain.as_ref().map(Drain::withdrawn).unwrap_or_default()
     }
 
     pub fn standing(&self) -> Standing {

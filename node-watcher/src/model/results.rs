@@ -1,6 +1,7 @@
 //! What the model makes of a task's result.
 
 use super::Model;
+use super::cluster::Eviction;
 use super::drain::{Drain, Phase};
 use super::event::{Event, EventKind};
 use super::fact::Statement;
@@ -130,6 +131,10 @@ impl Model {
                 }
                 world.tasks.set_back(key, result.err(), world.now);
             }
+            // The view that shows it done may be a moment in coming.
+            (Task::Serve { .. } | Task::Include, result, _) => {
+                world.tasks.set_back(key, result.err(), world.now);
+            }
             (_, _, None) => {}
             (_, Err(error), Some(_)) => world.tasks.set_back(key, Some(error), world.now),
             // What these were meant to bring about is seen elsewhere. If it is not, they are
@@ -141,6 +146,15 @@ impl Model {
                 world.tasks.set_back(key, None, world.now);
                 drain.eviction_answered(&tenant, answer);
             }
+            (Task::Withdraw { target, .. }, Ok(Done::Withdrawn(answer)), Some(drain)) => {
+                drain.withdrawal_answered(&target.id, answer, world);
+            }
+            (Task::Exclude { .. }, Ok(answer), Some(drain)) => {
+                world.tasks.set_back(key, None, world.now);
+                if let Done::Evicted(Eviction::Refused(reason)) = answer {
+                    drain.exclusion_refused(reason);
+                }
+            }
             (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
                 world.tasks.set_back(key, None, world.now);
                 drain.unit_stopped(unit);
@@ -150,6 +164,12 @@ impl Model {
                 match (task, done) {
                     (Task::Survey(_), Done::Surveyed(survey)) => drain.take_survey(survey, world),
                     (Task::Announce { .. }, _) => drain.announcement_made(),
+                    (Task::Sample(target), Done::Sampled(sample)) => {
+                        drain.traffic_sampled(&target.id, sample);
+                    }
+                    (Task::HandBack(id) | Task::SkipDelay { passage: id, .. }, _) => {
+                        drain.traffic_settled(id);
+                    }
                     (Task::StopAgent { .. }, _) => drain.agent_stopped(world),
                     (Task::InspectUnit(name), Done::Inspected(unit)) => {
                         drain.unit_inspected(name, unit);

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::process::Pid;
 use super::role::Selection;
+use super::traffic::TrafficSettings;
 use super::word::words;
 use super::workload::{AGENTS, Workload, WorkloadKind};
 use crate::text::Text;
@@ -100,6 +101,7 @@ pub struct Settings {
     pub on_reboot: OnReboot,
     pub leave_on_poweroff: bool,
     pub has_on_drained: bool,
+    pub traffic: TrafficSettings,
 }
 
 impl Settings {

@@ -14,6 +14,7 @@ use super::process::{Pid, ProcessId};
 use super::storage::{MountId, Storage, VolumeId};
 use super::teardown::Step;
 use super::time::BootTime;
+use super::traffic::{Care, Sample, Target, Withdrawal};
 use super::verdict::{Holder, Verdict, Writeback};
 use super::volume::{Epoch, VolumeReport};
 use crate::text::Text;
@@ -43,6 +44,32 @@ pub enum Task {
         /// Only if there is a node for its replacement.
         needs_room: bool,
     },
+    /// Take a workload out of its load balancers.
+    Withdraw {
+        target: Box<Target>,
+        care: Care,
+    },
+    /// Watch its connections for a moment.
+    Sample(Box<Target>),
+    /// A tenant has moved, and needs its place at the balancers no more.
+    HandBack(Text),
+    /// End an allocation's `shutdown_delay`.
+    SkipDelay {
+        tenant: Text,
+        passage: Text,
+    },
+    /// Open a pod's readiness gate.
+    Serve {
+        tenant: Text,
+        name: Text,
+    },
+    /// Label the node as excluded from load balancers.
+    Exclude {
+        /// Whatever its pods' budgets can spare.
+        force: bool,
+    },
+    /// Take our label off again.
+    Include,
     /// Stop a tenant without the orchestrator.
     SignalTenant {
         tenant: Text,
@@ -156,6 +183,8 @@ pub enum Done {
     Reached(BTreeMap<IpAddr, String>),
     Unmounted(Unmounted),
     Evicted(Eviction),
+    Withdrawn(Withdrawal),
+    Sampled(Sample),
     Claims(Vec<Claim>),
     /// None if nothing was found to use the volume.
     Audited(Option<Vec<Holder>>),
@@ -225,6 +254,10 @@ pub enum Key {
     /// Lifting it too, so that the two cannot cross.
     Cordon,
     Evict(Text),
+    Traffic(Text),
+    Serve(Text),
+    Connections(Text),
+    Exclusion,
     Tenant(Text, bool),
     Agent,
     Audit(VolumeId),
@@ -244,6 +277,12 @@ pub enum Key {
     Restore,
 }
 
+impl Key {
+    pub fn is_traffic(&self) -> bool {
+        matches!(self, Self::Traffic(_) | Self::Connections(_) | Self::Exclusion)
+    }
+}
+
 impl Task {
     pub fn key(&self) -> Key {
         match self {
@@ -251,6 +290,11 @@ impl Task {
             Self::Announce { .. } => Key::Announce,
             Self::Cordon | Self::Uncordon { .. } => Key::Cordon,
             Self::Evict { tenant, .. } => Key::Evict(tenant.clone()),
+            Self::Withdraw { target, .. } => Key::Traffic(target.id.clone()),
+            Self::Sample(target) => Key::Connections(target.id.clone()),
+            Self::HandBack(id) | Self::SkipDelay { passage: id, .. } => Key::Traffic(id.clone()),
+            Self::Serve { tenant, .. } => Key::Serve(tenant.clone()),
+            Self::Exclude { .. } | Self::Include => Key::Exclusion,
             Self::SignalTenant { tenant, kill, .. } => Key::Tenant(tenant.clone(), *kill),
             Self::StopAgent { .. } => Key::Agent,
             Self::Audit { subject, .. } => Key::Audit(subject.storage.id.clone()),

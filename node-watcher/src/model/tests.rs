@@ -3,6 +3,7 @@
 mod cluster;
 mod fences;
 mod manners;
+mod traffic;
 
 use super::drain::{GateState, Phase};
 use super::fact::{Statement, Summary};
@@ -97,6 +98,7 @@ impl Node {
             on_reboot: settings::OnReboot::Drain,
             leave_on_poweroff: false,
             has_on_drained: false,
+            traffic: Default::default(),
         };
         let now = BootTime(1_000_000_000);
         let mut model = Model::new(settings, Memory::default(), now);

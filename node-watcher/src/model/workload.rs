@@ -118,7 +118,7 @@ pub fn is_vital(unit: &Text) -> bool {
     VITAL.contains(&unit.as_str())
 }
 
-fn is_id(text: &str, length: usize) -> bool {
+pub fn is_id(text: &str, length: usize) -> bool {
     text.len() == length && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
 }
 

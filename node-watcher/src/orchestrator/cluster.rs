@@ -1,9 +1,10 @@
 //! The one interface to Nomad and Kubernetes.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tokio::sync::{broadcast, mpsc, watch};
 
 use super::kubernetes::Kubernetes;
@@ -12,7 +13,9 @@ use crate::config::Config;
 use crate::facts::Record;
 use crate::model::cluster::{Eviction, Focus, Forecast, News, Standing, View};
 use crate::model::event::Event;
+use crate::model::roll::{Mail, Report};
 use crate::model::settings::OrchestratorKind;
+use crate::model::traffic::{Care, Target, Withdrawal};
 use crate::text::{Text, one_line};
 
 #[derive(Clone)]
@@ -112,6 +115,52 @@ impl Cluster {
                 kubernetes.evict(tenant.as_str(), name.as_str(), force).await
             }
         }
+    }
+
+    /// Why a tenant's traffic may not be withdrawn now.
+    pub async fn objection(&self, target: &Target, care: Care) -> Result<Option<Withdrawal>> {
+        match self {
+            _ if !care.budget => Ok(None),
+            Self::Nomad(nomad) => nomad.objection(target.id.as_str(), care).await,
+            Self::Kubernetes(kubernetes) => kubernetes.objection(target, care).await,
+        }
+    }
+
+    /// Keeps other nodes from counting on a tenant whose traffic is leaving.
+    pub async fn keep_turn(&self, tenant: &Text) {
+        if let Self::Nomad(nomad) = self {
+            nomad.keep_turn(tenant.as_str()).await;
+        }
+    }
+
+    /// Passes on this node's order and report, whenever either may have changed.
+    pub async fn follow_mail(&self, post: watch::Sender<Option<Mail>>) -> Result<Infallible> {
+        let deliver = |mail: Mail| {
+            if post.borrow().as_ref() != Some(&mail) {
+                post.send_replace(Some(mail));
+            }
+        };
+        match self {
+            Self::Nomad(nomad) => nomad.follow_mail(deliver).await,
+            Self::Kubernetes(kubernetes) => kubernetes.follow_mail(deliver).await,
+        }
+    }
+
+    pub async fn report(&self, report: &Report) -> Result<()> {
+        match self {
+            Self::Nomad(nomad) => nomad.report(report).await,
+            Self::Kubernetes(kubernetes) => kubernetes.report(report).await,
+        }
+    }
+
+    pub fn nomad(&self) -> Result<&Nomad> {
+        let Self::Nomad(nomad) = self else { bail!("only Nomad can do that") };
+        Ok(nomad)
+    }
+
+    pub fn kubernetes(&self) -> Result<&Kubernetes> {
+        let Self::Kubernetes(kubernetes) = self else { bail!("only Kubernetes can do that") };
+        Ok(kubernetes)
     }
 
     pub async fn forecast(&self) -> Result<Forecast> {

@@ -64,7 +64,8 @@ pub fn write(event: &Event) {
     use EventKind::*;
     match event.event {
         DrainUnfinished | ResumeFailed | FactLost | FreedWhileHeld => at!(Level::ERROR),
-        Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled => {
+        Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled
+        | TrafficCut => {
             at!(Level::WARN)
         }
         _ => at!(Level::INFO),
@@ -77,6 +78,9 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::Started => "7be34d22be69472ca70fd4d0571c69dd",
         EventKind::Degraded => "d16558da3d6547728b0cdf4b0d483e7b",
         EventKind::EventsLost => "8011fe5860eb4c5c9ccd57a97c87172d",
+        EventKind::TrafficCut => "6d0f5b2c83a94e17b4c8a1f79e3d2b60",
+        EventKind::TrafficRestored => "b39e7a4410c24d5f9a62c8e5d07f1b83",
+        EventKind::Roll => "0c84d1e6f2b7493a85d3b9c6a47e20f5",
         EventKind::Armed => "c09f894caca64d72a9b0332404c8426e",
         EventKind::Released => "87e3f7ffcf764db08872d6a461094da7",
         EventKind::PreviousShutdown => "a41eef1160a84b2aa033ecf9f42706d9",

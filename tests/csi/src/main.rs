@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use messages::{Attach, Capabilities, Flag, Name, NodeInfo, PluginInfo, Registration};
 use monitor::Monitor;
 use prost::Message;
+use tokio::signal::unix::{SignalKind, signal};
 
 const DRIVER: &str = "lab.csi.test";
 
@@ -21,8 +22,12 @@ async fn main() -> Result<()> {
     let endpoint = std::env::var("CSI_ENDPOINT").context("CSI_ENDPOINT")?;
     let socket = endpoint.trim_start_matches("unix://").to_owned();
     let place = std::env::args().nth(2).context("usage: lab-csi node NAME | controller DIR")?;
-    grpc::serve(&socket.clone(), move |method, request| answer(method, request, &place, &socket))
-        .await
+    // A container's first process ignores a signal that it has no handler for.
+    let (mut terminate, path) = (signal(SignalKind::terminate())?, socket.clone());
+    tokio::select! {
+        ended = grpc::serve(&path, move |method, request| answer(method, request, &place, &socket)) => ended,
+        _ = terminate.recv() => Ok(()),
+    }
 }
 
 fn answer(method: &str, request: &[u8], place: &str, socket: &str) -> Result<Vec<u8>> {

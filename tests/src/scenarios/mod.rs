@@ -13,6 +13,7 @@ mod network;
 mod nomad;
 mod processes;
 mod restart;
+mod traffic;
 mod volumes;
 
 use anyhow::{Result, ensure};
@@ -89,6 +90,13 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(KUBERNETES, "kubernetes-command", kubernetes::command::story, "refusal, abort, replacements, raw and subpath volumes, a new certificate")),
     longer(cluster(KUBERNETES, "kubernetes-dead-node", kubernetes::dead_node::story, "only a guest that is off is put out of service")),
     longer(cluster(KUBERNETES, "kubernetes-controller", kubernetes::controller::story, "a new leader, a reboot that never ends, and a deleted Node")),
+    cluster(&[], "traffic", traffic::story, "no request fails in a power-off behind HAProxy; the last healthy server stays"),
+    longer(cluster(NOMAD, "traffic-nomad", nomad::traffic::story, "the same for a job, whose shutdown_delay is cut short")),
+    longer(cluster(KUBERNETES, "traffic-kubernetes", kubernetes::traffic::story, "the same with the readiness gate, and two of three replicas here")),
+    longer(cluster(NOMAD, "roll", nomad::roll::reboot, "guests reboot in turn, through a pause and the loss of the driver")),
+    longer(cluster(NOMAD, "roll-abort", nomad::roll::abort, "a replacement that never gets healthy stops the roll")),
+    longer(cluster(NOMAD, "roll-asked", nomad::roll::asked_and_retired, "a node asks for a reboot in its window; another is retired")),
+    longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
     longer(scenario("suspend", facts::suspend, "a suspend says that the mounts remain, and drains nothing")),
 ];
 

@@ -25,6 +25,8 @@ use crate::text::{Text, listed};
 #[serde(default)]
 pub(super) struct Migration {
     pub forced: bool,
+    /// Its deadline stops batch jobs, and no service.
+    pub gentle: bool,
     pub cordoned: bool,
     pub aborted: bool,
     /// The tenants have been listed once.
@@ -271,7 +273,10 @@ impl Drain {
         let is_open = |gates: &[Gate]| gates.iter().any(Gate::is_waiting);
         // Before the stops, so that an abort has nothing more stopped.
         gates.extend(self.handover_gates(|turn| !turn.is_late(), world));
-        gates.extend(self.tenant_gates(|turn| !turn.is_late(), |_| None, census, world));
+        let (exclusion, is_asking) = self.exclusion_gate(world);
+        gates.extend(exclusion);
+        let early = |_: &Text| (is_asking && !pressed).then_some("waits for the load balancers");
+        gates.extend(self.tenant_gates(|turn| !turn.is_late(), early, census, world));
         self.pass_storage(false, census, gates, world);
 
         // One that pins a volume would be waiting for itself.
@@ -280,6 +285,9 @@ impl Drain {
         let early =
             |id: &Text| (later && !pinning.contains(id)).then_some("stops after the ordinary work");
         let mut system = self.handover_gates(|turn| turn == Turn::System, world);
+        if !later && self.goes_on() {
+            system.extend(self.bystander_gates(census, world));
+        }
         system.extend(self.tenant_gates(|turn| turn == Turn::System, early, census, world));
         let later = later || is_open(&system) && !pressed;
         gates.extend(system);

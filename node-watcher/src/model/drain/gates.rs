@@ -115,9 +115,11 @@ impl Drain {
         if world.settings.orchestrator.is_cluster() {
             return self.look_in_cluster(world);
         }
-        let cordon = Gate::new("cordon", self.cordon(world));
-        let mut ready = !cordon.is_waiting();
-        let mut gates = vec![cordon];
+        self.migration.wake = None;
+        let traffic = self.unit_traffic_gates(world);
+        let mut gates = vec![Gate::new("cordon", self.cordon(world))];
+        gates.extend(traffic);
+        let mut ready = !gates.iter().any(Gate::is_waiting) && !self.migration.aborted;
         if world.settings.orchestrator == OrchestratorKind::External && !self.is_in_place() {
             let confirm = Gate::new("confirm", self.confirmation());
             ready &= !confirm.is_waiting();
@@ -146,6 +148,9 @@ impl Drain {
         }
         let external = world.settings.orchestrator == OrchestratorKind::External;
         if external && !self.announced && !self.is_in_place() {
+            if self.traffic.are_units_leaving() {
+                return waiting("the orchestrator is told once the traffic has left");
+            }
             self.undo.announced = true;
             let (volumes, _) = self.reports(world);
             let left = self.budget.deadline.since(world.now);

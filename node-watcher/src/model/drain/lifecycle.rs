@@ -42,6 +42,7 @@ impl Drain {
             migration: Default::default(),
             epilogue: Default::default(),
             restored: false,
+            traffic: Default::default(),
         }
     }
 
@@ -56,6 +57,7 @@ impl Drain {
         world.abandon(|key| {
             matches!(key, Key::Survey | Key::Announce | Key::NodeFact(_) | Key::Restore)
                 || matches!(key, Key::Evict(_) | Key::Errand)
+                || key.is_traffic()
         });
         world.cluster.resuming = false;
         world.cluster.read_afresh();
@@ -64,6 +66,7 @@ impl Drain {
             drain.commanded |= earlier.commanded && earlier.is_in_force();
             if earlier.is_in_force() {
                 drain.migration.carry_on(&earlier.migration, earlier.is_draining());
+                drain.traffic = earlier.traffic.clone().carry_on();
             }
             // After a drain has ended, the orchestrator may put work back without telling us.
             drain.confirmed = earlier.confirmed && earlier.is_draining();
@@ -113,7 +116,11 @@ impl Drain {
 
     /// Settles the outcome, and stops working on the gates.
     pub fn conclude(&mut self, outcome: Outcome, world: &mut World) {
-        world.abandon(|key| matches!(key, Key::Survey | Key::Evict(_)));
+        world.abandon(|key| matches!(key, Key::Survey | Key::Evict(_)) || key.is_traffic());
+        if !self.goes_on() {
+            // What is left running gets its traffic back.
+            self.traffic.passages.retain(|_, passage| passage.committed);
+        }
         self.plan_errands(outcome, world);
         // A slow disk may have some more time for a fact that somebody is waiting for.
         let grace = match outcome {
@@ -171,6 +178,7 @@ impl Drain {
         world.abandon(|key| {
             matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Kill(_))
                 || matches!(key, Key::Evict(_) | Key::Errand | Key::NodeFact("final"))
+                || key.is_traffic()
         });
         (self.phase, self.restored) = (Phase::Resuming, false);
     }

@@ -10,12 +10,14 @@ mod gates;
 mod handover;
 mod leftovers;
 mod lifecycle;
+mod passage;
 mod plan;
 mod rules;
 mod standing;
 mod storage;
 mod takeover;
 mod tenants;
+mod traffic;
 mod units;
 mod volumes;
 
@@ -172,6 +174,8 @@ pub struct Drain {
     /// All is put back but the cordon.
     #[serde(default)]
     restored: bool,
+    #[serde(default)]
+    traffic: traffic::Traffic,
 }
 
 impl Drain {

@@ -23,10 +23,11 @@ impl Drain {
 
     /// Takes in a request, which may make a drain shorter or firmer and never the reverse.
     pub fn heed(&mut self, request: Request, world: &World) {
-        let Request { deadline, force, kill_holders, manner, leave } = request;
+        let Request { deadline, force, kill_holders, manner, leave, gentle } = request;
         let (now, settings) = (world.now, &world.settings);
         self.kill_holders |= kill_holders;
         self.migration.forced |= force;
+        self.migration.gentle |= gentle;
         self.epilogue.leave |= leave;
         // Once work is being stopped in place, there is nothing left to move.
         self.manner = self.manner.max(manner);

@@ -100,6 +100,8 @@ impl Drain {
                     "cannot stop it: {}",
                     world.tasks.error(&Key::Agent).unwrap_or_default()
                 ))
+            } else if self.keeps && world.tasks.any_running(|key| matches!(key, Key::Traffic(_))) {
+                waiting("stops once the pods are out of service")
             } else if due
                 || self.has_mounted_claims(world)
                 || self.is_in_place()

@@ -37,6 +37,10 @@ pub(super) struct Departure {
 }
 
 impl Departure {
+    pub fn is_stopping(&self) -> bool {
+        self.asked || self.tenant.life != Life::Running
+    }
+
     pub fn is_refused(&self) -> bool {
         self.refused.is_some() && !self.asked && self.tenant.life == Life::Running
     }
@@ -64,7 +68,7 @@ impl Census {
         self.0.contains_key(id)
     }
 
-    fn all(&self, id: &Text) -> Vec<ProcessId> {
+    pub fn all(&self, id: &Text) -> Vec<ProcessId> {
         self.0.get(id).into_iter().flatten().map(Process::id).collect()
     }
 
@@ -160,6 +164,10 @@ impl Drain {
         }
     }
 
+    pub(super) fn forget_refusal(&mut self, id: &Text) {
+        self.migration.tenants.entry(id.clone()).and_modify(|it| it.refused = None);
+    }
+
     /// With the agent stopped, nobody is left to tell the orchestrator, or to start it again.
     pub(super) fn is_over(&self, tenant: &Tenant, census: &Census, world: &World) -> bool {
         (tenant.life == Life::Ended || self.is_agent_out_of_the_way(world))
@@ -184,11 +192,12 @@ impl Drain {
             let wait = early(&departure.tenant.id);
             departure.due |= wait.is_none();
             let state = self.stop_tenant(&mut departure, wait, census, world);
-            let gate = Gate::new(format!("stop:{}", departure.tenant.name), state);
+            let mut gates = self.tenant_traffic_gates(&departure, census, world);
+            gates.push(Gate::new(format!("stop:{}", departure.tenant.name), state));
             self.migration.tenants.insert(departure.tenant.id.clone(), departure);
-            gate
+            gates
         };
-        departures.into_iter().map(gate).collect()
+        departures.into_iter().flat_map(gate).collect()
     }
 
     fn stop_tenant(
@@ -226,10 +235,15 @@ impl Drain {
             }
             return waiting(format!("stopping {names}").trim_end());
         }
-        self.ask_to_stop(departure, world)
+        self.ask_to_stop(departure, census, world)
     }
 
-    fn ask_to_stop(&mut self, departure: &Departure, world: &mut World) -> (GateState, String) {
+    fn ask_to_stop(
+        &mut self,
+        departure: &Departure,
+        census: &Census,
+        world: &mut World,
+    ) -> (GateState, String) {
         let Tenant { id, name, turn, rank, blocked, .. } = &departure.tenant;
         if let Some(reason) = departure.no_room.as_ref().filter(|_| self.may_abort()) {
             return failed(format!("is left running, for it has nowhere to go: {reason}"));
@@ -241,9 +255,13 @@ impl Drain {
             || departure.tenant.stranded && self.goes_on()
             // kubelet is stopping it anyway, and would leave it listed.
             || world.cluster.rival && self.is_shutdown()
-            || self.budget.give_way.is_some_and(|at| at <= world.now);
+            || self.budget.give_way.is_some_and(|at| at <= world.now)
+                && (!self.migration.gentle || !self.may_abort() || *turn == Turn::Finish);
         let ailing = |it: &Departure| matches!(it.tenant.replacement, Replacement::Unhealthy(_));
-        if self.may_abort() && self.migration.tenants.values().any(ailing) {
+        let must_wait = self.may_abort() && self.migration.tenants.values().any(ailing);
+        let is_stuck = must_wait || !force && (blocked.is_some() || departure.is_refused());
+        self.reconsider_traffic(id, is_stuck, world);
+        if must_wait {
             return waiting("waits, because a replacement is unhealthy");
         }
         // One that a budget keeps here must not keep all those above it.
@@ -263,7 +281,14 @@ impl Drain {
                 return waiting("is left to the drain that someone else began");
             }
             Some(reason) => return waiting(reason),
+            None if self.is_kin_leaving(&departure.tenant) => {
+                return waiting("stops after a replica whose traffic is leaving");
+            }
             None => {}
+        }
+        if !self.tenant_traffic(&departure.tenant, force, census, world) {
+            let refused = departure.refused.as_deref().filter(|_| !force);
+            return waiting(refused.unwrap_or("waits for its traffic to leave"));
         }
         if world.cluster.fresh().is_some() {
             let needs_room = self.may_abort() && *turn == Turn::Move;
@@ -285,6 +310,9 @@ impl Drain {
         let tenant = departure.tenant.id.clone();
         let names = census.names(&tenant);
         departure.due = true;
+        if !self.tenant_traffic(&departure.tenant, true, census, world) {
+            return waiting("waits for its traffic to leave");
+        }
         if !self.is_agent_out_of_the_way(world) {
             return waiting("waits for the agent to stop");
         }

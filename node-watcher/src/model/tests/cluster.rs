@@ -6,15 +6,15 @@ use crate::model::cluster::{
     Attachment, Data, Eviction, Life, Mark, Replacement, Tenant, Turn, View,
 };
 
-const WEB: &str = "00000000-0000-0000-0000-000000000001";
+pub(super) const WEB: &str = "00000000-0000-0000-0000-000000000001";
 const STAGED: &str = "/nomad/csi/node/p/staging/default/db/rw";
 
-fn tenant(id: &str, turn: Turn) -> Tenant {
+pub(super) fn tenant(id: &str, turn: Turn) -> Tenant {
     let grace = Duration::from_secs(5);
     Tenant { id: id.into(), name: id.into(), turn, life: Life::Running, grace, ..Tenant::default() }
 }
 
-fn drain(manner: Option<Manner>, seconds: u64) -> Command {
+pub(super) fn drain(manner: Option<Manner>, seconds: u64) -> Command {
     Command::Drain(Request {
         manner,
         deadline: Some(Duration::from_secs(seconds)),
@@ -51,26 +51,26 @@ impl Node {
     }
 
     /// A fresh view, which differs from the last by `change`.
-    fn hear(&mut self, change: impl FnOnce(&mut View)) {
+    pub(super) fn hear(&mut self, change: impl FnOnce(&mut View)) {
         let mut view =
             View { round: self.model.focus().round, ..self.model.world.cluster.view.clone() };
         change(&mut view);
         self.see(Observation::Cluster(News::View(Box::new(view))));
     }
 
-    fn command(&mut self, command: Command) {
+    pub(super) fn command(&mut self, command: Command) {
         self.model.command(command, self.now).unwrap();
         self.wait(0);
     }
 
-    fn cordon(&mut self) {
+    pub(super) fn cordon(&mut self) {
         self.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
         self.hear(|_| {});
         self.finish(&Key::Cordon, Ok(Done::Finished));
         self.hear(|view| (view.schedulable, view.mark) = (false, Some(Mark::ThisBoot)));
     }
 
-    fn evicts(&self, id: &str) -> bool {
+    pub(super) fn evicts(&self, id: &str) -> bool {
         self.task(&Key::Evict(id.into())).is_some()
     }
 
@@ -80,7 +80,7 @@ impl Node {
         self.hear(|view| view.tenants[index].life = Life::Ended);
     }
 
-    fn exit(&mut self) {
+    pub(super) fn exit(&mut self) {
         self.model.world.processes.apply(APP, Change::Exited);
         self.wait(0);
     }
@@ -91,7 +91,7 @@ impl Node {
         });
     }
 
-    fn gate(&self, name: &str) -> String {
+    pub(super) fn gate(&self, name: &str) -> String {
         let gates = &self.model.drain.as_ref().unwrap().gates;
         let gate = gates.iter().find(|gate| gate.name.starts_with(name));
         gate.map(|gate| format!("{}: {}", gate.state, gate.detail)).unwrap_or_default()

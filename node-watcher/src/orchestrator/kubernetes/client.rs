@@ -7,13 +7,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Node;
-use kube::api::PostParams;
+use kube::api::{PatchParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::Kubernetes;
+use super::{Kubernetes, MANAGER};
 use crate::model::time::spoken;
 use crate::text::Text;
 
@@ -45,6 +45,10 @@ pub struct Refusal {
 
 pub fn code_of(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refusal>().map(|it| it.code)
+}
+
+pub fn as_ours() -> PatchParams {
+    PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() }
 }
 
 /// Waits for a request, but not for long.

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::api::{DeleteParams, Patch};
 use serde_json::{Value, json};
 
-use super::client::{Session, ask};
+use super::client::{Session, as_ours, ask};
 use super::{Kubernetes, MANAGER};
 use crate::model::cluster::Mark;
 
@@ -83,6 +83,5 @@ async fn patch(session: &Session, node: &Node, mark: Value, spec: Value) -> Resu
     let metadata =
         json!({ "resourceVersion": node.resource_version(), "annotations": { CORDONED: mark } });
     let patch = Patch::Merge(json!({ "metadata": metadata, "spec": spec }));
-    let params = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-    ask(session.nodes().patch(&session.node, &params, &patch)).await.map(drop)
+    ask(session.nodes().patch(&session.node, &as_ours(), &patch)).await.map(drop)
 }

@@ -10,7 +10,7 @@ use super::{Kubernetes, pods};
 use crate::model::cluster::{Eviction, Forecast, Life, Prospect};
 use crate::text::one_line;
 
-enum How {
+pub(super) enum How {
     Evict,
     Rehearse,
     /// Past any budget.
@@ -56,7 +56,7 @@ impl Kubernetes {
     }
 }
 
-async fn remove(session: &Session, uid: &str, name: &str, how: How) -> Result<Eviction> {
+pub(super) async fn remove(session: &Session, uid: &str, name: &str, how: How) -> Result<Eviction> {
     let (namespace, name) = name.split_once('/').context("it is no pod that the API lists")?;
     let pods: Api<Pod> = Api::namespaced(session.client.clone(), namespace);
     // A StatefulSet's next pod has the same name.

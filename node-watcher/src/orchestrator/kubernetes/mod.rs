@@ -5,12 +5,14 @@ pub mod client;
 mod cordon;
 pub mod events;
 mod evict;
+pub mod mail;
 mod pods;
 mod publish;
 mod replacements;
 mod selector;
 #[cfg(test)]
 mod tests;
+mod traffic;
 pub mod watch;
 
 use tokio::sync::Mutex;
@@ -18,7 +20,8 @@ use tokio::sync::Mutex;
 use crate::config::KubernetesConfig;
 pub use attachments::{attachment_name, claim_of};
 use client::Session;
-pub use pods::{belongs_to_node, is_finished};
+pub use cordon::{is_schedulable, unready};
+pub use pods::{belongs_to_node, controller, has_condition, is_finished};
 pub use publish::{FACT, ROTATIONS};
 pub use selector::Selector;
 
@@ -31,6 +34,8 @@ pub struct Kubernetes {
     session: Mutex<Option<Session>>,
     /// The newest fact that has had its Event. None until the first has been published.
     announced: Mutex<Option<u64>>,
+    /// Held while a readiness gate is shut.
+    shutting: Mutex<()>,
 }
 
 impl Kubernetes {
@@ -40,6 +45,7 @@ impl Kubernetes {
             boot_id: boot_id.to_owned(),
             session: Mutex::default(),
             announced: Mutex::default(),
+            shutting: Mutex::default(),
         }
     }
 }

@@ -28,6 +28,23 @@ pub fn is_finished(pod: &Pod) -> bool {
     matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
 }
 
+pub fn has_condition(pod: &Pod, kind: &str) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|it| &it.conditions).flatten();
+    conditions.any(|it| it.type_ == kind && it.status == "True")
+}
+
+/// None unless its owner replaces it, and says how many it wants.
+pub fn lineage(pod: &Pod) -> Option<Lineage> {
+    let owner = controller(pod).filter(|it| {
+        it.api_version == "apps/v1" && matches!(it.kind.as_str(), "ReplicaSet" | "StatefulSet")
+    })?;
+    Some(Lineage {
+        namespace: pod.namespace()?,
+        kind: owner.kind.clone(),
+        owner: owner.name.clone(),
+    })
+}
+
 pub fn has_empty_dir(pod: &Pod) -> bool {
     pod.spec.iter().flat_map(|spec| &spec.volumes).flatten().any(|it| it.empty_dir.is_some())
 }
@@ -68,12 +85,6 @@ pub fn tenant(pod: &Pod, config: &KubernetesConfig) -> Tenant {
         }
         Some(_) => None,
     };
-    let is_replaced = |owner: &&OwnerReference| {
-        owner.api_version == "apps/v1"
-            && matches!(owner.kind.as_str(), "ReplicaSet" | "StatefulSet")
-    };
-    let lineage =
-        |it: &OwnerReference| Lineage { namespace, kind: it.kind.clone(), owner: it.name.clone() };
     let grace = spec.and_then(|it| it.termination_grace_period_seconds).unwrap_or(30);
     Tenant {
         id: Text::new(pod.annotations().get(MIRROR).cloned().or(pod.uid()).unwrap_or_default()),
@@ -95,10 +106,8 @@ pub fn tenant(pod: &Pod, config: &KubernetesConfig) -> Tenant {
         stays,
         rank: spec.and_then(|it| it.priority).unwrap_or(0),
         objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),
-        lineage: controller(pod)
-            .filter(is_replaced)
-            .filter(|_| !stays && config.wait_for_replacements)
-            .map(lineage),
+        lineage: lineage(pod).filter(|_| !stays && config.wait_for_replacements),
+        exposure: super::traffic::exposure(pod).0,
         grace: Duration::from_secs(grace.try_into().unwrap_or(0)),
         name,
         ..Tenant::default()

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::ResourceExt;
-use kube::api::{Patch, PatchParams};
+use kube::api::Patch;
 use serde_json::{Value, json};
 
-use super::client::ask;
-use super::{Kubernetes, MANAGER};
+use super::Kubernetes;
+use super::client::{as_ours, ask};
 use crate::facts::{Record, last_word, rotations};
 use crate::model::cluster::Standing;
 
@@ -44,9 +44,7 @@ impl Kubernetes {
                 "metadata": { "uid": node.uid(), "annotations": { FACT: fact, ROTATIONS: rotations } },
                 "status": { "conditions": conditions },
             });
-            let params =
-                PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-            ask(session.nodes().patch_status(&session.node, &params, &Patch::Strategic(patch)))
+            ask(session.nodes().patch_status(&session.node, &as_ours(), &Patch::Strategic(patch)))
                 .await?;
         }
         self.announce(&session, facts).await;

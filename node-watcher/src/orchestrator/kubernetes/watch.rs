@@ -16,7 +16,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::client::{Session, plain};
 use super::replacements::{Brood, brood};
-use super::{Kubernetes, attachments, cordon, pods};
+use super::{Kubernetes, attachments, cordon, pods, traffic};
 use crate::model::claim::Claim;
 use crate::model::cluster::{Attachment, Focus, Life, Lineage, News, Replacement, Tenant, View};
 use crate::orchestrator::Reporter;
@@ -132,6 +132,8 @@ impl Kubernetes {
                 round: focus.round,
                 schedulable: cordon::is_schedulable(node),
                 mark: cordon::mark(node, &self.boot_id),
+                excluded: traffic::excluded(node),
+                warnings: pods.values().flat_map(|pod| traffic::exposure(pod).1).collect(),
                 agent_silent: cordon::is_silent(node),
                 unready: cordon::unready(node, &self.boot_id),
                 tenants: pods.values().map(|pod| pods::tenant(pod, &self.config)).collect(),

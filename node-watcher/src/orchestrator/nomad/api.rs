@@ -1,5 +1,6 @@
 //! One HTTP request to Nomad. Each has a connection of its own, which ends when it is dropped.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,6 +97,27 @@ impl Api {
         let secure = matches!(endpoint.address, Address::Tcp { secure: true, .. });
         let tls = secure.then(|| endpoint.tls.load()).transpose()?;
         Ok(Self { endpoint, tls: tls.map(|config| Arc::new(config).into()) })
+    }
+
+    /// The route of a Variable, in our namespace.
+    pub fn variable(&self, path: &str) -> Route {
+        let parts: Vec<&str> = ["var"].into_iter().chain(path.split('/')).collect();
+        Route::to(&parts).within(&self.endpoint.namespace)
+    }
+
+    /// A Variable, or null.
+    pub async fn read(&self, path: &str) -> Result<Value> {
+        Ok(optional(self.get(self.variable(path)).await)?.unwrap_or_default())
+    }
+
+    /// The index of each Variable below a path, by the rest of its own.
+    pub async fn variables(&self, below: &str) -> Result<BTreeMap<String, Value>> {
+        let route = Route::to(&["vars"]).within(&self.endpoint.namespace).with("prefix", below);
+        let list: Option<Vec<Value>> = self.get(route).await?;
+        let entry = |it: Value| {
+            Some((it["Path"].as_str()?.strip_prefix(below)?.to_owned(), it["ModifyIndex"].clone()))
+        };
+        Ok(list.into_iter().flatten().filter_map(entry).collect())
     }
 
     pub async fn get<T: DeserializeOwned>(&self, route: Route) -> Result<T> {

@@ -51,6 +51,12 @@ impl Nomad {
                         .refusals
                         .push(format!("{} has nowhere to go: {reason}", prospect.name));
                 }
+                if allocation.group().is_some_and(|it| it.lacks_delay()) {
+                    forecast.caveats.push(format!(
+                        "{} has no shutdown_delay, so Nomad signals it the moment that it deregisters it",
+                        prospect.name
+                    ));
+                }
                 forecast.workloads.push(prospect);
             }
         }

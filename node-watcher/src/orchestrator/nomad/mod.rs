@@ -4,7 +4,7 @@
 //! used: it stops the next allocation even after an unhealthy replacement, and stops a plugin that
 //! is a service before the volumes are unmounted.
 
-mod access;
+pub mod access;
 pub mod api;
 mod eligibility;
 mod endpoint;
@@ -12,15 +12,18 @@ mod evict;
 mod forecast;
 mod identity;
 mod leave;
+pub mod mail;
 pub mod records;
-mod succession;
+pub mod succession;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod turns;
 mod variables;
 pub mod view;
-mod watch;
+pub mod watch;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -39,12 +42,20 @@ pub struct Nomad {
     identity: Mutex<Option<Identity>>,
     /// Allocations are stopped one request at a time, so that each check sees the last one's effect.
     evicting: Mutex<()>,
+    /// By allocation.
+    turns: Mutex<BTreeMap<String, turns::Turn>>,
 }
 
 impl Nomad {
     pub fn new(config: NomadConfig, state_dir: &Path, boot_id: &str) -> Self {
         let marks = Marks::open(state_dir, boot_id);
-        Self { config, marks, identity: Mutex::default(), evicting: Mutex::default() }
+        Self {
+            config,
+            marks,
+            identity: Mutex::default(),
+            evicting: Mutex::default(),
+            turns: Mutex::default(),
+        }
     }
 
     /// The token and the certificates are read each time, so that they can be replaced.

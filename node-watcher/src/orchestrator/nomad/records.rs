@@ -78,7 +78,31 @@ pub struct Allocation {
     pub next_allocation: String,
     #[serde(rename = "FollowupEvalID")]
     pub followup: String,
+    #[serde(deserialize_with = "nullable")]
+    pub allocated_resources: Resources,
     pub create_index: u64,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Resources {
+    #[serde(deserialize_with = "nullable")]
+    pub shared: Shared,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Shared {
+    #[serde(deserialize_with = "nullable")]
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Port {
+    pub value: u16,
+    #[serde(rename = "HostIP")]
+    pub host_ip: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -117,6 +141,8 @@ pub struct Job {
     pub kind: String,
     pub stop: bool,
     #[serde(deserialize_with = "nullable")]
+    pub meta: BTreeMap<String, String>,
+    #[serde(deserialize_with = "nullable")]
     pub task_groups: Vec<Group>,
 }
 
@@ -125,6 +151,8 @@ pub struct Job {
 pub struct Group {
     pub name: String,
     pub count: usize,
+    #[serde(deserialize_with = "nullable")]
+    pub meta: BTreeMap<String, String>,
     pub migrate: Option<Migrate>,
     #[serde(deserialize_with = "nullable")]
     pub reschedule_policy: Reschedule,
@@ -211,6 +239,26 @@ impl Node {
 impl Job {
     pub fn group(&self, name: &str) -> Option<&Group> {
         self.task_groups.iter().find(|group| group.name == name)
+    }
+}
+
+impl Group {
+    pub fn has_checks(&self) -> bool {
+        let mut services =
+            self.services.iter().chain(self.tasks.iter().flat_map(|it| &it.services));
+        services.any(|service| !service.checks.is_empty())
+    }
+
+    /// Nanoseconds from the deregistration of its services to the last of the signals.
+    pub fn delay(&self) -> u64 {
+        let tasks = self.tasks.iter().map(|it| it.shutdown_delay).max().unwrap_or(0);
+        tasks.saturating_add(self.shutdown_delay)
+    }
+
+    /// A task's own services stay registered through its group's delay.
+    pub fn lacks_delay(&self) -> bool {
+        !self.services.is_empty() && self.delay() == 0
+            || self.tasks.iter().any(|it| !it.services.is_empty() && it.shutdown_delay == 0)
     }
 }
 

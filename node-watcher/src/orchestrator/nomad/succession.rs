@@ -61,6 +61,20 @@ impl Family {
         })
     }
 
+    /// Why it had better go on serving: it has siblings, and none of them serves yet.
+    pub fn needs(&self, old: &Allocation) -> Option<String> {
+        let others: Vec<&Allocation> = self.siblings(old).filter(|it| it.id != old.id).collect();
+        (self.is_service() && !others.is_empty() && !others.iter().any(|it| self.is_healthy(it)))
+            .then(|| "it is the last healthy allocation of its group".to_owned())
+    }
+
+    pub fn is_healthy(&self, allocation: &Allocation) -> bool {
+        let is_unchecked = self.group(allocation).is_some_and(|group| !group.has_checks());
+        allocation.stays()
+            && allocation.client_status == "running"
+            && allocation.deployment_status.healthy.unwrap_or(is_unchecked)
+    }
+
     /// One that Nomad places later, once there is room, has the same name and no link.
     fn successors<'a>(&'a self, old: &'a Allocation) -> Vec<&'a Allocation> {
         let follows = |it: &&Allocation| it.name == old.name && it.create_index > old.create_index;
@@ -92,11 +106,6 @@ impl Family {
             };
         };
         let (name, policy) = (called(new), &group.reschedule_policy);
-        let has_checks = || {
-            let mut services =
-                group.services.iter().chain(group.tasks.iter().flat_map(|it| &it.services));
-            services.any(|service| !service.checks.is_empty())
-        };
         match (new.client_status.as_str(), new.deployment_status.healthy) {
             ("failed", _)
                 if failures < MOST_FAILURES
@@ -110,7 +119,7 @@ impl Family {
             (_, Some(false)) => Replacement::Unhealthy(format!("{name} is unhealthy")),
             (_, Some(true)) => Replacement::Healthy(format!("{name} is healthy")),
             ("running", None)
-                if !has_checks() && new.task_states.values().all(|it| it.restarts == 0) =>
+                if !group.has_checks() && new.task_states.values().all(|it| it.restarts == 0) =>
             {
                 Replacement::Healthy(format!("{name} is running, and has no checks"))
             }

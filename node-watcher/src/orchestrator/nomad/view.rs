@@ -1,12 +1,14 @@
 //! From Nomad's records to the model's view.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::records::{Allocation, Node, Volume};
 use super::succession::Family;
 use crate::model::claim::Claim;
 use crate::model::cluster::{Attachment, Life, Tenant, Turn};
+use crate::model::traffic::Exposure;
 use crate::text::Text;
 
 /// A namespace, and a job or a volume in it.
@@ -56,6 +58,23 @@ impl Allocation {
                 format!("{}{}", it.source, if it.per_alloc { index } else { "" }),
             )
         })
+    }
+
+    /// With what is wrong with its meta. The group's wins over the job's.
+    pub fn exposure(&self) -> (Exposure, Vec<String>) {
+        let ports = self.allocated_resources.shared.ports.iter();
+        let group = self.group().cloned().unwrap_or_default();
+        let mut exposure = Exposure {
+            kin: format!("{}/{}/{}", self.namespace, self.job_id, self.task_group),
+            forwarded: ports
+                .filter_map(|it| Some(SocketAddr::new(it.host_ip.parse().ok()?, it.value)))
+                .collect(),
+            delay: Duration::from_nanos(group.delay()),
+            ..Exposure::default()
+        };
+        let flaws =
+            exposure.terms.read("node_watcher_traffic_", self.job.meta.iter().chain(&group.meta));
+        (exposure, flaws.iter().map(|it| format!("{}: {it}", self.title())).collect())
     }
 
     fn grace(&self) -> Duration {
@@ -116,6 +135,7 @@ impl Records {
                     false => Life::Stopping,
                 },
                 grace: allocation.grace(),
+                exposure: allocation.exposure().0,
                 ..Tenant::default()
             };
             if let Some(family) = self.families.get(&allocation.job_name()) {

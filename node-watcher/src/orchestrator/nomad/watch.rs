@@ -75,7 +75,9 @@ impl Nomad {
             });
             indexes.retain(|query, _| wanted.contains(query));
             if wanted.iter().all(|query| indexes.contains_key(query)) {
-                let Records { node, .. } = &records;
+                let Records { node, allocations, .. } = &records;
+                let flaws =
+                    allocations.iter().filter(|it| it.stays()).flat_map(|it| it.exposure().1);
                 let view = View {
                     round: focus.round,
                     schedulable: node.is_eligible(),
@@ -84,7 +86,13 @@ impl Nomad {
                     unready: self.marks.unready(node),
                     blind: access.blind.clone(),
                     agent_silent: false,
-                    warnings: warnings.iter().cloned().chain(self.marks.warning()).collect(),
+                    warnings: warnings
+                        .iter()
+                        .cloned()
+                        .chain(self.marks.warning())
+                        .chain(flaws)
+                        .collect(),
+                    excluded: None,
                     tenants: records.tenants(&self.config.stop_last),
                     attachments: records.attachments(),
                 };

@@ -5,6 +5,8 @@ pub mod controller;
 pub mod dead_node;
 pub mod leak;
 pub mod poweroff;
+pub mod roll;
+pub mod traffic;
 
 use anyhow::Result;
 use serde_json::Value;

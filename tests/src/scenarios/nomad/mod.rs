@@ -6,6 +6,8 @@ pub mod dead_node;
 pub mod in_place;
 pub mod poweroff;
 pub mod restart;
+pub mod roll;
+pub mod traffic;
 
 use anyhow::Result;
 use serde_json::Value;

@@ -1,0 +1,190 @@
+//! The node's side of a roll. It uses the daemon as an operator would.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::problems::Topic;
+use super::protocol::{Question, Reply};
+use super::{Daemon, Handle, Input};
+use crate::config::RollConfig;
+use crate::host::logind::Logind;
+use crate::host::systemd::system_bus;
+use crate::model::drain::{Outcome, Phase, Trigger};
+use crate::model::event::{Event, EventKind};
+use crate::model::roll::{Action, Condition, Duty, Mail, Order, Progress, Report, decode, encode};
+use crate::model::settings::Mode;
+use crate::model::{Command, Request};
+use crate::orchestrator::Cluster;
+use crate::report::status::DrainStatus;
+use crate::text::{listed, one_line};
+
+const BUSY: Duration = Duration::from_secs(1);
+/// How often the sentinel is looked for.
+const IDLE: Duration = Duration::from_secs(15);
+
+struct Agent {
+    config: RollConfig,
+    cluster: Cluster,
+    daemon: Handle,
+    report: Report,
+    /// What the last daemon of this boot had reported has been taken over.
+    has_recalled: bool,
+}
+
+impl Daemon {
+    pub(super) fn obey_rolls(&self) {
+        let config = self.config.roll.clone();
+        let takes_part = !config.obey.is_empty() || config.reboot_when_required;
+        let cluster = self.performer.cluster.clone();
+        let Some(cluster) = cluster.filter(|_| takes_part && self.config.mode == Mode::Enforce)
+        else {
+            return;
+        };
+        let report = Report { boot: self.runtime.boot_id.clone(), ..Report::default() };
+        tokio::spawn(
+            Agent { config, cluster, daemon: self.handle.clone(), report, has_recalled: false }
+                .run(),
+        );
+    }
+}
+
+impl Agent {
+    async fn run(mut self) {
+        let mut failures = 0;
+        loop {
+            let (cluster, (post, mail)) = (self.cluster.clone(), watch::channel(None));
+            let Err(error) = tokio::select! {
+                ended = cluster.follow_mail(post) => ended,
+                ended = self.serve(mail, &mut failures) => ended,
+            };
+            failures += 1;
+            // The agent is not up yet after a boot, and the cluster's watch says so.
+            if failures > 5 {
+                self.note(Some(format!("rolls cannot reach this node: {}", one_line(error)))).await;
+            }
+            sleep(IDLE.min(BUSY * failures)).await;
+        }
+    }
+
+    async fn serve(
+        &mut self,
+        mut mail: watch::Receiver<Option<Mail>>,
+        failures: &mut u32,
+    ) -> Result<Infallible> {
+        loop {
+            let latest = mail.borrow_and_update().clone();
+            if let Some(latest) = latest {
+                self.answer(latest).await?;
+                *failures = 0;
+            }
+            let is_idle = self.report.progress == Progress::Idle;
+            tokio::select! {
+                changed = mail.changed() => changed?,
+                () = sleep(if is_idle { IDLE } else { BUSY }), if !is_idle || self.config.reboot_when_required => {}
+            }
+        }
+    }
+
+    async fn answer(&mut self, mail: Mail) -> Result<()> {
+        if !std::mem::replace(&mut self.has_recalled, true)
+            && let Some(Ok(last)) = mail.report.as_deref().map(decode::<Report>)
+            && last.boot == self.report.boot
+        {
+            self.report = last;
+        }
+        let order = mail.order.as_deref().map(decode::<Order>).transpose();
+        let order = order.map_err(|error| anyhow!("its order cannot be read: {error}"))?;
+        let mut report = Report {
+            obeys: self.config.obey.clone(),
+            wants_reboot: self.wants_reboot().await,
+            ..self.report.clone()
+        };
+        let duty = report.follow(order.as_ref(), condition(self.daemon.status().await?.drain));
+        // A report that was not published has not happened, and its duty comes up again.
+        if mail.report != Some(encode(&report)) {
+            self.cluster.report(&report).await?;
+        }
+        let before = std::mem::replace(&mut self.report, report);
+        if self.report.wants_reboot && !before.wants_reboot {
+            self.tell("This node needs a reboot, and asks for a slot".to_owned()).await;
+        }
+        let roll = order.map_or("A roll".to_owned(), |it| format!("Roll {}", it.roll));
+        if let Some(duty) = duty
+            && let Err(error) = self.perform(duty, &roll).await
+        {
+            self.report.set(Progress::Failed, &one_line(error));
+        }
+        if self.report.progress == Progress::Failed && before.progress != Progress::Failed {
+            self.tell(format!("{roll} has failed on this node: {}", self.report.detail)).await;
+        }
+        self.note(None).await;
+        Ok(())
+    }
+
+    async fn wants_reboot(&self) -> bool {
+        let sentinel = self.config.sentinel.clone();
+        self.config.reboot_when_required
+            && self.config.window.as_ref().is_none_or(|it| it.contains(jiff::Timestamp::now()))
+            && tokio::task::spawn_blocking(move || sentinel.exists()).await.unwrap_or(false)
+    }
+
+    async fn perform(&self, duty: Duty, roll: &str) -> Result<()> {
+        let command = match duty {
+            Duty::Go(action) => {
+                self.tell(format!("{roll} has this node {action} now")).await;
+                let logind = Logind::new(&system_bus().await?).await?;
+                return logind.shut_down(action == Action::Reboot).await.context("logind refuses");
+            }
+            Duty::Resume => {
+                self.tell(format!("{roll} no longer wants this node drained")).await;
+                Command::Resume
+            }
+            Duty::Drain => {
+                self.tell(format!("{roll} has this node drained")).await;
+                if let Reply::Plan(plan) = self.daemon.ask(Question::Plan(None)).await?
+                    && !plan.forecast.refusals.is_empty()
+                {
+                    bail!("nothing was changed, because {}", plan.forecast.refusals.join("; "));
+                }
+                Command::Drain(Request { gentle: true, ..Request::default() })
+            }
+        };
+        match self.daemon.ask(Question::Command(command)).await? {
+            Reply::Refused(reason) => bail!(reason),
+            _ => Ok(()),
+        }
+    }
+
+    async fn tell(&self, message: String) {
+        let _ = self.daemon.inputs.send(Input::Event(Event::new(EventKind::Roll, message))).await;
+    }
+
+    async fn note(&self, problem: Option<String>) {
+        let _ = self.daemon.inputs.send(Input::Problem(Topic::Roll, problem)).await;
+    }
+}
+
+fn condition(drain: Option<DrainStatus>) -> Condition {
+    let Some(drain) = drain else { return Condition::InService };
+    let blockers = || drain.gates.iter().filter(|gate| gate.blocks());
+    match drain.phase {
+        _ if drain.trigger != Trigger::Command => Condition::ShuttingDown,
+        Phase::Resuming | Phase::ResumeFailed { .. } => Condition::InService,
+        // Only the names: each change is a write to the orchestrator.
+        Phase::Draining | Phase::Publishing { .. } => {
+            Condition::Draining(listed(blockers().map(|it| &it.name).take(3)))
+        }
+        Phase::Ended { outcome: Outcome::Drained } if blockers().next().is_none() => {
+            Condition::Drained
+        }
+        Phase::Ended { outcome } => {
+            let mut blockers: Vec<_> = blockers().collect();
+            blockers.sort_by_key(|gate| gate.is_waiting());
+            Condition::Unfinished(format!("its drain ended as {outcome}: {}", listed(blockers)))
+        }
+    }
+}

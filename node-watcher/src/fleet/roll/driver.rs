@@ -1,0 +1,268 @@
+//! Moves one roll on. What it keeps in memory is only its clocks and its list of nodes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::board::{Board, Roll, Slot, State, Step};
+use super::fleet::{Fleet, Node};
+use super::gates::Gates;
+use super::steps::{Move, Stepper, dismiss, send};
+use crate::model::roll::{Order, Stage};
+use crate::model::time::spoken;
+use crate::text::one_line;
+
+/// How often a roll that waits to be asked looks for those who ask.
+const LISTEN: Duration = Duration::from_secs(10);
+const LONGEST_DETAIL: usize = 400;
+
+pub struct Driver<'a, F> {
+    fleet: &'a F,
+    gates: Gates,
+    id: u64,
+    /// Those still to go, and when they were listed.
+    queue: Option<(VecDeque<Node>, Duration)>,
+    clocks: BTreeMap<String, Clock>,
+    /// It has made nodes ineligible, which an abort may have missed.
+    has_prepared: bool,
+    /// Why the next node waits.
+    pub obstacle: Option<String>,
+}
+
+struct Clock {
+    of: (Step, u64),
+    began: Duration,
+    well_since: Option<Duration>,
+}
+
+impl<'a, F: Fleet> Driver<'a, F> {
+    pub fn new(fleet: &'a F, id: u64, gates: Gates) -> Self {
+        Self {
+            fleet,
+            gates,
+            id,
+            queue: None,
+            clocks: BTreeMap::new(),
+            has_prepared: false,
+            obstacle: None,
+        }
+    }
+
+    /// `now` is by any clock that is not set.
+    pub async fn tick(&mut self, now: Duration) -> Result<Board> {
+        let ticked = self.pass(now).await;
+        if ticked.is_err() {
+            // Nobody saw whether the nodes stayed healthy.
+            self.clocks.values_mut().for_each(|it| it.well_since = None);
+        }
+        ticked
+    }
+
+    async fn pass(&mut self, now: Duration) -> Result<Board> {
+        let (board, _) = self.fleet.board().await?;
+        let roll = board.roll(self.id).context("the roll is no longer on record")?;
+        if roll.state == State::Running && !roll.prepared {
+            self.prepare(roll).await?;
+        } else if roll.state == State::Aborted && self.has_prepared {
+            reopen(self.fleet, &board, roll).await?;
+            self.has_prepared = false;
+        }
+        let is_active = |it: &&Slot| !it.failed || roll.state == State::Aborted;
+        let slots: Vec<&Slot> = board.slots_of(self.id).filter(is_active).collect();
+        self.clocks.retain(|id, _| slots.iter().any(|it| it.id == *id));
+        for slot in slots {
+            let step = Stepper { fleet: self.fleet, gates: &self.gates, roll, slot }.step().await;
+            let step = step.unwrap_or_else(|error| Move::Wait(one_line(error)));
+            let step = self.time(step, roll, slot, now);
+            if !matches!(&step, Move::Wait(detail) if *detail == slot.detail) {
+                self.fleet.update(|board| Ok(apply(board, slot, &step))).await?;
+            }
+        }
+        self.take_slots(now).await
+    }
+
+    fn time(&mut self, step: Move, roll: &Roll, slot: &Slot, now: Duration) -> Move {
+        let fresh = || Clock { of: (slot.step, slot.ticket), began: now, well_since: None };
+        let clock = self.clocks.entry(slot.id.clone()).or_insert_with(fresh);
+        if clock.of != (slot.step, slot.ticket) || matches!(step, Move::Rest(_)) {
+            *clock = fresh();
+        }
+        let well_since = clock.well_since.take().unwrap_or(now);
+        let (least, timeout) = (roll.terms.min_healthy, roll.terms.timeout);
+        match step {
+            Move::Settle if now - well_since >= least => {
+                let step = if slot.step == Step::Drain { Step::Go } else { Step::After };
+                Move::Next(Slot { step, detail: String::new(), ..slot.clone() })
+            }
+            Move::Settle => {
+                clock.well_since = Some(well_since);
+                Move::Wait(format!("all is healthy, and has to stay so for {}", spoken(least)))
+            }
+            Move::Wait(detail) if now - clock.began >= timeout && roll.state != State::Aborted => {
+                let again = if slot.step == Step::Drain { Step::Before } else { slot.step };
+                Move::Fail(again, format!("after {}: {detail}", spoken(timeout)))
+            }
+            Move::Wait(detail) | Move::Rest(detail) => Move::Wait(shorten(&detail)),
+            other => other,
+        }
+    }
+
+    /// So that nothing is moved to a node that is about to be retired too.
+    async fn prepare(&mut self, roll: &Roll) -> Result<()> {
+        self.has_prepared = true;
+        for listed in self.fleet.select(&roll.terms, roll.youngest).await? {
+            let Some(node) = self.fleet.node(&listed.id, &listed.name).await? else { continue };
+            let (board, _) = self.fleet.board().await?;
+            if board.roll(self.id).is_none_or(|it| it.state != State::Running || it.prepared) {
+                return Ok(());
+            }
+            if let Some(other) = board
+                .slots
+                .iter()
+                .find(|it| it.id == node.id)
+                .map(|it| it.roll)
+                .or(board.claimant(&node).filter(|it| *it != self.id))
+            {
+                self.obstacle = Some(format!("roll {other} has {}", node.name));
+                return Ok(());
+            }
+            if board.claimant(&node).is_none() || node.open {
+                let order = Order {
+                    roll: self.id,
+                    ticket: node.order.as_ref().map_or(0, |it| it.ticket.saturating_add(1)),
+                    stage: Stage::Wait,
+                    action: roll.terms.action,
+                    boot: String::new(),
+                    asked: false,
+                    closed: node.open,
+                    services: Vec::new(),
+                };
+                send(self.fleet, &node, &order).await?;
+            }
+            if node.open {
+                self.fleet.set_open(&node, false).await?;
+            }
+        }
+        self.fleet
+            .update(|board| Ok(board.roll_mut(self.id).map(|it| it.prepared = true)))
+            .await
+            .map(drop)
+    }
+
+    async fn take_slots(&mut self, now: Duration) -> Result<Board> {
+        let (fleet, id) = (self.fleet, self.id);
+        loop {
+            let (board, _) = fleet.board().await?;
+            let roll = board.roll(id).filter(|it| it.state == State::Running && it.prepared);
+            let Some(roll) = roll else { return Ok(board) };
+            let is_stale = |(queue, at): &mut (VecDeque<Node>, Duration)| {
+                roll.terms.when_asked && queue.is_empty() && now - *at >= LISTEN
+            };
+            self.queue.take_if(is_stale);
+            let (queue, _) = match &mut self.queue {
+                Some(listed) => listed,
+                none => none.insert((fleet.select(&roll.terms, roll.youngest).await?.into(), now)),
+            };
+            let is_taken = |it: &mut Node| {
+                roll.has_passed(it) || board.slots_of(id).any(|slot| slot.id == it.id)
+            };
+            while queue.pop_front_if(is_taken).is_some() {}
+            self.obstacle = None;
+            let Some(listed) = queue.front() else {
+                if roll.terms.when_asked || board.slots_of(id).next().is_some() {
+                    return Ok(board);
+                }
+                fleet.update(|board| Ok(finish(board, id))).await?;
+                return Ok(fleet.board().await?.0);
+            };
+            // Its place is the one that it was listed with, and the rest is as it is now.
+            let mut next = Node { order: None, ..listed.clone() };
+            if board.obstacle(&roll.terms, &next).is_none() {
+                let now = fleet.node(&next.id, &next.name).await?.unwrap_or_default();
+                if roll.terms.when_asked
+                    && !(now.up && now.report.is_some_and(|it| it.wants_reboot))
+                {
+                    queue.pop_front();
+                    continue;
+                }
+                next.order = now.order;
+            }
+            if let Some(obstacle) = board.obstacle(&roll.terms, &next) {
+                self.obstacle = Some(obstacle);
+                return Ok(board);
+            }
+            fleet.update(|board| Ok(admit(board, id, &next))).await?;
+        }
+    }
+}
+
+/// Gives back the eligibility of the nodes that an aborted roll has not come to.
+pub async fn reopen(fleet: &impl Fleet, board: &Board, roll: &Roll) -> Result<()> {
+    for listed in fleet.select(&roll.terms, roll.youngest).await? {
+        if board.slots_of(roll.id).all(|it| it.id != listed.id)
+            && let Some(node) = fleet.node(&listed.id, &listed.name).await?
+        {
+            dismiss(fleet, roll.id, &node, true).await?;
+        }
+    }
+    Ok(())
+}
+
+fn shorten(detail: &str) -> String {
+    detail[..detail.floor_char_boundary(LONGEST_DETAIL)].to_owned()
+}
+
+fn admit(board: &mut Board, id: u64, node: &Node) -> Option<()> {
+    let roll = board.roll(id).filter(|it| it.state == State::Running && !it.has_passed(node))?;
+    let terms = roll.terms.clone();
+    if board.obstacle(&terms, node).is_some() {
+        return None;
+    }
+    board.roll_mut(id)?.cursor = (!terms.when_asked).then(|| terms.place_of(node));
+    board.slots.push(Slot {
+        roll: id,
+        id: node.id.clone(),
+        name: node.name.clone(),
+        domain: terms.domain_of(node),
+        step: Step::Before,
+        ticket: 0,
+        boot: String::new(),
+        was_open: false,
+        failed: false,
+        detail: String::new(),
+    });
+    Some(())
+}
+
+fn finish(board: &mut Board, id: u64) -> Option<()> {
+    let is_idle = board.slots_of(id).next().is_none();
+    board.roll_mut(id).filter(|it| is_idle && it.state == State::Running)?.state = State::Finished;
+    Some(())
+}
+
+/// Does nothing if the slot has moved on since it was `seen`.
+fn apply(board: &mut Board, seen: &Slot, step: &Move) -> Option<()> {
+    let key = |it: &Slot| (it.roll, it.id.clone(), it.step, it.ticket, it.failed);
+    let at = board.slots.iter().position(|it| it.id == seen.id && key(it) == key(seen))?;
+    let roll = board.rolls.iter_mut().find(|it| it.id == seen.roll)?;
+    let slot = &mut board.slots[at];
+    match step {
+        Move::Settle => {}
+        Move::Wait(detail) | Move::Rest(detail) => slot.detail.clone_from(detail),
+        Move::Next(next) if next.step == Step::Drain && roll.state != State::Running => {}
+        Move::Next(next) if next.step == Step::Go && roll.state == State::Aborted => {}
+        Move::Next(next) => *slot = next.clone(),
+        Move::Fail(again, reason) => {
+            (slot.step, slot.failed, slot.detail) = (*again, true, shorten(reason));
+            if !roll.has_ended() {
+                roll.state = State::Stopped;
+            }
+        }
+        Move::Done | Move::Skip => {
+            *(if matches!(step, Move::Done) { &mut roll.done } else { &mut roll.skipped }) += 1;
+            board.slots.remove(at);
+        }
+    }
+    Some(())
+}

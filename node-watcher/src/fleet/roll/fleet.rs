@@ -1,0 +1,112 @@
+//! What a roll needs of Nomad or Kubernetes.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow, bail};
+
+use super::board::{Board, Terms};
+use crate::model::roll::{Mail, Order, Report, Service, decode};
+use crate::orchestrator::kubernetes::Selector;
+use crate::text::Text;
+
+const ATTEMPTS: usize = 100;
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    /// It is never given to another node.
+    pub id: String,
+    pub name: String,
+    /// Higher for a node that joined later.
+    pub born: u64,
+    pub labels: BTreeMap<String, String>,
+    /// The orchestrator hears from it, and where it knows of boots, in the boot of its report.
+    pub up: bool,
+    /// It takes work.
+    pub open: bool,
+    pub order: Option<Order>,
+    pub report: Option<Report>,
+    /// Lets an order be refused if it has changed since.
+    pub version: String,
+}
+
+pub trait Fleet {
+    /// With its version, if it exists.
+    async fn board(&self) -> Result<(Board, Option<String>)>;
+
+    /// Returns false if it has changed since `version`.
+    async fn store(&self, board: &Board, version: Option<&str>) -> Result<bool>;
+
+    /// `asking` leaves out those that have not asked for a reboot.
+    async fn nodes(&self, selector: Option<&Selector>, asking: bool) -> Result<Vec<Node>>;
+
+    async fn node(&self, id: &str, name: &str) -> Result<Option<Node>>;
+
+    async fn order(&self, node: &Node, order: &Order) -> Result<()>;
+
+    async fn set_open(&self, node: &Node, open: bool) -> Result<()>;
+
+    async fn remove(&self, node: &Node) -> Result<()>;
+
+    async fn services(&self, node: &Node) -> Result<Vec<Service>>;
+
+    /// Why it is not whole. One that runs on every node counts only if `node` is given.
+    async fn ailment(&self, service: &Service, node: Option<&Node>) -> Result<Option<String>>;
+
+    /// `change` may be called again, on a newer board.
+    async fn update<T>(&self, change: impl Fn(&mut Board) -> Result<T>) -> Result<T> {
+        for _ in 0..ATTEMPTS {
+            let (before, version) = self.board().await?;
+            let mut board = before.clone();
+            let result = change(&mut board)?;
+            if board == before || self.store(&board, version.as_deref()).await? {
+                return Ok(result);
+            }
+        }
+        bail!("the rolls' state keeps changing")
+    }
+
+    /// In the order in which they go.
+    async fn select(&self, terms: &Terms, youngest: u64) -> Result<Vec<Node>> {
+        let selector = terms.selector.as_deref().map(Selector::parse).transpose();
+        let mut nodes =
+            self.nodes(selector.map_err(anyhow::Error::msg)?.as_ref(), terms.when_asked).await?;
+        nodes.retain(|it| terms.when_asked || it.born <= youngest);
+        nodes.sort_by_cached_key(|it| terms.place_of(it));
+        Ok(nodes)
+    }
+}
+
+impl Node {
+    /// A report that cannot be read counts as none: any node can write one.
+    pub fn with(self, mail: Mail) -> Result<Self> {
+        let order = mail.order.as_deref().map(decode).transpose();
+        Ok(Self {
+            order: order
+                .map_err(|error| anyhow!("the order of {}: {error}", Text::new(&self.name)))?,
+            report: mail.report.and_then(|it| decode(&it).ok()),
+            ..self
+        })
+    }
+
+    /// Why a roll cannot begin with it.
+    pub fn unfitness(&self, terms: &Terms) -> Option<String> {
+        let obeys = |it: &Report| terms.when_asked || it.obeys.contains(&terms.action);
+        match &terms.domain {
+            _ if !self.up => Some("is down".to_owned()),
+            _ if !self.report.as_ref().is_some_and(obeys) => {
+                Some(format!("has not opted in: its roll.obey lacks \"{}\"", terms.action))
+            }
+            Some(label) if !self.labels.contains_key(label) => {
+                Some(format!("has no label {}", Text::new(label)))
+            }
+            _ => None,
+        }
+    }
+}
+
+pub fn read_board(text: Option<&str>) -> Result<Board> {
+    let board = text.map(decode).transpose();
+    Ok(board
+        .map_err(|error| anyhow!("the rolls' state cannot be read: {error}"))?
+        .unwrap_or_default())
+}

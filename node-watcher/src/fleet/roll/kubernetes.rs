@@ -1,0 +1,175 @@
+//! A roll on Kubernetes: the board is a ConfigMap.
+
+use anyhow::Result;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::core::v1::{self, ConfigMap, Pod};
+use kube::api::{DeleteParams, ListParams, Patch, PostParams, Preconditions};
+use kube::{Api, Client, ResourceExt};
+use serde_json::{Value, json};
+
+use super::board::Board;
+use super::fleet::{Fleet, Node, read_board};
+use crate::config::Config;
+use crate::model::roll::{Order, Service, encode};
+use crate::orchestrator::kubernetes::client::{as_ours, ask, code_of, connect};
+use crate::orchestrator::kubernetes::mail::{ORDER, WISH, mail};
+use crate::orchestrator::kubernetes::{
+    Selector, controller, has_condition, is_finished, is_schedulable, unready,
+};
+
+/// Fixed, because operators whose own namespaces differ have to share the limit.
+const NAMESPACE: &str = "kube-system";
+const BOARD: &str = "node-watcher-roll";
+
+pub struct Cluster(Client);
+
+impl Cluster {
+    pub async fn open(config: &Config) -> Result<Self> {
+        connect(config.kubernetes.kubeconfig.clone()).await.map(Self)
+    }
+
+    fn maps(&self) -> Api<ConfigMap> {
+        Api::namespaced(self.0.clone(), NAMESPACE)
+    }
+
+    fn all(&self) -> Api<v1::Node> {
+        Api::all(self.0.clone())
+    }
+
+    async fn patch(&self, node: &Node, patch: Value) -> Result<()> {
+        ask(self.all().patch(&node.name, &as_ours(), &Patch::Merge(patch))).await.map(drop)
+    }
+
+    async fn pods(&self, node: &Node) -> Result<Vec<Pod>> {
+        let here = ListParams::default().fields(&format!("spec.nodeName={}", node.name));
+        Ok(ask(Api::all(self.0.clone()).list(&here)).await?.items)
+    }
+
+    /// The owner, or null.
+    async fn owner(&self, Service { kind, namespace, name, .. }: &Service) -> Result<Value> {
+        let client = self.0.clone();
+        Ok(match kind.as_str() {
+            "Deployment" => {
+                json!(ask(Api::<Deployment>::namespaced(client, namespace).get_opt(name)).await?)
+            }
+            "ReplicaSet" => {
+                json!(ask(Api::<ReplicaSet>::namespaced(client, namespace).get_opt(name)).await?)
+            }
+            "StatefulSet" => {
+                json!(ask(Api::<StatefulSet>::namespaced(client, namespace).get_opt(name)).await?)
+            }
+            _ => json!(ask(Api::<DaemonSet>::namespaced(client, namespace).get_opt(name)).await?),
+        })
+    }
+}
+
+fn node(from: &v1::Node) -> Result<Node> {
+    let node = Node {
+        id: from.uid().unwrap_or_default(),
+        name: from.name_any(),
+        born: from.creation_timestamp().map_or(0, |it| it.0.as_second() as u64),
+        labels: from.labels().clone(),
+        open: is_schedulable(from),
+        version: from.resource_version().unwrap_or_default(),
+        ..Node::default()
+    };
+    let node = node.with(mail(from))?;
+    let kubelets =
+        from.status.as_ref().and_then(|it| Some(it.node_info.as_ref()?.boot_id.replace('-', "")));
+    let boot = node.report.as_ref().map(|it| it.boot.clone()).or(kubelets).unwrap_or_default();
+    Ok(Node { up: unready(from, &boot).is_none(), ..node })
+}
+
+fn service(pod: &Pod) -> Option<Service> {
+    let owner = controller(pod).filter(|it| it.api_version == "apps/v1" && !is_finished(pod))?;
+    let (kind, name) = (owner.kind.clone(), owner.name.clone());
+    Some(Service { kind, namespace: pod.namespace()?, name, group: String::new() })
+}
+
+impl Fleet for Cluster {
+    async fn board(&self) -> Result<(Board, Option<String>)> {
+        let map = ask(self.maps().get_opt(BOARD)).await?.unwrap_or_default();
+        let text = map.data.as_ref().and_then(|it| it.get("board"));
+        Ok((read_board(text.map(String::as_str))?, map.resource_version()))
+    }
+
+    async fn store(&self, board: &Board, version: Option<&str>) -> Result<bool> {
+        let map: ConfigMap = serde_json::from_value(json!({
+            "metadata": { "name": BOARD, "resourceVersion": version }, "data": { "board": encode(board) },
+        }))?;
+        let stored = match version {
+            Some(_) => ask(self.maps().replace(BOARD, &PostParams::default(), &map)).await,
+            None => ask(self.maps().create(&PostParams::default(), &map)).await,
+        };
+        match stored {
+            Err(error) if code_of(&error) == Some(409) => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    async fn nodes(&self, selector: Option<&Selector>, asking: bool) -> Result<Vec<Node>> {
+        let labels =
+            selector.map(ToString::to_string).into_iter().chain(asking.then(|| WISH.to_owned()));
+        let mut params =
+            ListParams::default().labels(&labels.collect::<Vec<String>>().join(",")).limit(250);
+        let mut nodes = Vec::new();
+        loop {
+            let page = ask(self.all().list(&params)).await?;
+            nodes.extend(page.iter().map(node).collect::<Result<Vec<Node>>>()?);
+            match page.metadata.continue_.filter(|it| !it.is_empty()) {
+                Some(token) => params = params.continue_token(&token),
+                None => return Ok(nodes),
+            }
+        }
+    }
+
+    async fn node(&self, id: &str, name: &str) -> Result<Option<Node>> {
+        let found = ask(self.all().get_opt(name)).await?;
+        found.filter(|it| it.uid().as_deref() == Some(id)).as_ref().map(node).transpose()
+    }
+
+    async fn order(&self, node: &Node, order: &Order) -> Result<()> {
+        let metadata =
+            json!({ "resourceVersion": node.version, "annotations": { ORDER: encode(order) } });
+        self.patch(node, json!({ "metadata": metadata })).await
+    }
+
+    async fn set_open(&self, node: &Node, open: bool) -> Result<()> {
+        let spec = json!({ "unschedulable": (!open).then_some(true) });
+        self.patch(node, json!({ "metadata": { "uid": node.id }, "spec": spec })).await
+    }
+
+    async fn remove(&self, node: &Node) -> Result<()> {
+        let only = Preconditions {
+            uid: Some(node.id.clone()),
+            resource_version: Some(node.version.clone()),
+        };
+        let params = DeleteParams { preconditions: Some(only), ..DeleteParams::default() };
+        ask(self.all().delete_opt(&node.name, &params)).await.map(drop)
+    }
+
+    async fn services(&self, node: &Node) -> Result<Vec<Service>> {
+        Ok(self.pods(node).await?.iter().filter_map(service).collect())
+    }
+
+    async fn ailment(&self, of: &Service, node: Option<&Node>) -> Result<Option<String>> {
+        let (mut of, mut owner) = (of.clone(), self.owner(of).await?);
+        if of.kind == "DaemonSet" {
+            let Some(node) = node.filter(|_| !owner.is_null()) else { return Ok(None) };
+            let ails = |it: &Pod| service(it).as_ref() == Some(&of) && !has_condition(it, "Ready");
+            let ailing = self.pods(node).await?.into_iter().find(ails);
+            return Ok(ailing.map(|it| format!("{}/{} is not Ready", of.namespace, it.name_any())));
+        }
+        // A Deployment may have moved on to another ReplicaSet.
+        let parent = &owner["metadata"]["ownerReferences"][0];
+        if let (true, Some(name)) = (parent["kind"] == "Deployment", parent["name"].as_str()) {
+            of = Service { kind: "Deployment".into(), name: name.into(), ..of };
+            owner = self.owner(&of).await?;
+        }
+        let count = |value: &Value| value.as_u64().unwrap_or(0);
+        let (available, wanted) =
+            (count(&owner["status"]["availableReplicas"]), count(&owner["spec"]["replicas"]));
+        Ok((available < wanted)
+            .then(|| format!("{}/{} has {available} of {wanted} available", of.namespace, of.name)))
+    }
+}

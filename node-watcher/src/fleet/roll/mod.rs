@@ -1,0 +1,15 @@
+//! Reboots or retires a cluster's nodes, a few at a time.
+//!
+//! All rolls share one board in the orchestrator, which is changed only by check-and-set. Any
+//! number of processes may drive a roll, and any of them may die at any moment.
+
+pub mod board;
+pub mod control;
+pub mod driver;
+pub mod fleet;
+pub mod gates;
+pub mod kubernetes;
+pub mod nomad;
+mod steps;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,272 @@
+//! Whose traffic leaves, and in what order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::gates::{passed, waiting};
+use super::passage::Passage;
+use super::takeover::Takeover;
+use super::tenants::{Census, Departure};
+use super::{Drain, Gate, GateState};
+use crate::model::cluster::{Life, Tenant};
+use crate::model::process::Process;
+use crate::model::task::{Key, Task};
+use crate::model::traffic::{Care, Exposure, Target};
+use crate::model::workload::{Workload, WorkloadKind};
+use crate::model::world::World;
+use crate::text::Text;
+
+/// How long a tenant stays withdrawn while the orchestrator will not stop it.
+const STUCK: Duration = Duration::from_secs(10);
+const ATTEMPTS: u32 = 3;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Traffic {
+    pub passages: BTreeMap<Text, Passage>,
+    /// The machine's own units, as they were when their turn came.
+    units: Option<BTreeSet<Text>>,
+    /// Tenants for which no balancer waits any longer, and those whose delay was cut short.
+    settled: BTreeSet<Text>,
+    /// Why the node is not yet excluded from load balancers.
+    unexcluded: Option<String>,
+}
+
+impl Traffic {
+    /// What an earlier drain withdrew stays so.
+    pub fn carry_on(mut self) -> Self {
+        self.passages.retain(|_, passage| passage.out || passage.withdrawn.is_some());
+        Self { units: None, ..self }
+    }
+
+    pub fn are_units_leaving(&self) -> bool {
+        let is_leaving = |unit: &Text| self.passages.get(unit).is_some_and(|it| !it.over);
+        self.units.iter().flatten().any(is_leaving)
+    }
+
+    fn gate(&self, id: &Text) -> Option<Gate> {
+        self.passages.get(id)?.gate.clone()
+    }
+}
+
+impl Drain {
+    /// The workloads that are to get no traffic.
+    pub fn withdrawn(&self) -> BTreeSet<Text> {
+        let out = self.traffic.passages.iter().filter(|(_, it)| it.out && self.is_in_force());
+        out.map(|(id, _)| id.clone()).collect()
+    }
+
+    pub fn exclusion_refused(&mut self, reason: String) {
+        self.traffic.unexcluded = Some(reason);
+    }
+
+    pub fn traffic_settled(&mut self, id: Text) {
+        self.traffic.settled.insert(id);
+    }
+
+    /// All leave before any is stopped, since one that serves may need any other.
+    pub(super) fn unit_traffic_gates(&mut self, world: &mut World) -> Vec<Gate> {
+        let settings = &world.settings.traffic;
+        let is_own = |it: &&Workload| {
+            let is_tenant = self.migration.tenant_of(it).is_some();
+            it.kind != WorkloadKind::Session
+                && !it.is_essential()
+                && !(is_tenant && world.settings.orchestrator.is_cluster())
+        };
+        let workloads = world.processes.iter().filter_map(|it| it.workload.as_deref());
+        let units = workloads.filter(is_own).filter_map(|it| it.unit.clone());
+        let units = units.filter(|it| settings.has_balancers || settings.units.contains_key(it));
+        let units = self.traffic.units.get_or_insert_with(|| units.collect()).clone();
+        for unit in &units {
+            let terms = world.settings.traffic.units.get(unit).cloned().unwrap_or_default();
+            let target = Target {
+                id: unit.clone(),
+                name: unit.clone(),
+                is_tenant: false,
+                processes: world.processes.of_unit(unit).map(Process::id).collect(),
+                exposure: Exposure { terms, ..Exposure::default() },
+            };
+            self.pass_traffic(target, Care::default(), world);
+        }
+        let mut gates: Vec<Gate> = units.iter().filter_map(|it| self.traffic.gate(it)).collect();
+        if !self.traffic.are_units_leaving() {
+            let passages = self.traffic.passages.iter_mut();
+            passages.filter(|(id, _)| units.contains(id)).for_each(|(_, it)| it.committed = true);
+        } else if gates.iter().all(|gate| gate.state == GateState::Passed) {
+            gates.push(Gate::new("traffic", waiting("looking for the units that take traffic")));
+        }
+        gates
+    }
+
+    /// Tenants that stay, and the machine's own units, end with the machine.
+    pub(super) fn bystander_gates(&mut self, census: &Census, world: &mut World) -> Vec<Gate> {
+        let mut gates = self.unit_traffic_gates(world);
+        let stays = |it: &&Tenant| {
+            it.stays && it.life == Life::Running && !self.migration.tenants.contains_key(&it.id)
+        };
+        let tenants: Vec<Tenant> =
+            world.cluster.view.tenants.iter().filter(stays).cloned().collect();
+        for tenant in &tenants {
+            let left = self.tenant_traffic(tenant, true, census, world);
+            let unnamed =
+                || Gate::new(format!("traffic:{}", tenant.name), waiting("withdrawing it"));
+            gates.extend(self.traffic.gate(&tenant.id).or((!left).then(unnamed)));
+        }
+        gates
+    }
+
+    /// Whether a replica is out of service that the orchestrator still counts.
+    pub(super) fn is_kin_leaving(&self, tenant: &Tenant) -> bool {
+        let is_leaving = |it: &Departure| {
+            it.tenant.id != tenant.id
+                && it.tenant.exposure.kin == tenant.exposure.kin
+                && !it.is_stopping()
+                && self.traffic.passages.get(&it.tenant.id).is_some_and(|it| it.out)
+        };
+        !tenant.exposure.kin.is_empty() && self.migration.tenants.values().any(is_leaving)
+    }
+
+    /// Returns whether the tenant may be signalled.
+    pub(super) fn tenant_traffic(
+        &mut self,
+        tenant: &Tenant,
+        force: bool,
+        census: &Census,
+        world: &mut World,
+    ) -> bool {
+        let mut target = target(tenant, census);
+        // Nomad goes on sending it traffic until it is told to stop, and waits after that.
+        if !tenant.exposure.delay.is_zero() && !world.settings.traffic.has_balancers {
+            return true;
+        }
+        let can_help = match &self.migration.takeover {
+            None => true,
+            Some(Takeover::Chosen) => self.keeps && self.migration.agent_stopped.is_none(),
+            Some(Takeover::Forced(_)) => false,
+        };
+        target.exposure.gate = target.exposure.gate.filter(|_| can_help);
+        let Exposure { terms, gate, .. } = &target.exposure;
+        if !world.settings.traffic.has_balancers && gate.is_none() && !terms.are_set() {
+            return true;
+        }
+        let room = self.may_abort() && !tenant.turn.is_late();
+        let care = Care { budget: !force, room, last: true, cluster: can_help };
+        self.pass_traffic(target, care, world)
+    }
+
+    /// One that cannot be stopped after all gets its traffic back, and waits for its turn again.
+    pub(super) fn reconsider_traffic(&mut self, id: &Text, is_stuck: bool, world: &mut World) {
+        let Some(passage) = self.traffic.passages.get_mut(id).filter(|it| it.out) else { return };
+        passage.stuck_since = is_stuck.then(|| passage.stuck_since.unwrap_or(world.now));
+        if let Some(since) = passage.stuck_since
+            && !world.tasks.is_running(&Key::Evict(id.clone()))
+            && self.migration.is_past(since + STUCK, world.now)
+        {
+            self.traffic.passages.remove(id);
+            world.abandon(|key| *key == Key::Traffic(id.clone()));
+        }
+    }
+
+    pub(super) fn tenant_traffic_gates(
+        &mut self,
+        departure: &Departure,
+        census: &Census,
+        world: &mut World,
+    ) -> Vec<Gate> {
+        let Tenant { id, life, .. } = &departure.tenant;
+        let delay = self.delay_gate(departure, census, world);
+        let Some(passage) = self.traffic.passages.get_mut(id) else { return Vec::from_iter(delay) };
+        if departure.is_stopping() {
+            passage.end("has been told to stop");
+            passage.committed = true;
+        }
+        let mut gate = passage.gate.clone();
+        // Its place at the balancer may go to another node's workload while this machine is off.
+        let has_moved = *life == Life::Ended && !census.has(id) && passage.out;
+        let key = Key::Traffic(id.clone());
+        if let Some(gate) =
+            gate.as_mut().filter(|_| has_moved && world.settings.traffic.has_balancers)
+            && !self.traffic.settled.contains(id)
+            && world.tasks.setbacks(&key) < ATTEMPTS
+            && !self.budget.is_hurried()
+        {
+            world.start(Task::HandBack(id.clone()));
+            (gate.state, gate.detail) = waiting("handing its place back to the balancers");
+        }
+        gate.into_iter().chain(delay).collect()
+    }
+
+    /// Nomad's `shutdown_delay` is cut short only for a job that has set terms of its own.
+    fn delay_gate(
+        &mut self,
+        departure: &Departure,
+        census: &Census,
+        world: &mut World,
+    ) -> Option<Gate> {
+        let Tenant { id, name, exposure, life, .. } = &departure.tenant;
+        let key = Text::new(format!("{id}/delay"));
+        let is_due = *life == Life::Stopping && census.has(id) && self.migration.takeover.is_none();
+        if exposure.delay.is_zero() || !is_due && !self.traffic.passages.contains_key(&key) {
+            return None;
+        }
+        let begin = || Passage::withdrawn_at(world.now);
+        let mut passage = self.traffic.passages.remove(&key).unwrap_or_else(begin);
+        if !is_due {
+            passage.end("the delay is over");
+        } else if !passage.over {
+            passage.from = vec!["service discovery".to_owned()];
+            let mut target = Target { id: key.clone(), ..target(&departure.tenant, census) };
+            target.exposure.terms.timeout.get_or_insert(exposure.delay);
+            let state = self.wait_for_quiet(&mut passage, target, world);
+            passage.gate = state.map(|state| Gate::new(format!("shutdown-delay:{name}"), state));
+        }
+        if is_due
+            && passage.over
+            && exposure.terms.are_set()
+            && !self.traffic.settled.contains(&key)
+        {
+            world.start(Task::SkipDelay { tenant: id.clone(), passage: key.clone() });
+        }
+        self.traffic.passages.insert(key.clone(), passage);
+        self.traffic.gate(&key)
+    }
+
+    /// The label takes all of a node's pods out of some balancers at once, so it waits until they
+    /// can all be spared. Returns its gate, and whether the first answer is still to come.
+    pub(super) fn exclusion_gate(&mut self, world: &mut World) -> (Option<Gate>, bool) {
+        if !world.settings.traffic.excludes_node || self.migration.takeover.is_some() {
+            return (None, false);
+        }
+        if !self.migration.enrolled {
+            return (None, true);
+        }
+        let gate = |state: (GateState, String)| Some(Gate::new("load-balancers", state));
+        if world.cluster.view.excluded.is_some() {
+            return (gate(passed("the node is labelled as excluded")), false);
+        }
+        let is_kept = |it: &Departure| !it.tenant.turn.is_late() && !it.is_stopping();
+        let force = !self.migration.tenants.values().any(is_kept);
+        let tries = world.tasks.setbacks(&Key::Exclusion);
+        let state = match (world.tasks.error(&Key::Exclusion), &self.traffic.unexcluded) {
+            (Some(error), _) if tries >= ATTEMPTS => {
+                return (gate(passed(format!("the node cannot be labelled: {error}"))), false);
+            }
+            (_, Some(reason)) if !force => waiting(format!("the node stays in them: {reason}")),
+            _ => waiting("labelling the node as excluded"),
+        };
+        world.start(Task::Exclude { force });
+        (gate(state), tries == 0)
+    }
+}
+
+fn target(tenant: &Tenant, census: &Census) -> Target {
+    Target {
+        id: tenant.id.clone(),
+        name: tenant.name.clone(),
+        is_tenant: true,
+        processes: census.all(&tenant.id),
+        exposure: tenant.exposure.clone(),
+    }
+}

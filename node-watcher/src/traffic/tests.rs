@@ -1,0 +1,141 @@
+//! Against a real HAProxy, in a network namespace of each test's own.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use nix::sched::{CloneFlags, unshare};
+
+use super::*;
+use crate::model::traffic::{Care, Target, Withdrawal};
+
+const OURS: &str = "192.0.2.1:80";
+const CAREFUL: Care = Care { budget: false, room: false, last: true, cluster: false };
+
+struct Lab {
+    dir: tempfile::TempDir,
+    haproxy: Child,
+    config: TrafficConfig,
+}
+
+impl Lab {
+    fn new() -> Self {
+        unshare(CloneFlags::CLONE_NEWNET)
+            .expect("THIS TEST CANNOT RUN without root; use `cargo xtask test`");
+        let dir = tempfile::tempdir().unwrap();
+        let config = format!(
+            "global\n maxconn 20\n stats socket 192.0.2.2:9 level admin\n stats socket 192.0.2.2:8 level user\n\
+             defaults\n mode http\n timeout connect 5s\n timeout client 5s\n timeout server 5s\n\
+             listen web\n bind 192.0.2.2:80\n server ours {OURS}\n server other 192.0.2.1:81\n\
+             backend local\n server its-own 127.0.0.1:80\n"
+        );
+        std::fs::write(dir.path().join("cfg"), config).unwrap();
+        let script = "PATH=$PATH:/usr/sbin; ip link set lo up; ip address add 192.0.2.1/24 dev lo; exec haproxy -q -db -f cfg";
+        let mut haproxy =
+            Command::new("sh").args(["-ec", script]).current_dir(&dir).spawn().unwrap();
+        while TcpStream::connect("192.0.2.2:9").is_err() {
+            assert!(haproxy.try_wait().unwrap().is_none(), "THIS TEST CANNOT RUN without HAProxy");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let config = TrafficConfig {
+            haproxy: vec![Proxy::parse("192.0.2.2:9").unwrap()],
+            ..TrafficConfig::default()
+        };
+        Self { dir, haproxy, config }
+    }
+
+    /// As a new daemon would have them.
+    fn balancers(&self) -> Balancers {
+        Balancers::new(self.config.clone(), self.dir.path())
+    }
+
+    async fn withdraw(&self, care: Care) -> Withdrawal {
+        let target = Target { id: "web".into(), name: "web".into(), ..Target::default() };
+        let endpoints = [OURS, "127.0.0.1:80"].map(|it| it.parse::<SocketAddr>().unwrap());
+        self.balancers().withdraw(&target, endpoints.into(), care, None).await.unwrap()
+    }
+
+    async fn restore(&self) -> usize {
+        self.balancers().restore(|_| false, false).await.waiting.len()
+    }
+
+    fn tell(&self, command: &str) {
+        let mut stream = TcpStream::connect("192.0.2.2:9").unwrap();
+        writeln!(stream, "set server {command}").unwrap();
+        stream.read_to_end(&mut Vec::new()).unwrap();
+    }
+
+    async fn out(&self) -> Vec<String> {
+        let servers = Proxy::parse("192.0.2.2:9").unwrap().servers().await.unwrap();
+        servers.into_iter().filter(|it| !it.is_ready()).map(|it| it.name).collect()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let _ = self.haproxy.kill();
+        let _ = self.haproxy.wait();
+    }
+}
+
+#[tokio::test]
+async fn only_its_own_server_is_drained_and_that_comes_back_when_it_listens() {
+    let lab = Lab::new();
+    lab.withdraw(CAREFUL).await;
+    assert_eq!((lab.out().await, lab.restore().await), (vec!["ours".to_owned()], 1));
+    lab.tell("web/ours state ready");
+    lab.balancers().keep_out(&"web".into()).await;
+    let _listener = TcpListener::bind(OURS).unwrap();
+    lab.balancers().restore(|_| true, false).await;
+    assert_eq!(lab.out().await, ["ours"]);
+    assert_eq!((lab.restore().await, lab.out().await), (0, vec![]));
+}
+
+#[tokio::test]
+async fn somebody_elses_drain_or_maintenance_stays() {
+    let lab = Lab::new();
+    let _listener = TcpListener::bind(OURS).unwrap();
+    lab.tell("web/ours state drain");
+    lab.withdraw(CAREFUL).await;
+    assert_eq!((lab.restore().await, lab.out().await), (0, vec!["ours".to_owned()]));
+    lab.tell("web/ours state ready");
+    lab.withdraw(CAREFUL).await;
+    lab.tell("web/ours state maint");
+    assert_eq!((lab.restore().await, lab.out().await), (0, vec!["ours".to_owned()]));
+}
+
+#[tokio::test]
+async fn a_server_that_has_been_given_to_another_node_is_not_left_drained() {
+    let lab = Lab::new();
+    lab.withdraw(CAREFUL).await;
+    lab.tell("web/ours addr 192.0.2.7");
+    assert_eq!((lab.restore().await, lab.out().await), (0, vec![]));
+}
+
+#[tokio::test]
+async fn the_last_healthy_server_stays_until_it_must_go() {
+    let lab = Lab::new();
+    lab.tell("web/other state drain");
+    assert!(matches!(lab.withdraw(CAREFUL).await, Withdrawal::Last(_)));
+    assert_eq!(lab.out().await, ["other"]);
+    lab.withdraw(Care::default()).await;
+    assert_eq!(lab.out().await, ["ours", "other"]);
+}
+
+#[tokio::test]
+async fn a_proxy_that_refuses_is_named_and_the_command_can_say_not_yet() {
+    let mut lab = Lab::new();
+    lab.config.haproxy = vec![Proxy::parse("192.0.2.2:8").unwrap()];
+    let Withdrawal::Made { from, failures } = lab.withdraw(CAREFUL).await else { panic!() };
+    assert!(from.is_empty() && failures[0].contains("level admin"), "{failures:?}");
+    let script = "test $NODE_WATCHER_MUST = 1 || exit 75";
+    lab.config = TrafficConfig {
+        command: ["sh", "-c", script].map(String::from).into(),
+        ..TrafficConfig::default()
+    };
+    assert!(matches!(lab.withdraw(CAREFUL).await, Withdrawal::Last(_)));
+    assert!(
+        matches!(lab.withdraw(Care::default()).await, Withdrawal::Made { from, .. } if from.len() == 1)
+    );
+}

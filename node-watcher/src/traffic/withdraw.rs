@@ -1,0 +1,190 @@
+//! Taking a workload out of its load balancers, and keeping it out.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
+use anyhow::{Result, ensure};
+use futures_util::future::join_all;
+
+use super::Balancers;
+use super::command::{self, Answer};
+use super::haproxy::{Proxy, Server};
+use super::ledger::{Entry, Ledger, Place};
+use crate::model::traffic::{Care, Target, Withdrawal};
+use crate::orchestrator::Cluster;
+use crate::text::{Text, listed, one_line};
+
+/// One proxy's servers, and those of them that are a workload's.
+struct Listing<'a> {
+    proxy: &'a Proxy,
+    all: Vec<Server>,
+    own: Vec<Server>,
+}
+
+impl<'a> Listing<'a> {
+    async fn read(proxy: &'a Proxy, endpoints: &BTreeSet<SocketAddr>) -> Result<Self> {
+        let all = proxy.servers().await?;
+        let is_own = |it: SocketAddr| {
+            endpoints.contains(&it) && (proxy.is_local() || !it.ip().is_loopback())
+        };
+        let own = all.iter().filter(|it| it.address.is_some_and(is_own)).cloned().collect();
+        Ok(Self { proxy, all, own })
+    }
+
+    /// Why `server` is needed: its backend has others that may recover, and none that is healthy.
+    fn need_for(&self, server: &Server, ledger: &Ledger) -> Option<String> {
+        let is_ours = |other: &Server| {
+            self.own.contains(other)
+                || ledger.entries.iter().any(|it| it.server(self.proxy, &self.all) == Some(other))
+        };
+        let is_other =
+            |it: &&Server| it.backend == server.backend && it.is_in_use() && !is_ours(it);
+        let others: Vec<&Server> = self.all.iter().filter(is_other).collect();
+        (!others.is_empty() && !others.iter().any(|it| it.is_healthy())).then(|| {
+            format!("{server} is the last healthy server of its backend at HAProxy {}", self.proxy)
+        })
+    }
+}
+
+fn entry(target: &Target, place: Place) -> Entry {
+    Entry { id: target.id.clone(), name: target.name.clone(), is_tenant: target.is_tenant, place }
+}
+
+impl Balancers {
+    /// It may be repeated. After any answer but `Made`, what was done so far is to be put back.
+    pub async fn withdraw(
+        &self,
+        target: &Target,
+        mut endpoints: BTreeSet<SocketAddr>,
+        care: Care,
+        cluster: Option<&Cluster>,
+    ) -> Result<Withdrawal> {
+        endpoints.extend(&target.exposure.forwarded);
+        let cluster = cluster.filter(|_| care.cluster && target.is_tenant);
+        if endpoints.is_empty() && target.exposure.gate.is_none() {
+            return Ok(Withdrawal::Needless);
+        }
+        if let Some(cluster) = cluster
+            && let Some(objection) = cluster.objection(target, care).await?
+        {
+            return Ok(objection);
+        }
+        let (mut from, mut failures) = (Vec::new(), Vec::new());
+        // The first look changes nothing, so that a last instance is never out for a moment.
+        if care.last
+            && let Some(need) = self.need(&endpoints).await
+        {
+            return Ok(Withdrawal::Last(need));
+        }
+        match self.tell_command(target, &endpoints, care).await {
+            Ok(Answer::Done) => from.push("traffic.command's balancer".to_owned()),
+            Ok(Answer::Unknown) => {}
+            Ok(Answer::NotYet(reason)) => return Ok(Withdrawal::Last(reason)),
+            Err(error) => failures.push(one_line(error)),
+        }
+        for listing in self.listings(&endpoints).await {
+            let drained = async { self.drain(listing?, target, &endpoints, care).await }.await;
+            match drained {
+                Ok(Ok(place)) => from.extend(place),
+                Ok(Err(need)) => return Ok(Withdrawal::Last(need)),
+                Err(error) => failures.push(one_line(error)),
+            }
+        }
+        if let Some(cluster) = cluster.filter(|_| target.exposure.gate.is_some()) {
+            match cluster.kubernetes()?.shut_gate(target, care).await {
+                Ok(Withdrawal::Made { from: more, .. }) => from.extend(more),
+                Ok(other) => return Ok(other),
+                Err(error) => failures.push(one_line(error)),
+            }
+        }
+        // Nomad goes on sending it traffic until it is told to stop, and waits after that.
+        if from.is_empty() && failures.is_empty() && !target.exposure.delay.is_zero() {
+            return Ok(Withdrawal::Needless);
+        }
+        Ok(Withdrawal::Made { from, failures })
+    }
+
+    /// Drains again what a reload has made ready. Returns the requests that the proxies count.
+    pub async fn keep_out(&self, id: &Text) -> usize {
+        let entries = self.ledger.lock().await.entries.clone();
+        let count = async |entry: &Entry| {
+            let Place::Haproxy { proxy, address, .. } = &entry.place else { return None };
+            let servers = proxy.servers().await.ok()?;
+            let server = entry.server(proxy, &servers).filter(|it| it.address == Some(*address))?;
+            let ledger = self.ledger.lock().await;
+            if server.is_ready() && ledger.entries.contains(entry) {
+                proxy.set(server, "state drain").await.ok()?;
+            }
+            drop(ledger);
+            proxy.requests(server).await.ok()
+        };
+        join_all(entries.iter().filter(|it| it.id == *id).map(count))
+            .await
+            .into_iter()
+            .flatten()
+            .sum()
+    }
+
+    async fn listings(&self, endpoints: &BTreeSet<SocketAddr>) -> Vec<Result<Listing<'_>>> {
+        join_all(self.config.haproxy.iter().map(|proxy| Listing::read(proxy, endpoints))).await
+    }
+
+    async fn need(&self, endpoints: &BTreeSet<SocketAddr>) -> Option<String> {
+        let listings = self.listings(endpoints).await;
+        let ledger = self.ledger.lock().await;
+        listings.iter().flatten().find_map(|listing| {
+            let mut healthy = listing.own.iter().filter(|it| it.is_healthy());
+            healthy.find_map(|it| listing.need_for(it, &ledger))
+        })
+    }
+
+    async fn tell_command(
+        &self,
+        target: &Target,
+        endpoints: &BTreeSet<SocketAddr>,
+        care: Care,
+    ) -> Result<Answer> {
+        if self.config.command.is_empty() || endpoints.is_empty() {
+            return Ok(Answer::Unknown);
+        }
+        let entry = entry(target, Place::Command { endpoints: endpoints.clone() });
+        self.ledger.lock().await.add(entry.clone()).await;
+        let answer =
+            command::tell(&self.config.command, "withdraw", &entry, endpoints, !care.last).await?;
+        if !matches!(answer, Answer::Done) {
+            self.ledger.lock().await.remove(&entry).await;
+        }
+        Ok(answer)
+    }
+
+    /// Returns where the workload is out of, or else why it is needed there after all.
+    async fn drain(
+        &self,
+        before: Listing<'_>,
+        target: &Target,
+        endpoints: &BTreeSet<SocketAddr>,
+        care: Care,
+    ) -> Result<Result<Option<String>, String>> {
+        let proxy = before.proxy;
+        if before.own.is_empty() {
+            return Ok(Ok(None));
+        }
+        let mut ledger = self.ledger.lock().await;
+        // One that someone else has taken out is left to them.
+        for server in before.own.iter().filter(|it| it.is_ready()) {
+            let Some(address) = server.address else { continue };
+            let place =
+                Place::Haproxy { proxy: proxy.clone(), server: server.to_string(), address };
+            ledger.add(entry(target, place)).await;
+            proxy.set(server, "state drain").await?;
+        }
+        let after = Listing::read(proxy, endpoints).await?;
+        ensure!(!after.own.iter().any(Server::is_ready), "HAProxy {proxy} still has it as ready");
+        // Another node may have left in the same moment.
+        let mut were_healthy = before.own.iter().filter(|it| it.is_healthy() && care.last);
+        Ok(match were_healthy.find_map(|it| after.need_for(it, &ledger)) {
+            Some(need) => Err(need),
+            None => Ok(Some(format!("HAProxy {proxy} ({})", listed(&after.own)))),
+        })
+    }
+}
