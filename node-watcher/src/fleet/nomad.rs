@@ -61,36 +61,18 @@ impl Cluster {
     }
 }
 
-fn variable(api: &Api, path: &[&str]) -> Route {
-    Route::to(&[&["var"], path].concat()).within(&api.endpoint.namespace)
-}
-
-/// The index of each Variable below a path, by the rest of its own.
-async fn variables(api: &Api, below: &str) -> Result<BTreeMap<String, Value>> {
-    let route = Route::to(&["vars"]).within(&api.endpoint.namespace).with("prefix", below);
-    let list: Option<Vec<Value>> = api.get(route).await?;
-    let entry = |it: Value| {
-        Some((it["Path"].as_str()?.strip_prefix(below)?.to_owned(), it["ModifyIndex"].clone()))
-    };
-    Ok(list.into_iter().flatten().filter_map(entry).collect())
-}
-
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
 async fn facts(api: &Api, node: &str) -> Result<String> {
-    let read = async |more: &[&str]| {
-        let found = optional(
-            api.get::<Value>(variable(api, &[&["node-watcher", "facts", node], more].concat()))
-                .await,
-        )?;
-        anyhow::Ok(found.unwrap_or_default()["Items"].take())
+    let read = async |more: &str| {
+        anyhow::Ok(api.read(&format!("node-watcher/facts/{node}{more}")).await?["Items"].take())
     };
-    let items = read(&[]).await?;
+    let items = read("").await?;
     let mut facts = text(&items["facts"]).to_owned();
     for part in 1..=text(&items["more"]).parse::<u8>().unwrap_or(0) {
-        facts += text(&read(&[&part.to_string()]).await?["facts"]);
+        facts += text(&read(&format!("/{part}")).await?["facts"]);
     }
     // What cannot be read is passed on as it is, to be reported.
     let Ok(records) = facts.lines().map(serde_json::from_str).collect::<Result<Vec<Record>, _>>()
@@ -110,7 +92,10 @@ impl Platform for Cluster {
             None => ("lock-acquire", json!({ "TTL": "15s", "LockDelay": "1s" })),
         };
         match api
-            .put::<Value>(variable(&api, &[OWN, "leader"]).with(verb, ""), json!({ "Lock": terms }))
+            .put::<Value>(
+                api.variable(&format!("{OWN}/leader")).with(verb, ""),
+                json!({ "Lock": terms }),
+            )
             .await
         {
             Err(error) if has_status(&error, StatusCode::CONFLICT) => return Ok(false),
@@ -121,8 +106,8 @@ impl Platform for Cluster {
 
     async fn dossiers(&self) -> Result<BTreeMap<String, Result<Dossier>>> {
         let (api, mut dossiers) = (Api::open(&self.config).await?, BTreeMap::new());
-        for id in variables(&api, &format!("{OWN}/nodes/")).await?.into_keys() {
-            let stored: Value = api.get(variable(&api, &[OWN, "nodes", &id])).await?;
+        for id in api.variables(&format!("{OWN}/nodes/")).await?.into_keys() {
+            let stored: Value = api.get(api.variable(&format!("{OWN}/nodes/{id}"))).await?;
             let dossier = Dossier::parse(text(&stored["Items"]["dossier"]))
                 .with_context(|| format!("the dossier of {id}"));
             let dossier = dossier.map(|it| Dossier { digest: String::new(), ..it });
@@ -133,7 +118,7 @@ impl Platform for Cluster {
 
     async fn store(&self, id: &str, dossier: Option<&Dossier>) -> Result<()> {
         let api = Api::open(&self.config).await?;
-        let route = variable(&api, &[OWN, "nodes", id]);
+        let route = api.variable(&format!("{OWN}/nodes/{id}"));
         let Some(dossier) = dossier else { return api.delete(route).await };
         // A node's own Variable outlasts the node, and a fact may be too large to be here too.
         let dossier = serde_json::to_string(&Dossier { fact: None, ..dossier.clone() })?;
@@ -145,7 +130,7 @@ impl Platform for Cluster {
         tokio::time::sleep(Duration::from_secs(1)).await;
         let route = Route::to(&["nodes"]).after(seen.index, Duration::from_secs(4));
         let (nodes, index): (Option<Vec<Value>>, u64) = api.watch(route).await?;
-        let published = variables(&api, "node-watcher/facts/").await?;
+        let published = api.variables("node-watcher/facts/").await?;
         let mut members = BTreeMap::new();
         for stub in nodes.into_iter().flatten() {
             let id = text(&stub["ID"]).to_owned();
@@ -211,7 +196,7 @@ impl Platform for Cluster {
                 && claimed.iter().any(|claim| claim.tenants.contains(&it.id.as_str().into()))
         };
         // Nomad keeps the claim of an allocation that it still hopes to hear from, even if that is
-        // told to stop. With the node gone it is lost, and Nomad detaches its volumes.
+        // told to stop. With the node gone it is lost, and its volumes can be detached.
         if records.allocations.iter().any(is_awaited) {
             return api
                 .put::<Value>(Route::to(&["node", &member.id, "purge"]), json!({}))
@@ -221,10 +206,10 @@ impl Platform for Cluster {
         for Claim { volume, namespace, .. } in claimed.into_iter().map(|it| it.claim) {
             let route =
                 Route::to(&["volume", "csi", volume.unwrap_or_default().as_str(), "detach"]);
-            api.delete(
-                route.within(namespace.unwrap_or_default().as_str()).with("node", &member.id),
-            )
-            .await?;
+            let route =
+                route.within(namespace.unwrap_or_default().as_str()).with("node", &member.id);
+            let slow = "the volume is left to the servers' csi_volume_claim_gc_interval";
+            api.delete(route).await.context(slow)?;
         }
         Ok(())
     }

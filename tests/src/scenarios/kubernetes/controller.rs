@@ -34,6 +34,7 @@ pub fn story(site: &Site) -> Result<()> {
         &site.sh("curl -sS 127.0.0.1:9002/metrics")?,
         "node_watcher_controller_changes_total{level=\"freed\"} 1",
     )?;
+    one.until_off()?;
     one.power_on()?;
     cluster.until_node("one", "no taints", |it| {
         !has_taint(it, "/shutdown") && !has_taint(it, "/out-of-service")
