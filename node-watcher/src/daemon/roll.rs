@@ -173,7 +173,7 @@ fn condition(drain: Option<DrainStatus>) -> Condition {
     let blockers = || drain.gates.iter().filter(|gate| gate.blocks());
     match drain.phase {
         _ if drain.trigger != Trigger::Command => Condition::ShuttingDown,
-        Phase::Resuming | Phase::ResumeFailed { .. } => Condition::InService,
+        Phase::Resuming | Phase::ResumeFailed { .. } => Condition::Resuming,
         // Only the names: each change is a write to the orchestrator.
         Phase::Draining | Phase::Publishing { .. } => {
             Condition::Draining(listed(blockers().map(|it| &it.name).take(3)))

@@ -160,6 +160,8 @@ fn compare(before: Option<&Socket>, now: &Socket, sample: &mut Sample) {
     if came == 0 {
         return sample.flowing |= before.is_some() && went > earlier.2;
     }
+    // One check over TLS has several segments.
+    let came = if before.is_some() { came } else { 1 };
     let pattern = format!("{} {} {}", now.peer.ip(), now.local.port(), bytes / u64::from(came));
     match sample.arrivals.len() {
         ..64 => *sample.arrivals.entry(pattern).or_default() += came,

@@ -85,6 +85,7 @@ impl Logind {
             false => self.0.power_off_with_flags(ROOT_CHECK_INHIBITORS).await,
         };
         match asked {
+            Err(_) if self.is_shutting_down().await? => Ok(()),
             Err(error) if !error.to_string().contains("UnknownMethod") => Err(error),
             Err(_) if reboot => self.0.reboot(false).await,
             Err(_) => self.0.power_off(false).await,

@@ -193,7 +193,7 @@ impl Model {
             self.world.lift_cordon_when_due(self.drain.as_ref().is_some_and(Drain::is_in_force));
         }
         if self.world.settings.mode == Mode::Enforce {
-            let drained = self.drain.as_ref().is_some_and(Drain::is_in_force);
+            let drained = self.drain.as_ref().is_some_and(Drain::keeps_node_out);
             self.world.keep_serving(&self.withdrawn(), drained);
         }
         self.touched |= !self.world.actions.is_empty();

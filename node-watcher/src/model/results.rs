@@ -1,7 +1,6 @@
 //! What the model makes of a task's result.
 
 use super::Model;
-use super::cluster::Eviction;
 use super::drain::{Drain, Phase};
 use super::event::{Event, EventKind};
 use super::fact::Statement;
@@ -135,6 +134,10 @@ impl Model {
             (Task::Serve { .. } | Task::Include, result, _) => {
                 world.tasks.set_back(key, result.err(), world.now);
             }
+            (Task::Exclude { .. }, answer, Some(drain)) => {
+                drain.exclusion_answered(&answer);
+                world.tasks.set_back(key, answer.err(), world.now);
+            }
             (_, _, None) => {}
             (_, Err(error), Some(_)) => world.tasks.set_back(key, Some(error), world.now),
             // What these were meant to bring about is seen elsewhere. If it is not, they are
@@ -148,12 +151,6 @@ impl Model {
             }
             (Task::Withdraw { target, .. }, Ok(Done::Withdrawn(answer)), Some(drain)) => {
                 drain.withdrawal_answered(&target.id, answer, world);
-            }
-            (Task::Exclude { .. }, Ok(answer), Some(drain)) => {
-                world.tasks.set_back(key, None, world.now);
-                if let Done::Evicted(Eviction::Refused(reason)) = answer {
-                    drain.exclusion_refused(reason);
-                }
             }
             (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
                 world.tasks.set_back(key, None, world.now);

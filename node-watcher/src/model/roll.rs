@@ -50,19 +50,21 @@ pub struct Order {
     pub boot: String,
     /// It answers the node's own wish.
     pub asked: bool,
-    /// The roll has made the node ineligible.
-    pub closed: bool,
+    /// If the roll has made the node ineligible: how often others had had a say in that by then.
+    pub closed: Option<u64>,
     /// What ran there before the drain.
     pub services: Vec<Service>,
 }
 
 /// A Nomad group, or a pod's owner.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Service {
     pub kind: String,
     pub namespace: String,
     pub name: String,
     pub group: String,
+    /// For an owner that does not say how many it wants: how many were Ready.
+    pub ready: Option<usize>,
 }
 
 /// From a node to any roll.
@@ -93,6 +95,7 @@ pub enum Condition {
     Draining(String),
     Drained,
     Unfinished(String),
+    Resuming,
     ShuttingDown,
 }
 
@@ -132,9 +135,9 @@ impl Report {
         let is_live =
             |it: &&Order| it.boot == self.boot && matches!(it.stage, Stage::Drain | Stage::Go);
         let Some(order) = order.filter(is_live) else {
-            let undo = std::mem::take(&mut self.own_drain) && condition != Condition::InService;
-            self.set(Progress::Idle, "");
-            return undo.then_some(Duty::Resume);
+            self.own_drain &= condition != Condition::InService;
+            self.set(if self.own_drain { Progress::Draining } else { Progress::Idle }, "");
+            return (self.own_drain && condition != Condition::Resuming).then_some(Duty::Resume);
         };
         if order.ticket != self.ticket {
             self.ticket = order.ticket;
@@ -144,7 +147,9 @@ impl Report {
             (Progress::Idle | Progress::Failed | Progress::Declined, _) => {}
             (_, Condition::Draining(detail)) => self.set(Progress::Draining, &detail),
             (_, Condition::Unfinished(detail)) => self.set(Progress::Failed, &detail),
-            (_, Condition::InService) => self.set(Progress::Failed, "its drain was undone"),
+            (_, Condition::InService | Condition::Resuming) => {
+                self.set(Progress::Failed, "its drain was undone")
+            }
             _ if order.stage == Stage::Go && self.may(order) => {
                 self.set(Progress::Going, "");
                 return Some(Duty::Go(order.action));
@@ -169,7 +174,7 @@ impl Report {
         } else if !self.may(order) {
             self.set(Progress::Failed, &format!("its roll.obey lacks \"{}\"", order.action));
         } else {
-            self.own_drain |= *condition == Condition::InService;
+            self.own_drain |= matches!(condition, Condition::InService | Condition::Resuming);
             self.set(Progress::Draining, "");
             return Some(Duty::Drain);
         }
@@ -183,7 +188,7 @@ mod tests {
 
     fn order(stage: Stage) -> Order {
         let (action, boot, services) = (Action::Reboot, "b".to_owned(), Vec::new());
-        Order { roll: 1, ticket: 1, stage, action, boot, asked: false, closed: false, services }
+        Order { roll: 1, ticket: 1, stage, action, boot, asked: false, closed: None, services }
     }
 
     fn node() -> Report {
@@ -226,6 +231,8 @@ mod tests {
             let mut node = node();
             node.follow(Some(&order(Stage::Drain)), before);
             assert_eq!(node.follow(Some(&order(Stage::Over)), Condition::Drained), duty);
+            assert_eq!(node.follow(None, Condition::Resuming), None);
+            assert_eq!(node.progress == Progress::Idle, duty.is_none());
         }
     }
 

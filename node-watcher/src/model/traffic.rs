@@ -49,12 +49,16 @@ pub struct Exposure {
     pub terms: Terms,
     /// Those with the same one are replicas of each other.
     pub kin: String,
+    /// One budget may cover any of those with the same one.
+    pub circle: String,
     /// The node's ports that are forwarded to it.
     pub forwarded: Vec<SocketAddr>,
     /// Whether its readiness gate is open, if it has ours.
     pub gate: Option<bool>,
     /// How long Nomad waits between deregistering its services and signalling it.
     pub delay: Duration,
+    /// That wait has begun.
+    pub deregistered: bool,
 }
 
 #[derive(Clone, Debug, Default)]

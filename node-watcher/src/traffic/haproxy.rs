@@ -20,8 +20,10 @@ const LARGEST_ANSWER: u64 = 64 << 20;
 /// Bits of `srv_admin_state`.
 const FORCED_DRAIN: u32 = 0x08;
 const OUT_OF_SERVICE: u32 = 0x3b;
-/// Disabled in the configuration, or a template's slot that DNS has not filled.
-const UNUSED: u32 = 0x24;
+/// In the configuration, and not enabled since: that clears only the lower bit.
+const DISABLED: u32 = 0x05;
+/// A template's slot that DNS has not filled.
+const UNRESOLVED: u32 = 0x20;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -172,7 +174,7 @@ impl Server {
     }
 
     pub fn is_in_use(&self) -> bool {
-        self.address.is_some() && self.admin & UNUSED == 0
+        self.address.is_some() && self.admin & UNRESOLVED == 0 && self.admin & DISABLED != DISABLED
     }
 }
 

@@ -62,12 +62,14 @@ impl Ledger {
         Self { file, entries, failure }
     }
 
-    /// Comes before the act.
-    pub async fn add(&mut self, entry: Entry) {
-        if !self.entries.contains(&entry) {
+    /// Comes before the act. Returns whether it is new.
+    pub async fn add(&mut self, entry: Entry) -> bool {
+        let is_new = !self.entries.contains(&entry);
+        if is_new {
             self.entries.push(entry);
             self.store().await;
         }
+        is_new
     }
 
     pub async fn remove(&mut self, entry: &Entry) {

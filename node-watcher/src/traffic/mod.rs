@@ -11,11 +11,14 @@ mod restore;
 mod tests;
 mod withdraw;
 
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::config::TrafficConfig;
+use crate::text::Text;
 pub use haproxy::Proxy;
 use ledger::Ledger;
 
@@ -23,10 +26,20 @@ pub struct Balancers {
     config: TrafficConfig,
     /// Held while a proxy is changed, so that each look sees the last change.
     ledger: Mutex<Ledger>,
+    workloads: Mutex<BTreeMap<Text, Arc<Mutex<()>>>>,
 }
 
 impl Balancers {
     pub fn new(config: TrafficConfig, state_dir: &Path) -> Self {
-        Self { config, ledger: Mutex::new(Ledger::open(state_dir)) }
+        Self { config, ledger: Mutex::new(Ledger::open(state_dir)), workloads: Mutex::default() }
+    }
+
+    /// Keeps a workload's withdrawal and its undoing from crossing.
+    async fn alone_with(&self, id: &Text) -> OwnedMutexGuard<()> {
+        let mut workloads = self.workloads.lock().await;
+        workloads.retain(|_, lock| Arc::strong_count(lock) > 1);
+        let lock = workloads.entry(id.clone()).or_default().clone();
+        drop(workloads);
+        lock.lock_owned().await
     }
 }

@@ -32,21 +32,20 @@ impl Balancers {
         let mut result = Restoration::default();
         let entries = self.ledger.lock().await.entries.clone();
         for entry in entries.iter().filter(|it| !is_kept(&it.id)) {
-            // A workload's slow answer must not hold up another's withdrawal.
             let answers = match &entry.place {
                 Place::Haproxy { address, .. } => accepts(address).await,
                 Place::Command { endpoints } => {
                     join_all(endpoints.iter().map(accepts)).await.contains(&true)
                 }
             };
-            let mut ledger = self.ledger.lock().await;
+            let _alone = self.alone_with(&entry.id).await;
             if is_kept(&entry.id) {
                 continue;
             }
             let has_moved = tenants_have_moved && entry.is_tenant && !answers;
             match self.put_back(entry, answers, has_moved).await {
                 Ok(place) => {
-                    ledger.remove(entry).await;
+                    self.ledger.lock().await.remove(entry).await;
                     result
                         .restored
                         .extend(place.map(|it| format!("{} is back in {it}", entry.name)));
@@ -66,11 +65,11 @@ impl Balancers {
 
     /// A server that neither DNS nor a health check looks after stays drained until its port answers.
     pub async fn hand_back(&self, id: &Text) -> Result<()> {
-        let mut ledger = self.ledger.lock().await;
-        let mut failures = Vec::new();
-        for entry in ledger.entries.clone().iter().filter(|it| it.id == *id) {
+        let _alone = self.alone_with(id).await;
+        let (entries, mut failures) = (self.ledger.lock().await.entries.clone(), Vec::new());
+        for entry in entries.iter().filter(|it| it.id == *id) {
             match self.put_back(entry, false, true).await {
-                Ok(_) => ledger.remove(entry).await,
+                Ok(_) => self.ledger.lock().await.remove(entry).await,
                 Err(error) if error.is::<Silent>() => {}
                 Err(error) => failures.push(one_line(error)),
             }

@@ -27,7 +27,7 @@ impl Lab {
         let config = format!(
             "global\n maxconn 20\n stats socket 192.0.2.2:9 level admin\n stats socket 192.0.2.2:8 level user\n\
              defaults\n mode http\n timeout connect 5s\n timeout client 5s\n timeout server 5s\n\
-             listen web\n bind 192.0.2.2:80\n server ours {OURS}\n server other 192.0.2.1:81\n\
+             listen web\n bind 192.0.2.2:80\n server ours {OURS}\n server other 192.0.2.1:81 disabled\n\
              backend local\n server its-own 127.0.0.1:80\n"
         );
         std::fs::write(dir.path().join("cfg"), config).unwrap();
@@ -42,7 +42,9 @@ impl Lab {
             haproxy: vec![Proxy::parse("192.0.2.2:9").unwrap()],
             ..TrafficConfig::default()
         };
-        Self { dir, haproxy, config }
+        let lab = Self { dir, haproxy, config };
+        lab.tell("web/other state ready");
+        lab
     }
 
     /// As a new daemon would have them.
@@ -138,4 +140,17 @@ async fn a_proxy_that_refuses_is_named_and_the_command_can_say_not_yet() {
     assert!(
         matches!(lab.withdraw(Care::default()).await, Withdrawal::Made { from, .. } if from.len() == 1)
     );
+}
+
+#[tokio::test]
+async fn a_command_that_is_repeated_and_no_longer_knows_the_workload_is_still_told_to_restore_it() {
+    let mut lab = Lab::new();
+    let script =
+        format!("mkdir {}/$NODE_WATCHER_EVENT 2>/dev/null || exit 3", lab.dir.path().display());
+    lab.config.command = ["sh", "-c", &script].map(String::from).into();
+    lab.withdraw(CAREFUL).await;
+    lab.withdraw(CAREFUL).await;
+    let _listener = TcpListener::bind(OURS).unwrap();
+    lab.restore().await;
+    assert!(lab.dir.path().join("restore").exists());
 }

@@ -64,11 +64,19 @@ impl Balancers {
         if endpoints.is_empty() && target.exposure.gate.is_none() {
             return Ok(Withdrawal::Needless);
         }
-        if let Some(cluster) = cluster
-            && let Some(objection) = cluster.objection(target, care).await?
-        {
-            return Ok(objection);
+        if let Some(cluster) = cluster {
+            // With the budget unknown it waits, as for a refusal, until budgets no longer count.
+            let unknown = |error| {
+                Some(Withdrawal::Refused(format!(
+                    "cannot ask whether it may stop: {}",
+                    one_line(error)
+                )))
+            };
+            if let Some(objection) = cluster.objection(target, care).await.unwrap_or_else(unknown) {
+                return Ok(objection);
+            }
         }
+        let _alone = self.alone_with(&target.id).await;
         let (mut from, mut failures) = (Vec::new(), Vec::new());
         // The first look changes nothing, so that a last instance is never out for a moment.
         if care.last
@@ -86,7 +94,10 @@ impl Balancers {
             let drained = async { self.drain(listing?, target, &endpoints, care).await }.await;
             match drained {
                 Ok(Ok(place)) => from.extend(place),
-                Ok(Err(need)) => return Ok(Withdrawal::Last(need)),
+                Ok(Err(need)) => {
+                    self.step_back(&target.id).await;
+                    return Ok(Withdrawal::Last(need));
+                }
                 Err(error) => failures.push(one_line(error)),
             }
         }
@@ -106,16 +117,15 @@ impl Balancers {
 
     /// Drains again what a reload has made ready. Returns the requests that the proxies count.
     pub async fn keep_out(&self, id: &Text) -> usize {
+        let _alone = self.alone_with(id).await;
         let entries = self.ledger.lock().await.entries.clone();
         let count = async |entry: &Entry| {
             let Place::Haproxy { proxy, address, .. } = &entry.place else { return None };
             let servers = proxy.servers().await.ok()?;
             let server = entry.server(proxy, &servers).filter(|it| it.address == Some(*address))?;
-            let ledger = self.ledger.lock().await;
-            if server.is_ready() && ledger.entries.contains(entry) {
+            if server.is_ready() {
                 proxy.set(server, "state drain").await.ok()?;
             }
-            drop(ledger);
             proxy.requests(server).await.ok()
         };
         join_all(entries.iter().filter(|it| it.id == *id).map(count))
@@ -123,6 +133,20 @@ impl Balancers {
             .into_iter()
             .flatten()
             .sum()
+    }
+
+    /// At once: the next attempt would take a server that is still drained for one that nobody needs.
+    async fn step_back(&self, id: &Text) {
+        let entries = self.ledger.lock().await.entries.clone();
+        for entry in entries.iter().filter(|it| it.id == *id) {
+            if let Place::Haproxy { proxy, .. } = &entry.place
+                && let Ok(servers) = proxy.servers().await
+                && let Some(server) = entry.server(proxy, &servers).filter(|it| it.is_drained())
+                && proxy.set(server, "state ready").await.is_ok()
+            {
+                self.ledger.lock().await.remove(entry).await;
+            }
+        }
     }
 
     async fn listings(&self, endpoints: &BTreeSet<SocketAddr>) -> Vec<Result<Listing<'_>>> {
@@ -148,11 +172,16 @@ impl Balancers {
             return Ok(Answer::Unknown);
         }
         let entry = entry(target, Place::Command { endpoints: endpoints.clone() });
-        self.ledger.lock().await.add(entry.clone()).await;
+        let is_new = self.ledger.lock().await.add(entry.clone()).await;
         let answer =
             command::tell(&self.config.command, "withdraw", &entry, endpoints, !care.last).await?;
-        if !matches!(answer, Answer::Done) {
-            self.ledger.lock().await.remove(&entry).await;
+        match answer {
+            // An earlier run has taken it out.
+            Answer::Unknown if !is_new => return Ok(Answer::Done),
+            Answer::Unknown | Answer::NotYet(_) if is_new => {
+                self.ledger.lock().await.remove(&entry).await
+            }
+            _ => {}
         }
         Ok(answer)
     }

@@ -258,7 +258,7 @@ async fn follow(
     let mut failing_since = None;
     loop {
         let board = match &mut driver {
-            Some(driver) => driver.tick(began.elapsed()).await,
+            Some(driver) => driver.tick(|| began.elapsed()).await,
             None => fleet.board().await.map(|(board, _)| board),
         };
         match board {
@@ -283,8 +283,9 @@ async fn follow(
             }
             // The servers themselves may be among the nodes that reboot.
             Err(error)
-                if failing_since.get_or_insert_with(Instant::now).elapsed()
-                    < roll.terms.timeout =>
+                if roll.terms.when_asked
+                    || failing_since.get_or_insert_with(Instant::now).elapsed()
+                        < roll.terms.timeout =>
             {
                 live.warn(one_line(error));
             }
@@ -298,16 +299,18 @@ async fn follow(
 
 async fn abort(fleet: &impl Fleet, id: u64, out: Output) -> Result<()> {
     control::set_state(fleet, id, State::Aborted).await?;
+    let reopened = control::reopen_all(fleet, id).await;
     let (mut driver, began) = (Driver::new(fleet, id, Gates::default()), Instant::now());
     loop {
-        let board = driver.tick(began.elapsed()).await?;
+        let board = driver.tick(|| began.elapsed()).await?;
         if board.slots_of(id).all(|it| it.step >= Step::Go) || began.elapsed() > CALL_BACK {
-            return Live::new(out)?.end(&Progress::of(
+            Live::new(out)?.end(&Progress::of(
                 &board,
                 control::choose(&board, Some(id))?,
                 &[],
                 None,
-            ));
+            ))?;
+            return reopened;
         }
         tokio::time::sleep(TICK).await;
     }

@@ -170,6 +170,10 @@ impl Board {
         }
     }
 
+    pub fn holder(&self, node: &Node) -> Option<u64> {
+        self.slots.iter().find(|it| it.id == node.id).map(|it| it.roll).or(self.claimant(node))
+    }
+
     /// The roll that has made the node ineligible, and has yet to retire it.
     pub fn claimant(&self, node: &Node) -> Option<u64> {
         let order = node.order.as_ref().filter(|it| it.stage == Stage::Wait)?;

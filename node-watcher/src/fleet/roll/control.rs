@@ -3,18 +3,19 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::board::{Board, Roll, State, Step, Terms};
-use super::driver::reopen;
 use super::fleet::{Fleet, Node};
-use super::steps::dismiss;
+use super::gates::Gates;
+use super::steps::{Stepper, reopen};
 use crate::model::roll::Action;
-use crate::text::{Text, listed};
+use crate::text::{Text, listed, one_line};
 
 const MOST_ROLLS: usize = 8;
 
 /// Why the node keeps a roll from beginning.
 pub fn objection(board: &Board, terms: &Terms, node: &Node) -> Option<String> {
     let claimant = board.claimant(node).map(|roll| format!("is to be retired by roll {roll}"));
-    node.unfitness(terms).or(claimant)
+    let holder = board.holder(node).filter(|_| terms.action == Action::Retire);
+    node.unfitness(terms).or(claimant).or(holder.map(|roll| format!("has a slot of roll {roll}")))
 }
 
 /// A roll that waits to be asked takes over the one before it, so that its service can restart.
@@ -78,15 +79,39 @@ pub async fn set_state(fleet: &impl Fleet, id: u64, state: State) -> Result<()> 
         }
         Ok(())
     };
-    fleet.update(set).await?;
+    fleet.update(set).await
+}
+
+/// Gives back the eligibility of the nodes that an aborted roll has not come to. They are found by
+/// their orders, since their labels may have changed.
+pub async fn reopen_all(fleet: &impl Fleet, id: u64) -> Result<()> {
     let (board, _) = fleet.board().await?;
-    match board
-        .roll(id)
-        .filter(|it| it.state == State::Aborted && it.terms.action == Action::Retire)
-    {
-        Some(roll) => reopen(fleet, &board, roll).await,
-        None => Ok(()),
+    if board.roll(id).is_none_or(|it| it.terms.action != Action::Retire) {
+        return Ok(());
     }
+    let is_ours = |node: &Node| {
+        node.order.as_ref().is_some_and(|it| it.roll == id)
+            && board.slots_of(id).all(|it| it.id != node.id)
+    };
+    let mut failures = Vec::new();
+    for listed in fleet.nodes(None, false).await?.into_iter().filter(is_ours) {
+        let attempt = async || match fleet.node(&listed.id, &listed.name).await? {
+            Some(node) => reopen(fleet, id, &node).await,
+            None => Ok(()),
+        };
+        // Kubernetes changes a Node as soon as it is uncordoned, which can fail the first.
+        if attempt().await.is_err()
+            && let Err(error) = attempt().await
+        {
+            failures.push(format!("{}: {}", Text::new(&listed.name), one_line(error)));
+        }
+    }
+    ensure!(
+        failures.is_empty(),
+        "some nodes may still take no work; abort again: {}",
+        listed(failures)
+    );
+    Ok(())
 }
 
 /// Frees a slot, on the operator's word that the cluster can do without its node.
@@ -98,10 +123,13 @@ pub async fn release(fleet: &impl Fleet, name: &str) -> Result<()> {
         [] => bail!("{} holds no slot", Text::new(name)),
         _ => bail!("say which node: {}", listed(slots.iter().map(|it| &it.id))),
     };
-    let is_driven = board.roll(slot.roll).is_some_and(|it| it.state == State::Running);
-    ensure!(!is_driven, "roll {} is running; pause it first", slot.roll);
+    let roll = choose(&board, Some(slot.roll))?;
+    ensure!(roll.state != State::Running, "roll {} is running; pause it first", roll.id);
     if let Some(node) = fleet.node(&slot.id, &slot.name).await? {
-        dismiss(fleet, slot.roll, &node, slot.step < Step::Go).await?;
+        Stepper { fleet, gates: &Gates::default(), roll, slot }.dismiss(&node).await?;
+    }
+    if let Some(node) = fleet.node(&slot.id, &slot.name).await?.filter(|_| slot.step < Step::Go) {
+        reopen(fleet, roll.id, &node).await?;
     }
     let free = |board: &mut Board| {
         let freed =

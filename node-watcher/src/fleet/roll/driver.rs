@@ -8,13 +8,15 @@ use anyhow::{Context, Result};
 use super::board::{Board, Roll, Slot, State, Step};
 use super::fleet::{Fleet, Node};
 use super::gates::Gates;
-use super::steps::{Move, Stepper, dismiss, send};
+use super::steps::{Move, Stepper, reopen, send};
 use crate::model::roll::{Order, Stage};
 use crate::model::time::spoken;
 use crate::text::one_line;
 
 /// How often a roll that waits to be asked looks for those who ask.
 const LISTEN: Duration = Duration::from_secs(10);
+/// What has not been looked at for longer is not known to have stayed healthy.
+const LONGEST_GAP: Duration = Duration::from_secs(30);
 const LONGEST_DETAIL: usize = 400;
 
 pub struct Driver<'a, F> {
@@ -24,8 +26,8 @@ pub struct Driver<'a, F> {
     /// Those still to go, and when they were listed.
     queue: Option<(VecDeque<Node>, Duration)>,
     clocks: BTreeMap<String, Clock>,
-    /// It has made nodes ineligible, which an abort may have missed.
-    has_prepared: bool,
+    /// Those still to be made ineligible.
+    unprepared: Option<Vec<Node>>,
     /// Why the next node waits.
     pub obstacle: Option<String>,
 }
@@ -34,6 +36,7 @@ struct Clock {
     of: (Step, u64),
     began: Duration,
     well_since: Option<Duration>,
+    last_look: Duration,
 }
 
 impl<'a, F: Fleet> Driver<'a, F> {
@@ -44,29 +47,17 @@ impl<'a, F: Fleet> Driver<'a, F> {
             id,
             queue: None,
             clocks: BTreeMap::new(),
-            has_prepared: false,
+            unprepared: None,
             obstacle: None,
         }
     }
 
-    /// `now` is by any clock that is not set.
-    pub async fn tick(&mut self, now: Duration) -> Result<Board> {
-        let ticked = self.pass(now).await;
-        if ticked.is_err() {
-            // Nobody saw whether the nodes stayed healthy.
-            self.clocks.values_mut().for_each(|it| it.well_since = None);
-        }
-        ticked
-    }
-
-    async fn pass(&mut self, now: Duration) -> Result<Board> {
+    /// `now` is any clock that is never set.
+    pub async fn tick(&mut self, now: impl Fn() -> Duration) -> Result<Board> {
         let (board, _) = self.fleet.board().await?;
         let roll = board.roll(self.id).context("the roll is no longer on record")?;
         if roll.state == State::Running && !roll.prepared {
             self.prepare(roll).await?;
-        } else if roll.state == State::Aborted && self.has_prepared {
-            reopen(self.fleet, &board, roll).await?;
-            self.has_prepared = false;
         }
         let is_active = |it: &&Slot| !it.failed || roll.state == State::Aborted;
         let slots: Vec<&Slot> = board.slots_of(self.id).filter(is_active).collect();
@@ -74,21 +65,23 @@ impl<'a, F: Fleet> Driver<'a, F> {
         for slot in slots {
             let step = Stepper { fleet: self.fleet, gates: &self.gates, roll, slot }.step().await;
             let step = step.unwrap_or_else(|error| Move::Wait(one_line(error)));
-            let step = self.time(step, roll, slot, now);
+            let step = self.time(step, roll, slot, now());
             if !matches!(&step, Move::Wait(detail) if *detail == slot.detail) {
                 self.fleet.update(|board| Ok(apply(board, slot, &step))).await?;
             }
         }
-        self.take_slots(now).await
+        self.take_slots(now()).await
     }
 
     fn time(&mut self, step: Move, roll: &Roll, slot: &Slot, now: Duration) -> Move {
-        let fresh = || Clock { of: (slot.step, slot.ticket), began: now, well_since: None };
+        let fresh =
+            || Clock { of: (slot.step, slot.ticket), began: now, well_since: None, last_look: now };
         let clock = self.clocks.entry(slot.id.clone()).or_insert_with(fresh);
         if clock.of != (slot.step, slot.ticket) || matches!(step, Move::Rest(_)) {
             *clock = fresh();
         }
-        let well_since = clock.well_since.take().unwrap_or(now);
+        let gap = now - std::mem::replace(&mut clock.last_look, now);
+        let well_since = clock.well_since.take().filter(|_| gap <= LONGEST_GAP).unwrap_or(now);
         let (least, timeout) = (roll.terms.min_healthy, roll.terms.timeout);
         match step {
             Move::Settle if now - well_since >= least => {
@@ -110,44 +103,25 @@ impl<'a, F: Fleet> Driver<'a, F> {
 
     /// So that nothing is moved to a node that is about to be retired too.
     async fn prepare(&mut self, roll: &Roll) -> Result<()> {
-        self.has_prepared = true;
-        for listed in self.fleet.select(&roll.terms, roll.youngest).await? {
-            let Some(node) = self.fleet.node(&listed.id, &listed.name).await? else { continue };
-            let (board, _) = self.fleet.board().await?;
-            if board.roll(self.id).is_none_or(|it| it.state != State::Running || it.prepared) {
-                return Ok(());
+        let (fleet, id) = (self.fleet, self.id);
+        let left = match &mut self.unprepared {
+            Some(left) => left,
+            none => none.insert(fleet.select(&roll.terms, roll.youngest).await?),
+        };
+        while let Some(listed) = left.last() {
+            if let Some(node) = fleet.node(&listed.id, &listed.name).await? {
+                let (board, _) = fleet.board().await?;
+                if board.roll(id).is_none_or(|it| it.state != State::Running || it.prepared) {
+                    return Ok(());
+                } else if let Some(other) = board.holder(&node).filter(|it| *it != id) {
+                    self.obstacle = Some(format!("roll {other} has {}", node.name));
+                    return Ok(());
+                }
+                close(fleet, &board, roll, &node).await?;
             }
-            if let Some(other) = board
-                .slots
-                .iter()
-                .find(|it| it.id == node.id)
-                .map(|it| it.roll)
-                .or(board.claimant(&node).filter(|it| *it != self.id))
-            {
-                self.obstacle = Some(format!("roll {other} has {}", node.name));
-                return Ok(());
-            }
-            if board.claimant(&node).is_none() || node.open {
-                let order = Order {
-                    roll: self.id,
-                    ticket: node.order.as_ref().map_or(0, |it| it.ticket.saturating_add(1)),
-                    stage: Stage::Wait,
-                    action: roll.terms.action,
-                    boot: String::new(),
-                    asked: false,
-                    closed: node.open,
-                    services: Vec::new(),
-                };
-                send(self.fleet, &node, &order).await?;
-            }
-            if node.open {
-                self.fleet.set_open(&node, false).await?;
-            }
+            left.pop();
         }
-        self.fleet
-            .update(|board| Ok(board.roll_mut(self.id).map(|it| it.prepared = true)))
-            .await
-            .map(drop)
+        fleet.update(|board| Ok(board.roll_mut(id).map(|it| it.prepared = true))).await.map(drop)
     }
 
     async fn take_slots(&mut self, now: Duration) -> Result<Board> {
@@ -197,14 +171,33 @@ impl<'a, F: Fleet> Driver<'a, F> {
     }
 }
 
-/// Gives back the eligibility of the nodes that an aborted roll has not come to.
-pub async fn reopen(fleet: &impl Fleet, board: &Board, roll: &Roll) -> Result<()> {
-    for listed in fleet.select(&roll.terms, roll.youngest).await? {
-        if board.slots_of(roll.id).all(|it| it.id != listed.id)
-            && let Some(node) = fleet.node(&listed.id, &listed.name).await?
-        {
-            dismiss(fleet, roll.id, &node, true).await?;
+/// The order comes first, because it is the record of what to undo.
+async fn close(fleet: &impl Fleet, board: &Board, roll: &Roll, node: &Node) -> Result<()> {
+    if node.flaw.is_some() || board.claimant(node).is_some() && !node.open {
+        return Ok(());
+    }
+    let order = Order {
+        roll: roll.id,
+        ticket: node.order.as_ref().map_or(0, |it| it.ticket + 1),
+        stage: Stage::Wait,
+        action: roll.terms.action,
+        boot: String::new(),
+        asked: false,
+        closed: node.open.then_some(node.touched),
+        services: Vec::new(),
+    };
+    send(fleet, node, &order).await?;
+    if node.open {
+        fleet.set_open(node, false).await?;
+    }
+    // An abort may have come by just before that.
+    if fleet.board().await?.0.roll(roll.id).is_some_and(|it| it.state == State::Aborted)
+        && let Some(now) = fleet.node(&node.id, &node.name).await?
+    {
+        if node.open {
+            fleet.set_open(&now, true).await?;
         }
+        reopen(fleet, roll.id, &Node { open: true, ..now }).await?;
     }
     Ok(())
 }

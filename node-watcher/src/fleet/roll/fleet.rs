@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use super::board::{Board, Terms};
 use crate::model::roll::{Mail, Order, Report, Service, decode};
 use crate::orchestrator::kubernetes::Selector;
-use crate::text::Text;
+use crate::text::{Text, one_line};
 
 const ATTEMPTS: usize = 100;
 
@@ -23,7 +23,11 @@ pub struct Node {
     pub up: bool,
     /// It takes work.
     pub open: bool,
+    /// It rises when someone other than node-watcher drains the node, or changes `open`.
+    pub touched: u64,
     pub order: Option<Order>,
+    /// Why its order cannot be read.
+    pub flaw: Option<String>,
     pub report: Option<Report>,
     /// Lets an order be refused if it has changed since.
     pub version: String,
@@ -77,20 +81,37 @@ pub trait Fleet {
 }
 
 impl Node {
-    /// A report that cannot be read counts as none: any node can write one.
-    pub fn with(self, mail: Mail) -> Result<Self> {
-        let order = mail.order.as_deref().map(decode).transpose();
-        Ok(Self {
-            order: order
-                .map_err(|error| anyhow!("the order of {}: {error}", Text::new(&self.name)))?,
-            report: mail.report.and_then(|it| decode(&it).ok()),
+    /// A node can write nonsense here, which must cost no other node anything.
+    pub fn with(self, mail: Mail) -> Self {
+        let is_sane = |ticket: u64| ticket < u64::MAX / 2;
+        let sane = |it: Order| {
+            if is_sane(it.ticket) { Ok(it) } else { Err("its ticket is absurd".to_owned()) }
+        };
+        let order = mail.order.map(|it| decode(&it).and_then(sane));
+        Self {
+            flaw: order.clone().and_then(Result::err),
+            order: order.and_then(Result::ok),
+            report: mail
+                .report
+                .and_then(|it| decode::<Report>(&it).ok())
+                .filter(|it| is_sane(it.ticket)),
             ..self
-        })
+        }
+    }
+
+    pub fn is_selected(&self, terms: &Terms) -> bool {
+        terms
+            .selector
+            .as_deref()
+            .is_none_or(|it| Selector::parse(it).is_ok_and(|it| it.matches(&self.labels)))
     }
 
     /// Why a roll cannot begin with it.
     pub fn unfitness(&self, terms: &Terms) -> Option<String> {
         let obeys = |it: &Report| terms.when_asked || it.obeys.contains(&terms.action);
+        if let Some(flaw) = &self.flaw {
+            return Some(format!("has an order that cannot be read: {}", one_line(flaw)));
+        }
         match &terms.domain {
             _ if !self.up => Some("is down".to_owned()),
             _ if !self.report.as_ref().is_some_and(obeys) => {

@@ -1,5 +1,7 @@
 //! A roll on Kubernetes: the board is a ConfigMap.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};
 use k8s_openapi::api::core::v1::{self, ConfigMap, Pod};
@@ -14,7 +16,8 @@ use crate::model::roll::{Order, Service, encode};
 use crate::orchestrator::kubernetes::client::{as_ours, ask, code_of, connect};
 use crate::orchestrator::kubernetes::mail::{ORDER, WISH, mail};
 use crate::orchestrator::kubernetes::{
-    Selector, controller, has_condition, is_finished, is_schedulable, unready,
+    Selector, controller, has_condition, is_cordoned_by_others, is_finished, is_schedulable,
+    unready,
 };
 
 /// Fixed, because operators whose own namespaces differ have to share the limit.
@@ -45,6 +48,16 @@ impl Cluster {
         Ok(ask(Api::all(self.0.clone()).list(&here)).await?.items)
     }
 
+    async fn count_ready(&self, of: &Service) -> Result<usize> {
+        let pods =
+            ask(Api::<Pod>::namespaced(self.0.clone(), &of.namespace).list(&ListParams::default()))
+                .await?;
+        let of = Some(Service { ready: None, ..of.clone() });
+        let serves =
+            |it: &&Pod| has_condition(it, "Ready") && it.metadata.deletion_timestamp.is_none();
+        Ok(pods.iter().filter(|it| service(it) == of).filter(serves).count())
+    }
+
     /// The owner, or null.
     async fn owner(&self, Service { kind, namespace, name, .. }: &Service) -> Result<Value> {
         let client = self.0.clone();
@@ -63,27 +76,38 @@ impl Cluster {
     }
 }
 
-fn node(from: &v1::Node) -> Result<Node> {
+fn node(from: &v1::Node) -> Node {
     let node = Node {
         id: from.uid().unwrap_or_default(),
         name: from.name_any(),
         born: from.creation_timestamp().map_or(0, |it| it.0.as_second() as u64),
         labels: from.labels().clone(),
         open: is_schedulable(from),
+        touched: is_cordoned_by_others(from).into(),
         version: from.resource_version().unwrap_or_default(),
         ..Node::default()
     };
-    let node = node.with(mail(from))?;
+    let node = node.with(mail(from));
     let kubelets =
         from.status.as_ref().and_then(|it| Some(it.node_info.as_ref()?.boot_id.replace('-', "")));
     let boot = node.report.as_ref().map(|it| it.boot.clone()).or(kubelets).unwrap_or_default();
-    Ok(Node { up: unready(from, &boot).is_none(), ..node })
+    Node { up: unready(from, &boot).is_none(), ..node }
 }
 
+/// Its kind has its API group in it, unless that is `apps`.
 fn service(pod: &Pod) -> Option<Service> {
-    let owner = controller(pod).filter(|it| it.api_version == "apps/v1" && !is_finished(pod))?;
-    let (kind, name) = (owner.kind.clone(), owner.name.clone());
-    Some(Service { kind, namespace: pod.namespace()?, name, group: String::new() })
+    let owner = controller(pod)
+        .filter(|it| !is_finished(pod) && !matches!(it.kind.as_str(), "Job" | "Node"))?;
+    let kind = match owner.api_version.split('/').next() {
+        Some("apps") => owner.kind.clone(),
+        group => format!("{}.{}", owner.kind, group.unwrap_or_default()),
+    };
+    Some(Service {
+        kind,
+        namespace: pod.namespace()?,
+        name: owner.name.clone(),
+        ..Service::default()
+    })
 }
 
 impl Fleet for Cluster {
@@ -115,7 +139,7 @@ impl Fleet for Cluster {
         let mut nodes = Vec::new();
         loop {
             let page = ask(self.all().list(&params)).await?;
-            nodes.extend(page.iter().map(node).collect::<Result<Vec<Node>>>()?);
+            nodes.extend(page.iter().map(node));
             match page.metadata.continue_.filter(|it| !it.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
                 None => return Ok(nodes),
@@ -125,7 +149,7 @@ impl Fleet for Cluster {
 
     async fn node(&self, id: &str, name: &str) -> Result<Option<Node>> {
         let found = ask(self.all().get_opt(name)).await?;
-        found.filter(|it| it.uid().as_deref() == Some(id)).as_ref().map(node).transpose()
+        Ok(found.filter(|it| it.uid().as_deref() == Some(id)).as_ref().map(node))
     }
 
     async fn order(&self, node: &Node, order: &Order) -> Result<()> {
@@ -149,16 +173,34 @@ impl Fleet for Cluster {
     }
 
     async fn services(&self, node: &Node) -> Result<Vec<Service>> {
-        Ok(self.pods(node).await?.iter().filter_map(service).collect())
+        let mut services = Vec::from_iter(
+            self.pods(node).await?.iter().filter_map(service).collect::<BTreeSet<Service>>(),
+        );
+        for service in services.iter_mut().filter(|it| it.kind.contains('.')) {
+            service.ready = Some(self.count_ready(service).await?);
+        }
+        Ok(services)
     }
 
     async fn ailment(&self, of: &Service, node: Option<&Node>) -> Result<Option<String>> {
+        if let Some(before) = of.ready {
+            let now = self.count_ready(of).await?;
+            return Ok((now < before).then(|| {
+                format!("{}/{} has {now} Ready pods, and had {before}", of.namespace, of.name)
+            }));
+        }
+        let count = |value: &Value| value.as_u64().unwrap_or(0);
         let (mut of, mut owner) = (of.clone(), self.owner(of).await?);
         if of.kind == "DaemonSet" {
             let Some(node) = node.filter(|_| !owner.is_null()) else { return Ok(None) };
-            let ails = |it: &Pod| service(it).as_ref() == Some(&of) && !has_condition(it, "Ready");
-            let ailing = self.pods(node).await?.into_iter().find(ails);
-            return Ok(ailing.map(|it| format!("{}/{} is not Ready", of.namespace, it.name_any())));
+            let pod =
+                self.pods(node).await?.into_iter().find(|it| service(it).as_ref() == Some(&of));
+            let is_whole = count(&owner["status"]["currentNumberScheduled"])
+                >= count(&owner["status"]["desiredNumberScheduled"]);
+            let is_well = pod.map_or(is_whole, |it| has_condition(&it, "Ready"));
+            return Ok(
+                (!is_well).then(|| format!("{}/{} is not Ready on it", of.namespace, of.name))
+            );
         }
         // A Deployment may have moved on to another ReplicaSet.
         let parent = &owner["metadata"]["ownerReferences"][0];
@@ -166,7 +208,6 @@ impl Fleet for Cluster {
             of = Service { kind: "Deployment".into(), name: name.into(), ..of };
             owner = self.owner(&of).await?;
         }
-        let count = |value: &Value| value.as_u64().unwrap_or(0);
         let (available, wanted) =
             (count(&owner["status"]["availableReplicas"]), count(&owner["spec"]["replicas"]));
         Ok((available < wanted)

@@ -20,6 +20,8 @@ use crate::orchestrator::nomad::{access, watch};
 use crate::text::Text;
 
 const BOARD: &str = "node-watcher-roll/board";
+/// How many of a group's allocations have their checks read. The replacements are its newest.
+const NEWEST: usize = 8;
 
 pub struct Cluster(Api);
 
@@ -49,11 +51,12 @@ impl Cluster {
             born: found["CreateIndex"].as_u64().unwrap_or(0),
             up: found["Status"] == "ready",
             open: found["SchedulingEligibility"] == "eligible",
+            touched: touched(&found),
             version: index(&order).to_string(),
             labels,
             ..Node::default()
         };
-        node.with(Mail { order: item(&order, "order"), report: item(&report, "report") }).map(Some)
+        Ok(Some(node.with(Mail { order: item(&order, "order"), report: item(&report, "report") })))
     }
 
     /// Returns false if it has changed since `version`.
@@ -71,6 +74,15 @@ impl Cluster {
 
 fn index(variable: &Value) -> u64 {
     variable["ModifyIndex"].as_u64().unwrap_or(0)
+}
+
+fn touched(node: &Value) -> u64 {
+    let counts = |it: &&Value| {
+        it["Subsystem"] == "Drain"
+            || it["Message"].as_str().is_some_and(|it| it.starts_with("Node marked as eligible"))
+    };
+    let events = node["Events"].as_array().into_iter().flatten().filter(counts);
+    events.filter_map(|it| it["CreateIndex"].as_u64()).max().unwrap_or(0)
 }
 
 fn labels(node: &Value) -> BTreeMap<String, String> {
@@ -119,7 +131,9 @@ impl Fleet for Cluster {
             }
         };
         // Any node can write a wish, and Nomad refuses to look up what is no id.
-        let ids = ids.iter().filter(|id| is_id(id, 36));
+        let ids = ids
+            .iter()
+            .filter(|id| is_id(id, 36) && id.split('-').map(str::len).eq([8, 4, 4, 4, 12]));
         let nodes: Vec<Option<Node>> =
             stream::iter(ids).map(|id| self.read(id, selector)).buffered(8).try_collect().await?;
         Ok(nodes.into_iter().flatten().collect())
@@ -171,6 +185,7 @@ impl Fleet for Cluster {
             namespace: it.namespace,
             name: it.job_id,
             group: it.task_group,
+            ready: None,
         };
         Ok(here.into_iter().flatten().filter(lasts).map(service).collect())
     }
@@ -188,8 +203,24 @@ impl Fleet for Cluster {
                 .any(|it| it.node_id == node.id && it.stays() && it.client_status == "running");
             return Ok((!runs).then(|| format!("{title} does not run on it yet")));
         }
-        let healthy = members.filter(|it| family.is_healthy(it)).count();
-        Ok((healthy < group.count)
-            .then(|| format!("{title} has {healthy} of {} healthy", group.count)))
+        let mut healthy: Vec<&Allocation> = members.filter(|it| family.is_healthy(it)).collect();
+        if healthy.len() < group.count {
+            return Ok(Some(format!("{title} has {} of {} healthy", healthy.len(), group.count)));
+        }
+        // Nomad calls an allocation healthy once, and never takes that back.
+        healthy.sort_by_key(|it| std::cmp::Reverse(it.create_index));
+        for allocation in healthy.into_iter().take(if group.has_checks() { NEWEST } else { 0 }) {
+            let route = Route::to(&["client", "allocation", &allocation.id, "checks"]);
+            let checks: Option<BTreeMap<String, Value>> =
+                self.0.get(route.within(&service.namespace)).await?;
+            if checks
+                .iter()
+                .flatten()
+                .any(|(_, it)| it["Mode"] != "readiness" && it["Status"] != "success")
+            {
+                return Ok(Some(format!("a check of {} does not pass", allocation.title())));
+            }
+        }
+        Ok(None)
     }
 }

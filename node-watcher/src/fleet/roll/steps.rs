@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::board::{Roll, Slot, State, Step};
 use super::fleet::{Fleet, Node};
 use super::gates::Gates;
-use crate::model::roll::{Action, Order, Progress, Report, Service, Stage};
+use crate::model::roll::{Action, Order, Progress, Report, Stage};
 use crate::text::one_line;
 
 pub enum Move {
@@ -36,18 +36,18 @@ pub async fn send(fleet: &impl Fleet, node: &Node, order: &Order) -> Result<()> 
     }
 }
 
-/// Takes back a roll's order, and the eligibility that it took.
-pub async fn dismiss(fleet: &impl Fleet, roll: u64, node: &Node, reopen: bool) -> Result<()> {
-    let Some(order) = node.order.as_ref().filter(|it| it.roll == roll && it.stage != Stage::Over)
-    else {
-        return Ok(());
-    };
+/// Gives back the eligibility that the roll took, unless someone else has had a say since.
+pub async fn reopen(fleet: &impl Fleet, roll: u64, node: &Node) -> Result<()> {
+    let Some(order) = node.order.as_ref().filter(|it| it.roll == roll) else { return Ok(()) };
     let mut node = node.clone();
-    if reopen && order.closed && !node.open {
+    if !node.open && order.closed.is_some_and(|touched| node.touched <= touched) {
         fleet.set_open(&node, true).await?;
         node = fleet.node(&node.id, &node.name).await?.unwrap_or(node);
     }
-    send(fleet, &node, &Order { stage: Stage::Over, services: Vec::new(), ..order.clone() }).await
+    let ticket = order.ticket + u64::from(order.stage == Stage::Over && order.closed.is_some());
+    let over =
+        Order { ticket, stage: Stage::Over, closed: None, services: Vec::new(), ..order.clone() };
+    send(fleet, &node, &over).await
 }
 
 impl<F: Fleet> Stepper<'_, F> {
@@ -60,6 +60,12 @@ impl<F: Fleet> Stepper<'_, F> {
             (Step::Before, None) if slot.ticket == 0 => Ok(Move::Skip),
             (Step::Go, None) if is_retired => Ok(Move::Next(self.at(Step::After))),
             (_, None) => Ok(Move::Wait("the cluster lists it no more".into())),
+            // It has not been told yet, and now never is.
+            (Step::Go, Some(node))
+                if roll.state == State::Aborted && !self.is_told_to_go(&node) =>
+            {
+                self.dismiss(&node).await.map(|()| Move::Next(self.at(Step::Before)))
+            }
             (Step::Go, Some(node)) => self.go(&node).await,
             (_, Some(node)) if roll.state == State::Aborted => self.call_back(&node).await,
             (Step::Before, Some(node)) => self.before(&node).await,
@@ -76,6 +82,30 @@ impl<F: Fleet> Stepper<'_, F> {
         node.report.as_ref().filter(|it| it.boot == self.slot.boot && it.ticket == self.slot.ticket)
     }
 
+    fn is_told_to_go(&self, node: &Node) -> bool {
+        node.order.as_ref().is_some_and(|it| (it.ticket, it.stage) == (self.slot.ticket, Stage::Go))
+    }
+
+    /// Ends the attempt's order. It also outranks one that another driver is about to send.
+    pub async fn dismiss(&self, node: &Node) -> Result<()> {
+        if self.slot.ticket == 0 || node.flaw.is_some() {
+            return Ok(());
+        }
+        send(self.fleet, node, &Order { services: Vec::new(), ..self.order(node, Stage::Over) })
+            .await
+    }
+
+    /// Labels may have changed since the nodes were listed.
+    fn is_due(&self, node: &Node) -> bool {
+        let (terms, ours) =
+            (&self.roll.terms, node.order.as_ref().filter(|it| it.roll == self.roll.id));
+        node.is_selected(terms)
+            && match terms.action {
+                Action::Reboot => terms.when_asked || ours.is_none(),
+                Action::Retire => ours.is_some_and(|it| it.stage == Stage::Wait),
+            }
+    }
+
     fn has_rebooted(&self, node: &Node) -> bool {
         node.report.as_ref().is_some_and(|it| it.boot != self.slot.boot)
     }
@@ -89,7 +119,7 @@ impl<F: Fleet> Stepper<'_, F> {
             action: self.roll.terms.action,
             boot: self.slot.boot.clone(),
             asked: self.roll.terms.when_asked,
-            closed: last.is_some_and(|it| it.closed),
+            closed: last.and_then(|it| it.closed),
             services: last.map(|it| it.services.clone()).unwrap_or_default(),
         }
     }
@@ -97,6 +127,8 @@ impl<F: Fleet> Stepper<'_, F> {
     async fn before(&self, node: &Node) -> Result<Move> {
         if self.roll.state != State::Running {
             return Ok(Move::Rest(format!("the roll is {}", self.roll.state)));
+        } else if self.slot.ticket == 0 && !self.is_due(node) {
+            return reopen(self.fleet, self.roll.id, node).await.map(|()| Move::Skip);
         } else if let Some(reason) = node.unfitness(&self.roll.terms) {
             return Ok(Move::Fail(Step::Before, format!("it {reason}")));
         } else if let Some(reason) = self.gates.objection(self.roll, self.slot).await {
@@ -105,11 +137,7 @@ impl<F: Fleet> Stepper<'_, F> {
         let tickets =
             [node.order.as_ref().map(|it| it.ticket), node.report.as_ref().map(|it| it.ticket)];
         Ok(Move::Next(Slot {
-            ticket: tickets
-                .into_iter()
-                .flatten()
-                .fold(self.slot.ticket, u64::max)
-                .saturating_add(1),
+            ticket: tickets.into_iter().flatten().fold(self.slot.ticket, u64::max) + 1,
             boot: node.report.as_ref().map(|it| it.boot.clone()).unwrap_or_default(),
             was_open: self.slot.was_open || node.open,
             ..self.at(Step::Drain)
@@ -134,14 +162,12 @@ impl<F: Fleet> Stepper<'_, F> {
         Ok(match report.progress {
             Progress::Failed => Move::Fail(Step::Before, one_line(&report.detail)),
             Progress::Declined => {
-                dismiss(self.fleet, self.roll.id, node, true).await?;
+                self.dismiss(node).await?;
                 Move::Skip
             }
             // What can run only on this node may be waiting for its return.
             Progress::Drained if order.action == Action::Reboot => Move::Next(self.at(Step::Go)),
-            Progress::Drained => {
-                self.ailment(&order.services, None).await?.map_or(Move::Settle, Move::Wait)
-            }
+            Progress::Drained => self.ailment(node).await?.map_or(Move::Settle, Move::Wait),
             _ if report.detail.is_empty() => Move::Wait("draining".into()),
             _ => Move::Wait(format!("draining: {}", one_line(&report.detail))),
         })
@@ -161,18 +187,12 @@ impl<F: Fleet> Stepper<'_, F> {
             Action::Retire if node.up || answer.is_none_or(|it| it.progress != Progress::Going) => {
                 wait("powering off")
             }
-            Action::Retire => {
-                self.fleet.remove(node).await.and(wait("removing it from the cluster"))
-            }
             Action::Reboot if !self.has_rebooted(node) => wait("rebooting"),
             Action::Reboot if !node.up => wait("has booted, and is not ready yet"),
             Action::Reboot if self.slot.was_open && !node.open => {
                 wait("has booted, and takes no work yet")
             }
-            Action::Reboot => {
-                let here = Some(node).filter(|it| it.open);
-                Ok(self.ailment(&order.services, here).await?.map_or(Move::Settle, Move::Wait))
-            }
+            _ => Ok(self.ailment(node).await?.map_or(Move::Settle, Move::Wait)),
         }
     }
 
@@ -186,34 +206,40 @@ impl<F: Fleet> Stepper<'_, F> {
         if node.is_some()
             && let Some(node) = self.fleet.node(&self.slot.id, &self.slot.name).await?
         {
-            if !node.up {
-                return Ok(Move::Fail(Step::Go, "it is down again".into()));
+            let is_retired = self.roll.terms.action == Action::Retire;
+            if node.up == is_retired {
+                let reason = if is_retired { "it has come back" } else { "it is down again" };
+                return Ok(Move::Fail(Step::Go, reason.into()));
+            } else if let Some(ailment) = self.ailment(&node).await? {
+                return Ok(Move::Wait(ailment));
             }
-            dismiss(self.fleet, self.roll.id, &node, false).await?;
+            match is_retired {
+                true => self.fleet.remove(&node).await?,
+                false => self.dismiss(&node).await?,
+            }
         }
         Ok(Move::Done)
     }
 
+    /// Work may come back only when its volumes have.
     async fn call_back(&self, node: &Node) -> Result<Move> {
-        dismiss(self.fleet, self.roll.id, node, true).await?;
-        if self.slot.ticket == 0 {
-            return Ok(Move::Skip);
-        }
-        // Another driver may be about to send the order. This one outranks it.
-        if node.order.as_ref().is_none_or(|it| it.ticket < self.slot.ticket) {
-            send(self.fleet, node, &self.order(node, Stage::Over)).await?;
-        }
-        let is_over = node.order.as_ref().is_some_and(|it| it.stage == Stage::Over);
+        let is_over = node
+            .order
+            .as_ref()
+            .is_some_and(|it| it.stage == Stage::Over && it.ticket >= self.slot.ticket);
         let is_idle = node.report.as_ref().is_some_and(|it| it.progress == Progress::Idle);
-        Ok(match is_over && is_idle && node.up {
-            true => Move::Skip,
-            false => Move::Wait("undoing its drain".into()),
-        })
+        if self.slot.ticket == 0 || is_over && is_idle && node.up {
+            return reopen(self.fleet, self.roll.id, node).await.map(|()| Move::Skip);
+        }
+        self.dismiss(node).await.map(|()| Move::Wait("undoing its drain".into()))
     }
 
-    async fn ailment(&self, services: &[Service], node: Option<&Node>) -> Result<Option<String>> {
-        for service in services {
-            if let Some(ailment) = self.fleet.ailment(service, node).await? {
+    /// Of what ran on the node.
+    async fn ailment(&self, node: &Node) -> Result<Option<String>> {
+        for service in node.order.iter().flat_map(|it| &it.services) {
+            if let Some(ailment) =
+                self.fleet.ailment(service, Some(node).filter(|it| it.open)).await?
+            {
                 return Ok(Some(ailment));
             }
         }

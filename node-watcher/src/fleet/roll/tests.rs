@@ -36,7 +36,7 @@ impl Simulation {
         let mut drivers: Vec<_> =
             rolls.iter().map(|id| Driver::new(self, *id, Gates::default())).collect();
         for now in (0..seconds).take_while(|_| !is_over()).map(Duration::from_secs) {
-            futures_util::future::join_all(drivers.iter_mut().map(|it| it.tick(now))).await;
+            futures_util::future::join_all(drivers.iter_mut().map(|it| it.tick(move || now))).await;
             self.pass_a_second();
         }
     }
@@ -140,9 +140,12 @@ async fn nodes_to_be_retired_are_all_ineligible_first_and_an_abort_undoes_only_t
     let open =
         || cluster.machines.borrow().iter().map(|it| u8::from(it.node.open)).collect::<Vec<_>>();
     assert_eq!(open(), [0, 1, 0, 1, 0, 1, 0, 1]);
+    cluster.machines.borrow_mut()[2].node.labels.remove("half");
+    cluster.machines.borrow_mut()[6].node.touched += 1;
     control::set_state(&cluster, roll, State::Aborted).await.unwrap();
+    control::reopen_all(&cluster, roll).await.unwrap();
     cluster.run(&[roll], 100, || false).await;
-    assert_eq!(open(), [1, 1, 1, 1, 0, 1, 1, 1]);
+    assert_eq!(open(), [1, 1, 1, 1, 0, 1, 0, 1]);
     assert!(cluster.board.borrow().0.slots.is_empty() && !cluster.machines.borrow()[0].is_out());
 }
 
@@ -156,9 +159,9 @@ async fn an_abort_at_any_moment_leaves_no_node_out_without_a_slot() {
             while cluster.requests.get() < seed as usize {
                 tokio::task::yield_now().await;
             }
-            while control::set_state(&cluster, roll, State::Aborted).await.is_err()
-                && cluster.state(roll) != State::Finished
-            {}
+            if control::set_state(&cluster, roll, State::Aborted).await.is_ok() {
+                control::reopen_all(&cluster, roll).await.unwrap();
+            }
         };
         let rolls = [roll, roll];
         tokio::join!(cluster.run(&rolls, 200, || false), abort);
@@ -190,4 +193,36 @@ async fn health_has_to_last_and_a_node_that_joins_later_is_left_alone() {
         cluster.machines.borrow().iter().map(|it| it.boots).collect::<Vec<_>>(),
         [1, 0, 1, 0]
     );
+}
+
+#[tokio::test]
+async fn a_label_that_changes_retires_no_further_node_and_spares_one_that_has_lost_it() {
+    let cluster = Simulation::new(5, 1);
+    let roll = cluster.start(&terms(Action::Retire, "half=0", 1)).await;
+    cluster.run(&[roll], 100, || cluster.is_at(Step::Drain)).await;
+    cluster.machines.borrow_mut()[3].node.labels.insert("half".into(), "0".into());
+    let relabel = || {
+        if cluster.is_at(Step::Go) {
+            cluster.machines.borrow_mut()[4].node.labels.remove("half");
+        }
+        false
+    };
+    cluster.run(&[roll], 200, relabel).await;
+    let machines = cluster.machines.borrow();
+    assert_eq!(
+        machines.iter().map(|it| it.is_removed).collect::<Vec<_>>(),
+        [true, false, true, false, false]
+    );
+    assert!(machines[4].node.open);
+}
+
+#[tokio::test]
+async fn an_abort_reboots_no_node_that_has_not_been_told_to() {
+    let cluster = Simulation::new(2, 1);
+    let roll = cluster.start(&terms(Action::Reboot, "half=0", 1)).await;
+    cluster.run(&[roll], 100, || cluster.is_at(Step::Go)).await;
+    control::set_state(&cluster, roll, State::Aborted).await.unwrap();
+    cluster.run(&[roll], 100, || false).await;
+    let machine = &cluster.machines.borrow()[0];
+    assert!(machine.boots == 0 && !machine.is_out() && cluster.board.borrow().0.slots.is_empty());
 }

@@ -69,7 +69,8 @@ impl Drain {
     /// Starts what each gate needs. Returns the outcome once there is one.
     pub(super) fn pass_gates(&mut self, world: &mut World) -> Option<Outcome> {
         let mut gates = self.look(world);
-        if self.closing_since.is_none() && !gates.iter().any(Gate::is_waiting) {
+        let is_settled = !gates.iter().any(Gate::is_waiting) && !self.migration.aborted;
+        if self.closing_since.is_none() && is_settled {
             // An early volume may have been taken up again, out of sight, while a late one was
             // waited for. Looking again proves the early ones afresh.
             self.closing_since = Some(world.now);

@@ -28,7 +28,8 @@ pub(super) struct Passage {
     pub withdrawn: Option<BootTime>,
     pub from: Vec<String>,
     failures: Vec<String>,
-    failing_since: Option<BootTime>,
+    /// When the attempt to withdraw it began.
+    began: Option<BootTime>,
     /// Since when it has been the last healthy instance, and who says so.
     last: Option<(BootTime, String)>,
     pub evidence: Option<Evidence>,
@@ -41,6 +42,11 @@ impl Passage {
         Self { withdrawn: Some(now), ..Self::default() }
     }
 
+    /// A proxy may have been reloaded since.
+    pub fn again(&self) -> Self {
+        Self { out: self.out, committed: self.committed, ..Self::default() }
+    }
+
     pub fn end(&mut self, detail: &str) {
         if let Some(gate) = self.gate.as_mut().filter(|gate| gate.is_waiting()) {
             (gate.state, gate.detail) = passed(detail);
@@ -51,18 +57,21 @@ impl Passage {
 
 impl Drain {
     pub fn withdrawal_answered(&mut self, id: &Text, answer: Withdrawal, world: &mut World) {
-        let Some(passage) = self.traffic.passages.get_mut(id) else { return };
+        let passage = self.traffic.passages.get_mut(id);
+        let Some(passage) = passage.filter(|it| it.withdrawn.is_none()) else { return };
         let key = Key::Traffic(id.clone());
         world.tasks.set_back(key.clone(), None, world.now);
         let last = passage.last.take();
         match answer {
-            Withdrawal::Needless => *passage = Passage { over: true, ..Passage::default() },
+            Withdrawal::Needless => {
+                let out = passage.committed && passage.out;
+                *passage = Passage { over: true, out, ..Passage::default() };
+            }
             Withdrawal::Made { from, failures } => {
                 if failures.is_empty() {
                     world.tasks.clear(&key);
                     passage.withdrawn = Some(world.now);
                 }
-                passage.failing_since.get_or_insert(world.now);
                 (passage.from, passage.failures) = (from, failures);
                 self.forget_refusal(id);
             }
@@ -82,7 +91,8 @@ impl Drain {
     }
 
     pub fn traffic_sampled(&mut self, id: &Text, sample: Sample) {
-        if let Some(passage) = self.traffic.passages.get_mut(id) {
+        if let Some(passage) = self.traffic.passages.get_mut(id).filter(|it| it.withdrawn.is_some())
+        {
             passage.evidence.get_or_insert_default().take(sample);
         }
     }
@@ -115,11 +125,14 @@ impl Drain {
     }
 
     /// Whatever a workload is allowed, most of the time that is left is kept for stopping it.
+    fn is_too_late(&mut self, began: BootTime, world: &World) -> bool {
+        let late = self.must_stop().max(began);
+        self.migration.is_past(late + self.budget.deadline.since(late) / 4, world.now)
+    }
+
     fn has_run_out(&mut self, since: BootTime, target: &Target, world: &World) -> bool {
         let allowed = target.exposure.terms.timeout.unwrap_or(world.settings.traffic.timeout);
-        let late = self.must_stop().max(since);
-        let latest = late + self.budget.deadline.since(late) / 4;
-        self.migration.is_past(latest.min(since + allowed), world.now)
+        self.migration.is_past(since + allowed, world.now)
     }
 
     /// A cluster makes the replacement only after the stop, so there the wait is short.
@@ -145,16 +158,21 @@ impl Drain {
         let key = Key::Traffic(target.id.clone());
         let mut failures = passage.failures.clone();
         failures.extend(world.tasks.error(&key).map(str::to_owned));
-        if !failures.is_empty() {
-            let since = *passage.failing_since.get_or_insert(world.now);
-            if self.has_run_out(since, target, world) {
-                if self.may_abort() {
-                    self.migration.aborted = true;
-                    return Some(failed(format!("is left running: {}", listed(failures))));
-                }
-                (passage.failures, passage.withdrawn) = (failures, Some(world.now));
-                return None;
+        let began = *passage.began.get_or_insert(world.now);
+        // One that only waits to be asked again has not been tried yet.
+        let is_tried = passage.out || !failures.is_empty();
+        if is_tried && self.is_too_late(began, world)
+            || !failures.is_empty() && self.has_run_out(began, target, world)
+        {
+            if failures.is_empty() {
+                failures.push("its balancers have not answered".to_owned());
             }
+            if self.may_abort() {
+                self.migration.aborted = true;
+                return Some(failed(format!("is left running: {}", listed(failures))));
+            }
+            (passage.failures, passage.withdrawn) = (failures, Some(world.now));
+            return None;
         }
         let care = Care { last: self.may_keep_serving(passage, target, world), ..care };
         if !world.tasks.is_running(&Key::Serve(target.id.clone())) {
@@ -198,7 +216,9 @@ impl Drain {
             Some(it) if it.busy == 0 && it.quiet >= quiet => {
                 format!("no request for {}, and none unanswered", spoken(quiet))
             }
-            _ if self.has_run_out(since, &target, world) => {
+            _ if self.has_run_out(since, &target, world)
+                || self.is_too_late(passage.began.unwrap_or(since), world) =>
+            {
                 let waited = Duration::from_secs(world.now.since(since).as_secs());
                 shortfalls.push(format!("{seen}, after {}", spoken(waited)));
                 "its time is up".to_owned()

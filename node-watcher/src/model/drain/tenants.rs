@@ -282,7 +282,7 @@ impl Drain {
             }
             Some(reason) => return waiting(reason),
             None if self.is_kin_leaving(&departure.tenant) => {
-                return waiting("stops after a replica whose traffic is leaving");
+                return waiting("stops after another whose traffic is leaving");
             }
             None => {}
         }

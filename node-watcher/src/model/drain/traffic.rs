@@ -9,10 +9,10 @@ use super::gates::{passed, waiting};
 use super::passage::Passage;
 use super::takeover::Takeover;
 use super::tenants::{Census, Departure};
-use super::{Drain, Gate, GateState};
-use crate::model::cluster::{Life, Tenant};
+use super::{Drain, Gate, GateState, Outcome, Phase};
+use crate::model::cluster::{Eviction, Life, Tenant};
 use crate::model::process::Process;
-use crate::model::task::{Key, Task};
+use crate::model::task::{Done, Key, Task};
 use crate::model::traffic::{Care, Exposure, Target};
 use crate::model::workload::{Workload, WorkloadKind};
 use crate::model::world::World;
@@ -32,13 +32,15 @@ pub(super) struct Traffic {
     settled: BTreeSet<Text>,
     /// Why the node is not yet excluded from load balancers.
     unexcluded: Option<String>,
+    label_failures: u32,
 }
 
 impl Traffic {
     /// What an earlier drain withdrew stays so.
     pub fn carry_on(mut self) -> Self {
         self.passages.retain(|_, passage| passage.out || passage.withdrawn.is_some());
-        Self { units: None, ..self }
+        self.passages.values_mut().filter(|it| it.out && it.over).for_each(|it| *it = it.again());
+        Self { units: None, label_failures: 0, ..self }
     }
 
     pub fn are_units_leaving(&self) -> bool {
@@ -58,8 +60,21 @@ impl Drain {
         out.map(|(id, _)| id.clone()).collect()
     }
 
-    pub fn exclusion_refused(&mut self, reason: String) {
-        self.traffic.unexcluded = Some(reason);
+    /// Whether the node is to stay out of the load balancers that send to all its pods.
+    pub fn keeps_node_out(&self) -> bool {
+        let has_left_work =
+            matches!(self.phase, Phase::Ended { outcome: Outcome::Aborted | Outcome::Deadline });
+        self.is_in_force() && (self.goes_on() || !has_left_work)
+    }
+
+    pub fn exclusion_answered(&mut self, answer: &Result<Done, String>) {
+        match answer {
+            Ok(Done::Evicted(Eviction::Refused(reason))) => {
+                self.traffic.unexcluded = Some(reason.clone())
+            }
+            Ok(_) => {}
+            Err(_) => self.traffic.label_failures += 1,
+        }
     }
 
     pub fn traffic_settled(&mut self, id: Text) {
@@ -117,15 +132,17 @@ impl Drain {
         gates
     }
 
-    /// Whether a replica is out of service that the orchestrator still counts.
+    /// Whether another, which its budget may cover too, is out of service and still counted.
     pub(super) fn is_kin_leaving(&self, tenant: &Tenant) -> bool {
-        let is_leaving = |it: &Departure| {
-            it.tenant.id != tenant.id
-                && it.tenant.exposure.kin == tenant.exposure.kin
-                && !it.is_stopping()
-                && self.traffic.passages.get(&it.tenant.id).is_some_and(|it| it.out)
+        let is_out = |it: &Tenant| self.traffic.passages.get(&it.id).is_some_and(|it| it.out);
+        let is_kin = |it: &Exposure| {
+            let Exposure { kin, circle, .. } = &tenant.exposure;
+            !kin.is_empty() && it.kin == *kin
+                || !circle.is_empty() && it.circle == *circle && it.gate.is_none()
         };
-        !tenant.exposure.kin.is_empty() && self.migration.tenants.values().any(is_leaving)
+        let is_leaving =
+            |it: &Departure| is_kin(&it.tenant.exposure) && !it.is_stopping() && is_out(&it.tenant);
+        !is_out(tenant) && self.migration.tenants.values().any(is_leaving)
     }
 
     /// Returns whether the tenant may be signalled.
@@ -137,8 +154,11 @@ impl Drain {
         world: &mut World,
     ) -> bool {
         let mut target = target(tenant, census);
+        if self.migration.takeover.is_some() {
+            target.exposure.delay = Duration::ZERO;
+        }
         // Nomad goes on sending it traffic until it is told to stop, and waits after that.
-        if !tenant.exposure.delay.is_zero() && !world.settings.traffic.has_balancers {
+        if !target.exposure.delay.is_zero() && !world.settings.traffic.has_balancers {
             return true;
         }
         let can_help = match &self.migration.takeover {
@@ -157,15 +177,15 @@ impl Drain {
     }
 
     /// One that cannot be stopped after all gets its traffic back, and waits for its turn again.
-    pub(super) fn reconsider_traffic(&mut self, id: &Text, is_stuck: bool, world: &mut World) {
-        let Some(passage) = self.traffic.passages.get_mut(id).filter(|it| it.out) else { return };
+    pub(super) fn reconsider_traffic(&mut self, id: &Text, is_stuck: bool, world: &World) {
+        let passage = self.traffic.passages.get_mut(id);
+        let Some(passage) = passage.filter(|it| it.out && it.withdrawn.is_some()) else { return };
         passage.stuck_since = is_stuck.then(|| passage.stuck_since.unwrap_or(world.now));
         if let Some(since) = passage.stuck_since
             && !world.tasks.is_running(&Key::Evict(id.clone()))
             && self.migration.is_past(since + STUCK, world.now)
         {
             self.traffic.passages.remove(id);
-            world.abandon(|key| *key == Key::Traffic(id.clone()));
         }
     }
 
@@ -186,14 +206,15 @@ impl Drain {
         // Its place at the balancer may go to another node's workload while this machine is off.
         let has_moved = *life == Life::Ended && !census.has(id) && passage.out;
         let key = Key::Traffic(id.clone());
-        if let Some(gate) =
-            gate.as_mut().filter(|_| has_moved && world.settings.traffic.has_balancers)
+        if has_moved
+            && world.settings.traffic.has_balancers
             && !self.traffic.settled.contains(id)
             && world.tasks.setbacks(&key) < ATTEMPTS
-            && !self.budget.is_hurried()
         {
             world.start(Task::HandBack(id.clone()));
-            (gate.state, gate.detail) = waiting("handing its place back to the balancers");
+            if let Some(gate) = gate.as_mut().filter(|_| !self.is_last_resort(world)) {
+                (gate.state, gate.detail) = waiting("handing its place back to the balancers");
+            }
         }
         gate.into_iter().chain(delay).collect()
     }
@@ -207,7 +228,10 @@ impl Drain {
     ) -> Option<Gate> {
         let Tenant { id, name, exposure, life, .. } = &departure.tenant;
         let key = Text::new(format!("{id}/delay"));
-        let is_due = *life == Life::Stopping && census.has(id) && self.migration.takeover.is_none();
+        let is_due = *life == Life::Stopping
+            && exposure.deregistered
+            && census.has(id)
+            && self.migration.takeover.is_none();
         if exposure.delay.is_zero() || !is_due && !self.traffic.passages.contains_key(&key) {
             return None;
         }
@@ -250,7 +274,7 @@ impl Drain {
         let force = !self.migration.tenants.values().any(is_kept);
         let tries = world.tasks.setbacks(&Key::Exclusion);
         let state = match (world.tasks.error(&Key::Exclusion), &self.traffic.unexcluded) {
-            (Some(error), _) if tries >= ATTEMPTS => {
+            (Some(error), _) if self.traffic.label_failures >= ATTEMPTS => {
                 return (gate(passed(format!("the node cannot be labelled: {error}"))), false);
             }
             (_, Some(reason)) if !force => waiting(format!("the node stays in them: {reason}")),

@@ -99,6 +99,13 @@ fn the_wait_ends_on_done_on_the_timeout_on_hurry_and_in_time_for_the_volumes() {
 }
 
 #[test]
+fn a_withdrawal_that_hangs_leaves_the_volumes_their_time() {
+    let mut node = Node::serving();
+    node.wait(38);
+    assert!(node.stops_unit());
+}
+
+#[test]
 fn the_last_instance_serves_until_the_reserve() {
     let mut node = Node::serving();
     for (seconds, may_refuse) in [(29, true), (1, false)] {
@@ -186,6 +193,8 @@ fn a_shutdown_delay_is_cut_short_only_for_a_job_with_terms() {
             web.exposure.terms.quiet = quiet;
         });
         let key = format!("{WEB}/delay");
+        assert!(node.task(&Key::Connections(key.as_str().into())).is_none());
+        node.hear(|view| view.tenants[0].exposure.deregistered = true);
         node.sample(&key, busy());
         assert!(node.task(&Key::Traffic(key.as_str().into())).is_none());
         node.sample(&key, Sample::default());
@@ -211,6 +220,21 @@ fn the_label_is_tried_before_the_first_eviction_and_only_ours_comes_off() {
     );
     node.finish(&Key::Exclusion, Ok(Done::Evicted(Eviction::Refused("a replica".into()))));
     assert!(node.evicts(WEB));
+}
+
+#[test]
+fn an_abort_on_the_last_waiting_gate_keeps_its_reason() {
+    let mut node = Node::in_cluster();
+    node.model.world.volumes = Default::default();
+    node.mount(&[]);
+    node.command(drain(None, 600));
+    node.hear(|view| (view.tenants, view.attachments) = (view.tenants[..1].into(), Vec::new()));
+    node.cordon();
+    node.exit();
+    let ailing = crate::model::cluster::Replacement::Unhealthy("b is unhealthy".into());
+    node.hear(|view| (view.tenants[0].life, view.tenants[0].replacement) = (Life::Ended, ailing));
+    node.wait(5);
+    assert_eq!(node.final_fact().unfinished[0].detail, "b is unhealthy");
 }
 
 #[test]

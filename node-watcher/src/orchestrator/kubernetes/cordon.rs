@@ -17,22 +17,22 @@ pub fn is_schedulable(node: &Node) -> bool {
     node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true)
 }
 
-pub fn mark(node: &Node, boot_id: &str) -> Option<Mark> {
-    let boot = node.annotations().get(CORDONED)?;
-    // Whoever uncordons a node and cordons it again becomes the field's manager.
+/// Whoever uncordons a node and cordons it again becomes the field's manager.
+pub fn is_cordoned_by_others(node: &Node) -> bool {
     let others = node.managed_fields().iter().filter(|it| it.manager.as_deref() != Some(MANAGER));
     let mut fields = others.filter_map(|it| it.fields_v1.as_ref());
-    Some(
-        if is_schedulable(node)
-            || fields.any(|it| it.0.pointer("/f:spec/f:unschedulable").is_some())
-        {
-            Mark::Superseded
-        } else if boot == boot_id {
-            Mark::ThisBoot
-        } else {
-            Mark::EarlierBoot
-        },
-    )
+    fields.any(|it| it.0.pointer("/f:spec/f:unschedulable").is_some())
+}
+
+pub fn mark(node: &Node, boot_id: &str) -> Option<Mark> {
+    let boot = node.annotations().get(CORDONED)?;
+    Some(if is_schedulable(node) || is_cordoned_by_others(node) {
+        Mark::Superseded
+    } else if boot == boot_id {
+        Mark::ThisBoot
+    } else {
+        Mark::EarlierBoot
+    })
 }
 
 pub fn is_silent(node: &Node) -> bool {

@@ -20,7 +20,7 @@ use tokio::sync::Mutex;
 use crate::config::KubernetesConfig;
 pub use attachments::{attachment_name, claim_of};
 use client::Session;
-pub use cordon::{is_schedulable, unready};
+pub use cordon::{is_cordoned_by_others, is_schedulable, unready};
 pub use pods::{belongs_to_node, controller, has_condition, is_finished};
 pub use publish::{FACT, ROTATIONS};
 pub use selector::Selector;

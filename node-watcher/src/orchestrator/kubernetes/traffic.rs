@@ -45,6 +45,7 @@ pub fn exposure(pod: &Pod) -> (Exposure, Vec<String>) {
     let owner = pods::controller(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
     let mut exposure = Exposure {
         kin: owner.map(|it| format!("{namespace}/{it}")).unwrap_or_default(),
+        circle: namespace.clone(),
         forwarded: forwarded.collect(),
         gate: has_gate.then(|| pods::has_condition(pod, GATE)),
         ..Exposure::default()

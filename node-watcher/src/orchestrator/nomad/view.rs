@@ -70,6 +70,7 @@ impl Allocation {
                 .filter_map(|it| Some(SocketAddr::new(it.host_ip.parse().ok()?, it.value)))
                 .collect(),
             delay: Duration::from_nanos(group.delay()),
+            deregistered: self.desired_status != "run",
             ..Exposure::default()
         };
         let flaws =

@@ -219,8 +219,7 @@ impl Fleet for Simulation {
     }
 
     async fn services(&self, _: &Node) -> Result<Vec<Service>> {
-        let [kind, namespace, name, group] = ["service", "default", "web", "app"].map(String::from);
-        self.request(1, || Ok(vec![Service { kind, namespace, name, group }])).await
+        self.request(1, || Ok(vec![Service::default()])).await
     }
 
     async fn ailment(&self, _: &Service, _: Option<&Node>) -> Result<Option<String>> {
