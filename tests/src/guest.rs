@@ -38,6 +38,12 @@ impl Guest {
         let mut files = vec![
             Payload { from: lab.programs.join("node-watcher"), to: "/usr/bin/node-watcher".into() },
             shipped("systemd/node-watcher.service", "/etc/systemd/system"),
+            shipped("systemd/node-watcher-stop.service", "/etc/systemd/system"),
+            shipped("systemd/node-watcher-scope.conf", "/etc/systemd/system/docker-.scope.d"),
+            shipped(
+                "systemd/node-watcher-scope.conf",
+                "/etc/systemd/system/cri-containerd-.scope.d",
+            ),
             shipped("systemd/zz-node-watcher.conf", "/etc/systemd/logind.conf.d"),
             shipped("tests/guest/lab-agent.service", "/etc/systemd/system"),
             shipped("tests/guest/lab-journal.service", "/etc/systemd/system"),
@@ -55,7 +61,7 @@ impl Guest {
         }));
         lab.image.instantiate(&dir.join("root.img"), &files, &units)?;
         let disk = Disk::format(dir.join("data.img"))?;
-        let kernel = lab.image.kernel();
+        let kernel = lab.image.kernel(&lab.kernel);
         let qemu = Qemu::start(&kernel, dir, port.as_ref())?;
         Ok(Self { qemu, kernel, dir: dir.to_owned(), port, disk })
     }

@@ -36,8 +36,8 @@ impl Image {
         Ok(Self { dir })
     }
 
-    pub fn kernel(&self) -> PathBuf {
-        self.dir.join("vmlinuz")
+    pub fn kernel(&self, version: &str) -> PathBuf {
+        self.dir.join(format!("vmlinuz-{version}"))
     }
 
     /// Makes a root disk with `files` in place and `units` enabled.

@@ -46,6 +46,9 @@ pub const HOST_PACKAGES: &[&str] = &[
     "haproxy",
 ];
 
+/// Those that Debian 12 has.
+pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
 pub struct Scenario {
     pub name: &'static str,
     pub shows: &'static str,
@@ -73,6 +76,8 @@ pub struct Lab {
     /// Where static builds of node-watcher, lab-csi and lab-web are.
     programs: PathBuf,
     image: Image,
+    /// One of [`KERNELS`].
+    pub kernel: String,
     cache: PathBuf,
 }
 
@@ -83,8 +88,13 @@ impl Lab {
             checkout: checkout.to_owned(),
             programs: programs.to_owned(),
             image: Image::cached(checkout, cache)?,
+            kernel: KERNELS[0].to_owned(),
             cache: cache.to_owned(),
         })
+    }
+
+    pub fn on(self, kernel: &str) -> Self {
+        Self { kernel: kernel.to_owned(), ..self }
     }
 
     /// Plays a story in fresh guests. If it fails, journals, consoles and logs are kept.
@@ -137,7 +147,7 @@ pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> 
             }
         }
     }
-    println!("lab: {passed} passed, {failed} failed");
+    println!("lab, Linux {}: {passed} passed, {failed} failed", lab.kernel);
     ensure!(failed == 0, "{failed} scenarios failed");
     Ok(())
 }

@@ -20,18 +20,24 @@ enum Task {
     /// Run guest scenarios.
     Lab {
         /// Scenarios to run.
-        #[arg(required_unless_present_any = ["list", "all"])]
+        #[arg(required_unless_present_any = ["list", "all", "core"])]
         names: Vec<String>,
         /// List the scenarios.
         #[arg(long, conflicts_with_all = ["names", "all"])]
         list: bool,
-        /// Run every scenario.
-        #[arg(long, conflicts_with = "names")]
+        /// Run every scenario, and then the core ones on the other kernel.
+        #[arg(long, conflicts_with_all = ["names", "core", "kernel"])]
         all: bool,
+        /// Run the scenarios of `cargo xtask test`.
+        #[arg(long, conflicts_with = "names")]
+        core: bool,
+        /// The guests' version of Linux.
+        #[arg(long, default_value = lab::KERNELS[0], value_parser = lab::KERNELS)]
+        kernel: String,
     },
     /// Play scenarios with what `lab` has built, as root.
     #[command(hide = true)]
-    Play { programs: PathBuf, cache: PathBuf, names: Vec<String> },
+    Play { programs: PathBuf, cache: PathBuf, kernel: String, names: Vec<String> },
     /// Rebuild the committed eBPF object.
     Ebpf {
         /// Lint the probes, and fail if the committed object is stale. Changes nothing.
@@ -56,14 +62,19 @@ fn perform(task: Task) -> Result<()> {
             }
             Ok(())
         }
-        Task::Lab { all: true, .. } => play(&prepare_lab()?, lab::SCENARIOS.iter().collect()),
-        Task::Lab { names, .. } => {
-            let chosen = lab::named(&names)?;
-            play(&prepare_lab()?, chosen)
+        Task::Lab { all: true, .. } => {
+            let lab = prepare_lab()?;
+            let first = play(&lab, lab::SCENARIOS.iter().collect());
+            first.and(play(&lab.on(lab::KERNELS[1]), core()))
         }
-        Task::Play { programs, cache, names } => {
-            lab::run(&lab::Lab::prepare(checkout(), &programs, &cache)?, lab::named(&names)?)
+        Task::Lab { names, kernel, .. } => {
+            let chosen = if names.is_empty() { core() } else { lab::named(&names)? };
+            play(&prepare_lab()?.on(&kernel), chosen)
         }
+        Task::Play { programs, cache, kernel, names } => lab::run(
+            &lab::Lab::prepare(checkout(), &programs, &cache)?.on(&kernel),
+            lab::named(&names)?,
+        ),
         Task::Ebpf { check } => ebpf::build(check),
     }
 }
@@ -77,7 +88,11 @@ fn test() -> Result<()> {
         tests.args(["--config", "target.'cfg(unix)'.runner = 'sudo -E'"]);
     }
     run(&mut tests)?;
-    play(&lab, lab::SCENARIOS.iter().filter(|scenario| scenario.core).collect())
+    play(&lab, core())
+}
+
+fn core() -> Vec<&'static lab::Scenario> {
+    lab::SCENARIOS.iter().filter(|scenario| scenario.core).collect()
 }
 
 fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
@@ -90,6 +105,7 @@ fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
         .arg(std::env::current_exe()?)
         .arg("play")
         .args([target_dir().join("lab"), setup::cache_dir()?])
+        .arg(&lab.kernel)
         .args(scenarios.iter().map(|scenario| scenario.name)))
 }
 

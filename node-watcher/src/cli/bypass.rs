@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::sys::signal::{Signal, kill};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::signal::Signal;
 
 use super::client::Client;
 use super::output::Output;
@@ -30,13 +29,7 @@ pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Res
     }
     marked?;
 
-    // Whoever listens on the socket is the daemon, even if it never gets to accept.
-    let daemon = client.connect().ok().and_then(|stream| getsockopt(&stream, PeerCredentials).ok());
-    // The pid is 0 for a daemon in another PID namespace, and 0 would signal our own group.
-    let daemon = daemon.map(|it| it.pid()).filter(|pid| *pid > 1);
-    if let Some(pid) = daemon {
-        kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL).context("killing the daemon")?;
-    }
+    let was_running = client.kill_daemon().context("killing the daemon")?;
     if config.socket.as_os_str() == DEFAULT_SOCKET {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         if let Err(error) = runtime.block_on(empty_fd_store()) {
@@ -45,14 +38,15 @@ pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Res
             );
         }
     }
-    let how = if daemon.is_some() { "did not answer, and was killed" } else { "is not running" };
+    let how = if was_running { "did not answer, and was killed" } else { "is not running" };
     out.done(&format!("The hold is disarmed for this boot. The daemon {how}"))
 }
 
 /// systemd keeps its copy of the lock through any crash or restart, but not through a stop.
 async fn empty_fd_store() -> Result<()> {
     let (systemd, unit) = (Systemd::new(&system_bus().await?).await?, Text::from(UNIT));
-    if systemd.inspect(&unit).await?.active {
+    // Once systemd is shutting down the lock holds nothing, and the stop unit reads the mark.
+    if systemd.shutdown_job().await?.is_none() && systemd.inspect(&unit).await?.active {
         // A daemon that wedges as it starts would sit out the stop's timeout.
         systemd.0.stop_unit(UNIT, "replace").await?;
         let _ = systemd.signal(&unit, "all", Signal::SIGKILL).await;

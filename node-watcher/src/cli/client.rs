@@ -5,6 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
 use crate::daemon::protocol::{Question, Reply, Request};
 use crate::model::Command;
 use crate::model::volume::VolumeReport;
@@ -51,6 +54,16 @@ impl Client {
             ErrorKind::PermissionDenied => ClientError::Denied(self.socket.clone()),
             _ => ClientError::Io(error),
         })
+    }
+
+    /// Whoever listens on the socket is the daemon, even if it never gets to accept. Returns
+    /// whether there was one.
+    pub fn kill_daemon(&self) -> nix::Result<bool> {
+        let daemon =
+            self.connect().ok().and_then(|stream| getsockopt(&stream, PeerCredentials).ok());
+        // The pid is 0 for a daemon in another PID namespace, and 0 would signal our own group.
+        let Some(pid) = daemon.map(|it| it.pid()).filter(|pid| *pid > 1) else { return Ok(false) };
+        kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL).map(|()| true)
     }
 
     pub fn send(

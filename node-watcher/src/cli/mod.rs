@@ -15,6 +15,7 @@ mod release;
 mod resume;
 mod roll;
 mod status;
+mod stop_hold;
 mod target;
 mod unfence;
 mod verify;
@@ -122,6 +123,8 @@ enum Verb {
     #[command(subcommand)]
     Config(config::Action),
     #[command(hide = true)]
+    StopHold,
+    #[command(hide = true)]
     Worker,
     #[command(hide = true)]
     Fence { devices: String },
@@ -190,7 +193,7 @@ pub fn main() -> ExitCode {
         (Verb::Worker | Verb::Fence { .. }, _) => Ok(Config::default()),
         (_, file) => Config::load(file.as_deref()).or_else(|error| match verb {
             // The ways out of a hold must not depend on a file that someone has just broken.
-            Verb::Hurry | Verb::Bypass { .. } if file.is_none() => {
+            Verb::Hurry | Verb::Bypass { .. } | Verb::StopHold if file.is_none() => {
                 eprintln!("node-watcher: {error}; trying the default socket");
                 Ok(Config::default())
             }
@@ -224,6 +227,7 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Fence { devices } => crate::host::fence::stand(&devices),
         Verb::Run => crate::daemon::run(config),
         Verb::Controller { dry_run } => crate::fleet::run(config, dry_run),
+        Verb::StopHold => stop_hold::run(&client, &config),
         Verb::Worker => crate::host::worker::serve(),
         Verb::Status => status::run(&client, out),
         Verb::Volumes => volumes::run(&client, out),

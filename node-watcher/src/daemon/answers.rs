@@ -140,7 +140,8 @@ impl Daemon {
 
     pub(super) fn hold_state(&self) -> HoldState {
         let shutdown = self.model.drain.as_ref().is_some_and(|drain| drain.is_shutdown());
-        match (self.hold.is_locked(), shutdown) {
+        let by_stop_unit = shutdown && self.model.has_stop_unit && self.model.wants_lock();
+        match (self.hold.is_locked() || by_stop_unit, shutdown) {
             (true, true) => HoldState::Holding,
             _ if self.model.world.settings.mode == Mode::Observe => HoldState::Observing,
             _ if self.model.bypass.is_some() => HoldState::Bypassed,
@@ -180,6 +181,7 @@ impl Daemon {
                 deadline_seconds: seconds(self.fitted_deadline()),
                 logind_limit_seconds: self.hold.limit.map(seconds),
                 bypass_reason: self.model.bypass.clone(),
+                stop_unit: self.model.has_stop_unit,
             },
             drain: drain.map(|drain| DrainStatus::of(drain, clock::now())),
             volumes: world

@@ -25,6 +25,8 @@ pub enum News {
     Lock(OwnedFd),
     /// Whether kubelet has a delay lock too.
     Rival(bool),
+    /// Whether the stop unit is active, if it is installed.
+    StopUnit(Option<bool>),
     Looked {
         limit: Option<Duration>,
         shutdown: Shutdown,
@@ -93,6 +95,11 @@ impl Follower {
                     .map(|it| format!("systemd does not answer: {}", one_line(it)));
                 systemd = reached.ok();
             }
+            if let Some(systemd) = &systemd
+                && let Ok(state) = stop_unit(systemd).await
+            {
+                self.tell(News::StopUnit(state)).await;
+            }
             let looked = look(&logind, systemd.as_ref()).await;
             let (limit, shutdown) = *looked.as_ref().unwrap_or(&(None, Shutdown::Unknown));
             if let Err(error) = looked {
@@ -141,6 +148,10 @@ impl Follower {
             )
         });
         streams.spawn(relay(jobs, self.prompt.clone()));
+        let ended = systemd.0.receive_job_removed().await?.filter(|job| {
+            std::future::ready(job.args().is_ok_and(|it| it.unit == systemd::STOP_UNIT))
+        });
+        streams.spawn(relay(ended, self.prompt.clone()));
         self.tell(News::Systemd(Some(systemd.clone()))).await;
         Ok(systemd)
     }
@@ -148,6 +159,12 @@ impl Follower {
     async fn tell(&self, news: News) {
         let _ = self.inputs.send(Input::Bus(news)).await;
     }
+}
+
+async fn stop_unit(systemd: &Systemd) -> anyhow::Result<Option<bool>> {
+    let unit = systemd::STOP_UNIT.into();
+    let is_active = systemd.is_active(&unit).await?;
+    Ok((is_active || systemd.exists(&unit).await?).then_some(is_active))
 }
 
 async fn look(

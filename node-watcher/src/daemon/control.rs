@@ -58,6 +58,10 @@ async fn converse(stream: UnixStream, daemon: Handle) -> Result<()> {
     let mut input = BufReader::new(input.take(LARGEST_REQUEST));
     let mut line = String::new();
     timeout(PATIENCE, input.read_line(&mut line)).await??;
+    if line.len() as u64 == LARGEST_REQUEST {
+        return send(&mut output, &Reply::Refused("the request is larger than 64 KiB".into()))
+            .await;
+    }
     if peer != 0 && peer != nix::unistd::geteuid().as_raw() {
         return send(&mut output, &Reply::Refused("only root may use this socket".into())).await;
     }

@@ -125,6 +125,7 @@ impl Daemon {
             let stored = self.runtime.remember(&memory);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
         }
+        self.performer.stop_phase = self.model.job_seen;
         self.performer.agent_stopped =
             self.model.drain.as_ref().is_some_and(Drain::may_have_stopped_agent);
         for action in actions {
@@ -193,6 +194,7 @@ impl Daemon {
         if let Some(systemd) = &self.performer.systemd
             && let Ok(Some(kind)) = systemd.shutdown_job().await
         {
+            self.model.has_stop_unit = false;
             self.model.observe(Observation::ShutdownJob(kind), clock::now());
             self.act();
         }

@@ -40,6 +40,7 @@ pub struct Performer {
     pub cluster: Option<Cluster>,
     pub balancers: Arc<Balancers>,
     pub agent_stopped: bool,
+    pub stop_phase: bool,
     pub hooks: Hooks,
     pub recorder: Recorder,
     pub outbox: Outbox,
@@ -68,7 +69,11 @@ impl Performer {
     }
 
     pub fn standalone(&self) -> Standalone {
-        Standalone { systemd: self.systemd.clone(), workers: self.workers.clone() }
+        Standalone {
+            systemd: self.systemd.clone(),
+            workers: self.workers.clone(),
+            stop_phase: self.stop_phase,
+        }
     }
 
     fn work(&self, task: Task) -> BoxFuture<'static, Result<Done>> {

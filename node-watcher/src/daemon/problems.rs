@@ -15,6 +15,7 @@ pub enum Topic {
     Traffic,
     Roll,
     Limit,
+    StopUnit,
     FdStore,
     Namespace,
     FactLog,

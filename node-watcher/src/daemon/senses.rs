@@ -1,13 +1,15 @@
 //! Turns what the kernel, logind and systemd say into the model's observations.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::bus::{News, Shutdown};
 use super::problems::Topic;
 use super::{Daemon, Input};
-use crate::host::{clock, processes};
+use crate::host::systemd::STOP_UNIT;
+use crate::host::{clock, logind, processes};
 use crate::model::Observation;
 use crate::model::drain::Budget;
 use crate::model::event::{Event, EventKind};
@@ -83,6 +85,13 @@ impl Daemon {
                 world.cluster.rival =
                     rival && world.settings.orchestrator == OrchestratorKind::Kubernetes;
             }
+            News::StopUnit(state) => {
+                self.model.has_stop_unit = state == Some(true);
+                let problem = format!(
+                    "{STOP_UNIT} is not installed, so a shutdown that skips logind is not held"
+                );
+                self.note(Topic::StopUnit, state.is_none().then_some(problem));
+            }
             News::Lock(lock) => {
                 let renewed = self.hold.is_locked();
                 let stored = self.hold.keep(lock);
@@ -113,19 +122,21 @@ impl Daemon {
     }
 
     pub(super) fn fitted_deadline(&self) -> Duration {
-        Budget::fitted(self.config.deadline, self.hold.limit)
+        Budget::fitted(self.config.deadline, self.model.limit(self.hold.limit))
     }
 
     fn check_limit(&mut self) {
         let (wanted, fitted) = (self.config.deadline, self.fitted_deadline());
-        let problem = self.hold.limit.filter(|_| fitted < wanted).map(|limit| {
-            format!(
-                "logind waits only {}, so the deadline is {} and not {}; raise InhibitDelayMaxSec in \
-                 logind.conf.d/zz-node-watcher.conf, then send logind SIGHUP",
-                spoken(limit),
-                spoken(fitted),
-                spoken(wanted)
-            )
+        let problem = self.hold.limit.filter(|it| Budget::fitted(wanted, Some(*it)) < wanted).map(|limit| {
+            let (origin, remedy) = match logind::limit_file(Path::new("/")).map(Text::from) {
+                Some(file) => (format!("as {file} says"), "raise InhibitDelayMaxSec there"),
+                None => ("by default".to_owned(), "install logind.conf.d/zz-node-watcher.conf"),
+            };
+            let effect = match fitted < wanted {
+                true => format!("the deadline is {} and not {}", spoken(fitted), spoken(wanted)),
+                false => format!("{STOP_UNIT} has to hold the rest"),
+            };
+            format!("logind waits only {}, {origin}, so {effect}; {remedy}, then send logind SIGHUP", spoken(limit))
         });
         self.note(Topic::Limit, problem);
     }

@@ -95,6 +95,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
             cluster: Cluster::new(&config, &runtime.boot_id),
             balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.state_dir)),
             agent_stopped: false,
+            stop_phase: false,
             hooks: config.hooks.clone(),
             outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
             recorder,

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::ifaddrs::getifaddrs;
+use nix::sched::CloneFlags;
 
 use super::sock_diag::{self, Endings, Socket};
 use super::{namespaces, procfs};
@@ -76,7 +77,11 @@ fn homes(processes: &[ProcessId]) -> io::Result<Vec<Home>> {
 
 impl Home {
     fn visit<T: Send>(&self, visit: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        if self.is_hosts { visit() } else { namespaces::inside(&self.path, visit) }
+        if self.is_hosts {
+            visit()
+        } else {
+            namespaces::inside(&self.path, CloneFlags::CLONE_NEWNET, visit)
+        }
     }
 
     fn listeners(&self) -> io::Result<Vec<Socket>> {

@@ -1,6 +1,9 @@
 //! logind over D-Bus: the delay lock, its limit, and whether a shutdown is under way.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use zbus::Connection;
@@ -105,5 +108,46 @@ impl Logind {
         // The power key does not replace a shutdown that is scheduled for later.
         let is_this_one = UNIX_EPOCH + Duration::from_micros(due) <= SystemTime::now();
         kind.copied().filter(|_| is_this_one).unwrap_or(ShutdownKind::Unknown)
+    }
+}
+
+/// The file that has the last word on logind's limit.
+pub fn limit_file(root: &Path) -> Option<PathBuf> {
+    // Of two files with one name, the one in the later directory hides the other.
+    let dirs = ["usr/lib", "usr/local/lib", "run", "etc"].map(|it| root.join(it).join("systemd"));
+    let main = dirs.iter().map(|dir| dir.join("logind.conf")).rfind(|file| file.exists());
+    let entries =
+        dirs.iter().flat_map(|dir| fs::read_dir(dir.join("logind.conf.d"))).flatten().flatten();
+    let drop_ins: BTreeMap<_, _> = entries.map(|it| (it.file_name(), it.path())).collect();
+    let sets_it = |file: &PathBuf| {
+        let is_it =
+            |line: &str| line.split('=').next().is_some_and(|it| it.trim() == "InhibitDelayMaxSec");
+        file.extension().is_some_and(|it| it == "conf")
+            && fs::read_to_string(file).is_ok_and(|text| text.lines().any(is_it))
+    };
+    main.into_iter().chain(drop_ins.into_values()).rfind(sets_it)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_drop_in_that_sets_the_limit_and_is_not_hidden_is_named() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |dir: &str, name: &str, text: &str| {
+            let dir = root.path().join(dir).join("systemd/logind.conf.d");
+            fs::create_dir_all(&dir).unwrap();
+            fs::write(dir.join(name), text).unwrap();
+            Some(dir.join(name))
+        };
+        assert_eq!(limit_file(root.path()), None);
+        let ours = write("etc", "99.conf", "InhibitDelayMaxSec=900");
+        let theirs = write("usr/lib", "upgrades.conf", "[Login]\n InhibitDelayMaxSec = 30");
+        write("etc", "z.conf", "#InhibitDelayMaxSec=1");
+        write("etc", "z.conf.bak", "InhibitDelayMaxSec=1");
+        assert_eq!(limit_file(root.path()), theirs);
+        write("etc", "upgrades.conf", "");
+        assert_eq!(limit_file(root.path()), ours);
     }
 }

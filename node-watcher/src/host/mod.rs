@@ -15,6 +15,7 @@ pub mod mounting;
 pub mod mounts;
 mod namespaces;
 pub mod network;
+mod pinned;
 pub mod processes;
 pub mod procfs;
 mod readiness;

@@ -1,13 +1,25 @@
 //! Parses /proc/PID/mountinfo, in which every path is bytes.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::model::storage::{DeviceNumber, Mount, MountId};
 use crate::text::Text;
 
+/// About a million mounts: ten times what the kernel allows by default.
+const LARGEST_TABLE: u64 = 256 << 20;
+
 pub fn read(file: impl AsRef<Path>) -> io::Result<Vec<Mount>> {
-    parse(&std::fs::read(file)?)
+    read_from(File::open(file)?)
+}
+
+pub fn read_from(source: impl Read) -> io::Result<Vec<Mount>> {
+    let mut table = Vec::new();
+    if source.take(LARGEST_TABLE + 1).read_to_end(&mut table)? as u64 > LARGEST_TABLE {
+        return Err(io::Error::other("the mount table is larger than 256 MiB"));
+    }
+    parse(&table)
 }
 
 /// One bad line fails the whole table: a mount that was skipped would look unmounted.

@@ -3,16 +3,17 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::AtFlags;
 
 use super::inspect::locate;
+use super::pinned::Pinned;
 use super::{devices, mountinfo, mounts};
 use crate::model::storage::{Mount, StorageKind};
 use crate::model::task::Unmounted;
@@ -26,11 +27,8 @@ pub fn unmount(steps: &[Step]) -> Unmounted {
     let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
     // Opening a FUSE mount needs its server's leave, and a file that is bound may be a pipe.
     let directory = |step: &Step| {
-        File::options()
-            .read(true)
-            .custom_flags(OFlag::O_DIRECTORY.bits())
-            .open(step.mount.point.as_path())
-            .ok()
+        let top = pin_top(&step.mount)?;
+        File::options().read(true).custom_flags(OFlag::O_DIRECTORY.bits()).open(top.path()).ok()
     };
     let synced = own
         .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
@@ -47,9 +45,11 @@ pub fn unmount(steps: &[Step]) -> Unmounted {
 fn take_down(steps: &[Step]) -> Result<()> {
     // Under an rbind of /dev, say, unmounting the copy of /dev/pts would propagate to the real one.
     for Step { mount: copy, .. } in steps.iter().filter(|step| step.storage.is_none()) {
-        if steps.iter().any(|step| step.mount.parent == copy.id) && is_on_top(copy) {
+        if steps.iter().any(|step| step.mount.parent == copy.id)
+            && let Some(top) = pin_top(copy)
+        {
             let none: Option<&str> = None;
-            mount(none, copy.point.as_path(), none, MsFlags::MS_SLAVE, none)
+            mount(none, &top.path(), none, MsFlags::MS_SLAVE, none)
                 .with_context(|| format!("isolating {}", copy.point))?;
         }
     }
@@ -62,20 +62,37 @@ fn take_down(steps: &[Step]) -> Result<()> {
 }
 
 fn unmount_one(mount: &Mount) -> Result<()> {
-    if is_on_top(mount) {
-        return umount2(mount.point.as_path(), MntFlags::UMOUNT_NOFOLLOW)
+    // The mount itself cannot be pinned, which would make it busy. Its directory can, and a mount
+    // point cannot be renamed.
+    let point = mount.point.as_path();
+    let parent = point.parent().and_then(|parent| Pinned::open(parent).ok());
+    if let Some(path) =
+        parent.as_ref().zip(point.file_name()).map(|(parent, name)| parent.path().join(name))
+        && leads_to(&path, AtFlags::SYMLINK_NOFOLLOW, mount)
+    {
+        return umount2(&path, MntFlags::UMOUNT_NOFOLLOW)
             .map_err(|errno| anyhow::anyhow!(errno.desc().to_lowercase()));
     }
     // It has gone along with a peer, or someone else has unmounted it.
     let table = mountinfo::read(mounts::OWN_TABLE)?;
     let same = |other: &Mount| (other.id, other.filesystem) == (mount.id, mount.filesystem);
-    ensure!(!table.iter().any(same), "another mount covers it");
+    ensure!(!table.iter().any(same), "another mount covers it, or it has been moved");
     Ok(())
 }
 
-/// Whether the path still leads to this very mount. Mount ids are reused, hence the second test.
 fn is_on_top(mount: &Mount) -> bool {
-    locate(mount.point.as_path(), AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|place| {
+    pin_top(mount).is_some()
+}
+
+fn pin_top(mount: &Mount) -> Option<Pinned> {
+    Pinned::open(mount.point.as_path())
+        .ok()
+        .filter(|it| leads_to(&it.path(), AtFlags::empty(), mount))
+}
+
+/// Whether the path leads to this very mount. Mount ids are reused, hence the second test.
+fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
+    locate(path, flags).is_ok_and(|place| {
         // btrfs and overlayfs report other device numbers for files than for mounts.
         let anonymous = mount.filesystem.major == 0;
         place.mount == Some(mount.id) && (anonymous || place.filesystem == mount.filesystem)
@@ -109,20 +126,102 @@ pub fn remount(step: &Step) -> Result<()> {
         Some(it.point.as_path().join(below))
     };
     let origin = relatives.iter().filter(shares).filter(|it| is_on_top(it)).find_map(within);
-    let mut command = Command::new("mount");
-    command.stdin(Stdio::null()).arg("-o");
+    let target = Pinned::open(wanted.point.as_path())?;
     if let Some(origin) = origin {
-        command.arg(format!("bind,{}", wanted.options.as_str())).arg("--source").arg(origin);
-    } else if wanted.root.as_path() == Path::new("/") || wanted.fstype.as_str() == "btrfs" {
-        // The mount's own flags come last, so that its "ro" beats the filesystem's "rw".
-        let options = [wanted.filesystem_options.as_bytes(), wanted.options.as_bytes()].join(&b',');
-        command.arg(OsStr::from_bytes(&options)).arg("-t").arg(wanted.fstype.as_path());
-        command.arg("--source").arg(wanted.source.as_path());
-    } else {
-        bail!("it was a bind of {} on {}, which is not mounted", wanted.root, wanted.source);
+        return bind(&Pinned::open(&origin)?, &target, wanted);
     }
-    let done =
-        command.arg("--target").arg(wanted.point.as_path()).output().context("running mount")?;
+    let is_whole = wanted.root.as_path() == Path::new("/") || wanted.fstype.as_str() == "btrfs";
+    ensure!(
+        is_whole,
+        "it was a bind of {} on {}, which is not mounted",
+        wanted.root,
+        wanted.source
+    );
+    // The mount's own flags come last, so that its "ro" beats the filesystem's "rw".
+    let options = [wanted.filesystem_options.as_bytes(), wanted.options.as_bytes()].join(&b',');
+    let mut command = Command::new("mount");
+    command.stdin(Stdio::null()).args(["--no-canonicalize", "-o"]).arg(OsStr::from_bytes(&options));
+    command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(wanted.source.as_path());
+    let done = command.arg("--target").arg(target.path()).output().context("running mount")?;
     ensure!(done.status.success(), "{}", Text::new(done.stderr.trim_ascii()));
     Ok(())
+}
+
+fn bind(origin: &Pinned, target: &Pinned, wanted: &Mount) -> Result<()> {
+    let none: Option<&str> = None;
+    mount(Some(&origin.path()), &target.path(), none, MsFlags::MS_BIND, none)?;
+    let top = Pinned::open(wanted.point.as_path())?;
+    let file = |it: &Pinned| it.path().metadata().map(|it| (it.dev(), it.ino()));
+    ensure!(file(&top)? == file(origin)?, "it has been moved meanwhile");
+    let flag = |option: &str| match option {
+        "ro" => MsFlags::MS_RDONLY,
+        "nosuid" => MsFlags::MS_NOSUID,
+        "nodev" => MsFlags::MS_NODEV,
+        "noexec" => MsFlags::MS_NOEXEC,
+        "noatime" => MsFlags::MS_NOATIME,
+        "nodiratime" => MsFlags::MS_NODIRATIME,
+        "relatime" => MsFlags::MS_RELATIME,
+        "nosymfollow" => MsFlags::from_bits_retain(256),
+        _ => MsFlags::empty(),
+    };
+    let flags: MsFlags = wanted.options.as_str().split(',').map(flag).collect();
+    Ok(mount(none, &top.path(), none, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags, none)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+
+    /// In a mount namespace of its own, `user/disk` and `other/disk` are each a tmpfs.
+    fn two_mounts() -> (tempfile::TempDir, Step) {
+        unshare(CloneFlags::CLONE_NEWNS)
+            .expect("THIS TEST CANNOT RUN without root; use `cargo xtask test`");
+        let dir = tempfile::tempdir().unwrap();
+        sh(
+            &dir,
+            "mount --make-rprivate /; for it in user other; do mkdir -p $it/disk; mount -t tmpfs $it $it/disk; done",
+        );
+        let table = mountinfo::read("/proc/thread-self/mountinfo").unwrap();
+        let mount = table
+            .into_iter()
+            .find(|it| it.point.as_path() == dir.path().join("user/disk"))
+            .unwrap();
+        (dir, Step { mount, storage: None })
+    }
+
+    fn sh(dir: &tempfile::TempDir, script: &str) {
+        assert!(
+            Command::new("sh").args(["-ec", script]).current_dir(dir).status().unwrap().success(),
+            "{script}"
+        );
+    }
+
+    #[test]
+    fn a_link_that_keeps_being_swapped_in_never_redirects_an_unmount() {
+        let (dir, step) = two_mounts();
+        sh(&dir, "ln -s other link");
+        let busy = File::open(step.mount.point.as_path()).unwrap();
+        let [user, link] = ["user", "link"].map(|it| dir.path().join(it));
+        std::thread::scope(|scope| {
+            let unmounting = scope.spawn(|| (0..5000).for_each(|_| drop(unmount_one(&step.mount))));
+            while !unmounting.is_finished() {
+                let (here, swap) = (rustix::fs::CWD, rustix::fs::RenameFlags::EXCHANGE);
+                rustix::fs::renameat_with(here, &user, here, &link, swap).unwrap();
+            }
+        });
+        drop(busy);
+        sh(&dir, "umount other/disk; umount user/disk || umount link/disk");
+    }
+
+    #[test]
+    fn a_mount_is_not_put_back_through_a_link() {
+        let (dir, step) = two_mounts();
+        sh(&dir, "umount user/disk other/disk; rmdir user/disk; ln -s ../other/disk user/disk");
+        assert!(remount(&step).unwrap_err().to_string().contains("symbolic link"));
+        sh(&dir, "rm user/disk; mkdir user/disk");
+        remount(&step).unwrap();
+        sh(&dir, "! mountpoint -q other/disk && umount user/disk");
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
@@ -72,9 +72,8 @@ fn has_changed(table: &File) -> io::Result<bool> {
 pub fn read(file: &Path) -> io::Result<MountTable> {
     let mut table = MountTable::default();
     for _ in 0..3 {
-        let (mut file, mut bytes) = (File::open(file)?, Vec::new());
-        file.read_to_end(&mut bytes)?;
-        let mounts = mountinfo::parse(&bytes)?;
+        let file = File::open(file)?;
+        let mounts = mountinfo::read_from(&file)?;
         let mut seen = BTreeSet::new();
         let first = mounts.iter().filter(|mount| seen.insert(mount.filesystem));
         let storage = first.filter_map(identify).collect();

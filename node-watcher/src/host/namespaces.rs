@@ -1,7 +1,6 @@
 //! Visits to other namespaces. A visit pins the namespace, so only a worker makes one.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
@@ -12,12 +11,16 @@ use nix::sys::stat::Mode;
 use crate::model::storage::Mount;
 
 /// Runs `visit` on a thread that has entered the namespace which the file stands for.
-pub fn inside<T: Send>(namespace: &Path, visit: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub fn inside<T: Send>(
+    namespace: &Path,
+    kind: CloneFlags,
+    visit: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     let namespace = File::open(namespace)?;
     let enter = || {
         // Threads share their root directory, and the kernel moves only one that has its own.
         unshare(CloneFlags::CLONE_FS)?;
-        setns(&namespace, CloneFlags::empty())?;
+        setns(&namespace, kind)?;
         visit()
     };
     std::thread::scope(|scope| scope.spawn(enter).join())
@@ -28,10 +31,8 @@ pub fn inside<T: Send>(namespace: &Path, visit: impl FnOnce() -> Result<T> + Sen
 pub fn mounts(namespace: &Path) -> Result<Vec<Mount>> {
     // That namespace may have no /proc of its own.
     let proc = File::open("/proc")?;
-    inside(namespace, || {
+    inside(namespace, CloneFlags::CLONE_NEWNS, || {
         let table = openat(&proc, "thread-self/mountinfo", OFlag::O_CLOEXEC, Mode::empty())?;
-        let mut bytes = Vec::new();
-        File::from(table).read_to_end(&mut bytes)?;
-        Ok(super::mountinfo::parse(&bytes)?)
+        Ok(super::mountinfo::read_from(File::from(table))?)
     })
 }

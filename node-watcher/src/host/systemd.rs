@@ -12,6 +12,7 @@ use crate::model::drain::ShutdownKind;
 use crate::model::task::Unit;
 use crate::text::Text;
 
+pub const STOP_UNIT: &str = "node-watcher-stop.service";
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
@@ -166,6 +167,18 @@ impl Systemd {
         Ok(())
     }
 
+    /// In a shutdown its job may be queued behind ours, so that is taken out of the order. The unit
+    /// stops as it always does, and what is waited for is its state.
+    pub async fn stop_out_of_turn(&self, name: &Text) -> Result<()> {
+        if self.is_active(name).await? {
+            self.0.stop_unit(name.as_str(), "ignore-dependencies").await?;
+        }
+        while self.is_active(name).await? {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        Ok(())
+    }
+
     pub async fn start(&self, name: &Text) -> Result<()> {
         match self.job(self.0.start_unit(name.as_str(), "replace")).await?.as_str() {
             "done" => Ok(()),
@@ -182,7 +195,7 @@ impl Systemd {
         Ok(self.0.kill_unit(name.as_str(), whom, signal as i32).await?)
     }
 
-    async fn is_active(&self, name: &Text) -> Result<bool> {
+    pub async fn is_active(&self, name: &Text) -> Result<bool> {
         let state = self.unit(name).await?.active_state().await?;
         Ok(state != "inactive" && state != "failed")
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Model;
-use super::drain::{Budget, Drain, Manner, Outcome, Phase, Trigger};
+use super::drain::{Budget, Drain, Manner, Outcome, Phase, ShutdownKind, Trigger};
 use super::event::{Event, EventKind};
 use super::role::Role;
 use super::settings::{Mode, OrchestratorKind};
@@ -21,6 +21,8 @@ pub enum Command {
     Drain(Request),
     /// The machine will be taken away after this long. It may be said again and again.
     Notice(Duration),
+    /// The stop unit is holding this shutdown.
+    StopPhase(ShutdownKind),
     Resume,
     Confirm,
     Hurry,
@@ -77,6 +79,11 @@ impl Model {
                 }
                 let manner = Some(Manner::Terminating);
                 self.start_drain(Request { deadline: Some(left), manner, ..Request::default() })
+            }
+            Command::StopPhase(kind) => {
+                self.has_stop_unit = true;
+                self.shutdown_job(kind);
+                Ok(format!("Holding the {kind}"))
             }
             Command::Resume => self.resume(),
             Command::Confirm => {

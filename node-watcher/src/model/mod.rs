@@ -50,6 +50,9 @@ use world::World;
 
 use crate::text::Text;
 
+/// systemd forces a shutdown after 30 minutes, and the other units need some of those.
+pub const STOP_PHASE: Duration = Duration::from_secs(25 * 60);
+
 #[derive(Debug)]
 pub enum Observation {
     Mounts(MountTable),
@@ -104,7 +107,10 @@ pub struct Model {
     /// The operator's reason for disarming the hold in this boot.
     pub bypass: Option<String>,
     touched: bool,
-    job_seen: bool,
+    /// The stop unit will hold a shutdown that logind does not, or does no longer.
+    pub has_stop_unit: bool,
+    /// systemd is taking the machine down.
+    pub job_seen: bool,
 }
 
 impl Model {
@@ -126,7 +132,7 @@ impl Model {
             network_changed: true,
             actions,
         };
-        Self { world, drain, bypass: None, touched: true, job_seen: false }
+        Self { world, drain, bypass: None, touched: true, has_stop_unit: false, job_seen: false }
     }
 
     /// None if nothing that is remembered can have changed, as after most process events.
@@ -238,12 +244,21 @@ impl Model {
         Plan::new(trigger, manner, survey, &mut self.world)
     }
 
-    /// `limit` is None if the shutdown will not wait for us.
+    /// How long both layers together can hold a shutdown, given how long logind will.
+    pub fn limit(&self, loginds: Option<Duration>) -> Option<Duration> {
+        match self.has_stop_unit {
+            true => Some(loginds.unwrap_or_default().saturating_add(STOP_PHASE)),
+            false => loginds,
+        }
+    }
+
+    /// `limit` is None if logind will not wait for us.
     fn shutdown_began(&mut self, kind: ShutdownKind, limit: Option<Duration>) {
         if self.drain.as_ref().is_some_and(Drain::is_shutdown) {
             return;
         }
         let trigger = Trigger::Shutdown(kind);
+        let limit = self.limit(limit);
         let budget = Budget::new(self.world.now, self.world.settings.deadline, limit);
         let mut drain = Drain::begin(trigger, budget, self.drain.take(), &mut self.world);
         if self.world.settings.mode == Mode::Observe {
@@ -265,11 +280,13 @@ impl Model {
         if !std::mem::replace(&mut self.job_seen, true) {
             let message = format!("systemd has begun the {kind}");
             self.world.report(Event::new(EventKind::ShutdownJob, message));
+            // Their jobs may now be queued behind the stop unit's.
+            self.world.abandon(|key| matches!(key, Key::Unit(_) | Key::Agent));
         }
         self.shutdown_began(kind, None);
         if let Some(drain) = &mut self.drain {
             drain.trigger = Trigger::Shutdown(kind);
-            if drain.is_draining() {
+            if drain.is_draining() && !self.has_stop_unit {
                 drain.conclude(Outcome::Unheld, &mut self.world);
             }
         }

@@ -36,6 +36,7 @@ const VITAL: &[&str] = &[
     "dbus.service",
     "dbus.socket",
     "init.scope",
+    "node-watcher-stop.service",
     "node-watcher.service",
     "system.slice",
     "systemd-logind.service",

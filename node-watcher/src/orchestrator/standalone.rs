@@ -17,6 +17,8 @@ use crate::text::{Text, listed, one_line};
 pub struct Standalone {
     pub systemd: Option<Systemd>,
     pub workers: Workers,
+    /// systemd is taking the machine down, so none of its jobs may be waited for.
+    pub stop_phase: bool,
 }
 
 impl Standalone {
@@ -37,10 +39,16 @@ impl Standalone {
     }
 
     pub async fn inspect(&self, unit: &Text) -> Result<Unit> {
-        self.systemd()?.inspect(unit).await
+        let inspected = async { self.systemd()?.inspect(unit).await }.await;
+        inspected.or_else(|error| if self.stop_phase { Ok(Unit::default()) } else { Err(error) })
     }
 
     pub async fn stop(&self, unit: &Text, triggers: &[Text]) -> Result<()> {
+        if self.stop_phase {
+            // Nothing starts now. If this fails, its processes are signalled as leftovers.
+            let _ = async { self.systemd()?.stop_out_of_turn(unit).await }.await;
+            return Ok(());
+        }
         for unit in triggers.iter().chain([unit]) {
             self.systemd()?.stop(unit).await?;
         }
@@ -54,7 +62,13 @@ impl Standalone {
     /// An agent may try to drain as it stops, or wait for servers that are gone.
     pub async fn stop_agent(&self, unit: &Text, patience: Duration) -> Result<()> {
         let systemd = self.systemd()?;
-        let mut stopped = std::pin::pin!(systemd.stop(unit));
+        let mut stopped = std::pin::pin!(async {
+            if self.stop_phase {
+                systemd.stop_out_of_turn(unit).await
+            } else {
+                systemd.stop(unit).await
+            }
+        });
         if let Ok(result) = tokio::time::timeout(patience, &mut stopped).await {
             return result;
         }

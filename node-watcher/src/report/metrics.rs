@@ -80,6 +80,12 @@ fn hold(page: &Page, status: &Status) -> Result<()> {
         hold.logind_limit_seconds,
     )?;
 
+    page.single(
+        "stop_unit_active",
+        "Whether a shutdown that skips logind is held.",
+        f64::from(hold.stop_unit),
+    )?;
+
     let phase = drain.as_ref().map(|drain| drain.phase.word());
     page.one_of(
         "drain_phase",

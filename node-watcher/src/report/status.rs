@@ -55,10 +55,12 @@ words! {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hold {
     pub state: HoldState,
-    /// The configured deadline, fitted inside logind's limit.
+    /// The configured deadline, fitted inside what the layers of the hold can give.
     pub deadline_seconds: f64,
     pub logind_limit_seconds: Option<f64>,
     pub bypass_reason: Option<String>,
+    #[serde(default)]
+    pub stop_unit: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

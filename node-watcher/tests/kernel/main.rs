@@ -5,3 +5,4 @@ mod check;
 mod daemon;
 mod facts;
 mod machine;
+mod security;

@@ -87,6 +87,10 @@ pub fn detach_on_fact(guest: &mut Guest) -> Result<()> {
 pub fn suspend(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
     guest.start_writer("0", "90s")?;
+    sleep_and_wake(guest)
+}
+
+pub fn sleep_and_wake(guest: &mut Guest) -> Result<()> {
     // logind's part is real. The sleep itself only notes what had been said by then.
     guest.sh("mkdir /run/systemd/system/systemd-suspend.service.d")?;
     guest.write(

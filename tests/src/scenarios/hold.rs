@@ -86,6 +86,7 @@ pub fn never_stops(guest: &mut Guest) -> Result<()> {
 pub fn short_limit(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
     guest.start_writer("forever", "20s")?;
+    guest.sh("systemctl stop node-watcher-stop")?;
     guest.write("/etc/systemd/logind.conf.d/zzz-later.conf", "[Login]\nInhibitDelayMaxSec=10")?;
     guest.sh("systemctl kill -s HUP systemd-logind")?;
     let status = guest.until_status("the new limit", |it| it["hold"]["deadline_seconds"] == 7.0)?;
@@ -102,7 +103,7 @@ pub fn short_limit(guest: &mut Guest) -> Result<()> {
 
 pub fn unheld(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
-    guest.sh("systemctl start --no-block reboot.target")?;
+    guest.sh("systemctl stop node-watcher-stop; systemctl start --no-block reboot.target")?;
     guest.until_off()?;
     guest.power_on()?;
     let previous = &guest.ask("status")?["previous_shutdown"];

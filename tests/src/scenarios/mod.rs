@@ -3,6 +3,7 @@
 
 mod cancelled;
 mod command;
+mod crashes;
 mod exits;
 mod external;
 mod facts;
@@ -13,6 +14,7 @@ mod network;
 mod nomad;
 mod processes;
 mod restart;
+mod routes;
 mod traffic;
 mod volumes;
 
@@ -63,8 +65,14 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario("drain-resume", command::drain_and_resume, "a commanded drain, nested mounts, its undoing, and metrics"),
     scenario("cancelled", cancelled::resumes, "a cancelled shutdown is undone, and the hold is armed again"),
     scenario("restart-mid-drain", restart::mid_drain, "kill -9 during a hold neither drops nor lengthens it"),
-    scenario("short-limit", hold::short_limit, "the deadline is fitted inside logind's limit"),
-    longer(scenario("unheld", hold::unheld, "a shutdown that skips logind is recorded as unheld")),
+    scenario("short-limit", hold::short_limit, "without the stop unit, the deadline is fitted inside logind's limit"),
+    scenario("stop-unit", routes::stop_unit, "a shutdown that skips logind is held, through the death of the daemon"),
+    longer(scenario("shutdown-routes", routes::all, "every orderly route is held; a forced one publishes no gone")),
+    longer(scenario("stop-unit-container", routes::container, "a container outlasts the drain, thanks to its scope's drop-in")),
+    longer(scenario("crash-resume", crashes::story, "kills, an upgrade, restarts of the bus, a bad disk, a clock jump, a crash loop")),
+    longer(scenario("storage-hang", network::hang, "servers that vanish or freeze cost only their own volumes")),
+    longer(scenario("unprivileged", crashes::unprivileged, "another user forges logind's signal, and gets nowhere")),
+    longer(scenario("unheld", hold::unheld, "without the stop unit, a shutdown that skips logind is recorded as unheld")),
     longer(scenario("hidden-holders", volumes::hidden, "volumes outside the host's mount table are found and freed")),
     longer(scenario("other-storage", volumes::other_storage, "NFS, xfs, btrfs and a partition are proven gone")),
     scenario("holders", holders::ext4, "every kind of holder is named, and its remedy frees the volume"),
@@ -77,6 +85,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("nfs-and-fuse", network::nfs_and_fuse, "network and FUSE verdicts, with and without the probe")),
     longer(scenario("path-lost", network::path_lost, "NFS, iSCSI and nbd volumes report the loss of their route")),
     cluster(NOMAD, "nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
+    longer(cluster(NOMAD, "nomad-stop-unit", nomad::poweroff::by_stop_unit, "the same when the shutdown skips logind")),
     longer(cluster(NOMAD, "nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),
     longer(cluster(NOMAD, "nomad-csi", nomad::csi::moves, "a CSI volume moves by itself; a leaked mount withholds gone")),
     longer(cluster(NOMAD, "nomad-restart", nomad::restart::story, "restarts, a weak token, no servers, mTLS, a termination, a cold start, leave")),

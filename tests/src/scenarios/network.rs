@@ -42,7 +42,8 @@ pub fn nfs_and_fuse(guest: &mut Guest) -> Result<()> {
     Ok(())
 }
 
-pub fn path_lost(guest: &mut Guest) -> Result<()> {
+/// Mounts /srv/nfs, /srv/iscsi and /srv/nbd from a network namespace called "far".
+fn mount_from_afar(guest: &mut Guest) -> Result<()> {
     guest.sh(
         "ip netns add far; ip link add near type veth peer name far netns far
          ip address add 10.9.0.1/24 dev near; ip link set near up
@@ -69,6 +70,44 @@ pub fn path_lost(guest: &mut Guest) -> Result<()> {
     guest.until_status("three peers", |status| {
         with(status, |it| it["peers"][0] == "10.9.0.2") == 3
     })?;
+    Ok(())
+}
+
+pub fn hang(guest: &mut Guest) -> Result<()> {
+    guest.configure("shutdown.deadline = '40s'")?;
+    mount_from_afar(guest)?;
+    guest.mount_data()?;
+    guest.start_writer("2", "90s")?;
+    guest.sh("mkdir /srv/fuse /var/fuse; bindfs /var/fuse /srv/fuse")?;
+    guest.until("grep -q '\"servers\":\\[{' /run/node-watcher/state.json")?;
+    // The link and the route stay. The NFS client writes back on close, so its file stays open.
+    guest.sh("systemd-run --unit=nfs-user -p TimeoutStopSec=2s sh -c 'exec 3>/srv/nfs/dirty; echo dirty >&3; touch /run/dirty; exec sleep 1d'")?;
+    guest.until("test -e /run/dirty")?;
+    guest.sh("head -c 1M /dev/urandom >/srv/iscsi/dirty; pkill -STOP -x bindfs
+        ip -n far address flush dev far; systemctl poweroff")?;
+
+    guest.until_status("the causes", |it| {
+        gate_says(it, "volume:sd", "still waits for its server 10.9.0.2")
+            && gate_says(it, "volume:nfs", "10.9.0.2")
+            && gate_says(it, "volume:fuse", "bindfs[")
+            && gate_says(it, "volume:vda", "is gone")
+    })?;
+    guest.sh("curl -sf -m 10 http://127.0.0.1:9917/healthz")?;
+    // What systemd then makes of those mounts is its own affair.
+    let journal = crate::wait_for("the release", || {
+        Ok(Some(guest.journal()).filter(|it| it.going_down().is_ok()))
+    })?;
+    ensure!(journal.event("drain-unfinished")?.field("NW_OUTCOME") == "deadline");
+    let gone = journal.events("fact").into_iter().filter(|it| it.field("NW_VERDICT") == "gone");
+    let gone: Vec<&str> = gone.map(|it| it.field("NW_VOLUME")).collect();
+    ensure!(gone.iter().all(|it| ["/srv/data", "/srv/nbd"].contains(it)), "{gone:?}");
+    ensure!(journal.going_down()?.at() < journal.event("drain-started")?.at() + 60.0);
+    guest.qemu.cut_power()?;
+    super::has_last_write(&guest.disk)
+}
+
+pub fn path_lost(guest: &mut Guest) -> Result<()> {
+    mount_from_afar(guest)?;
 
     // The carrier goes, which leaves the route in the table.
     guest.sh("ip -n far link set far down")?;

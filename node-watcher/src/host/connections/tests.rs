@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::unshare;
 
 use super::*;
 use crate::model::process::Pid;

@@ -43,6 +43,7 @@ impl Drain {
             epilogue: Default::default(),
             restored: false,
             traffic: Default::default(),
+            unmounts: Default::default(),
         }
     }
 

@@ -176,6 +176,9 @@ pub struct Drain {
     restored: bool,
     #[serde(default)]
     traffic: traffic::Traffic,
+    /// When each unmount that is under way began.
+    #[serde(skip)]
+    unmounts: BTreeMap<VolumeId, BootTime>,
 }
 
 impl Drain {

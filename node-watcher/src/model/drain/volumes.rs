@@ -15,6 +15,9 @@ use crate::text::listed;
 /// A proof this recent when the last gate passes is not made again for the final fact.
 const FRESH: Duration = Duration::from_secs(1);
 
+/// An unmount that takes longer than this is waiting for something.
+const SLOW: Duration = Duration::from_secs(5);
+
 impl Drain {
     /// The volumes that this drain has to free.
     pub(super) fn volumes<'a>(&'a self, world: &'a World) -> impl Iterator<Item = &'a Volume> {
@@ -135,14 +138,23 @@ impl Drain {
                 self.undo.mounts.push(step.clone());
             }
         }
+        self.unmounts.insert(id.clone(), world.now);
         world.start(Task::Unmount { volume: id.clone(), steps: plan.steps });
         self.unmounting(volume, world)
     }
 
-    fn unmounting(&self, volume: &Volume, world: &World) -> (GateState, String) {
+    fn unmounting(&mut self, volume: &Volume, world: &World) -> (GateState, String) {
         let id = &volume.storage.id;
         let Some(error) = world.tasks.error(&Key::Unmount(id.clone())) else {
-            return waiting("is being unmounted");
+            let since = *self.unmounts.entry(id.clone()).or_insert(world.now);
+            let is_slow =
+                volume.path_lost.is_none() && self.migration.is_past(since + SLOW, world.now);
+            return waiting(match is_slow {
+                true => {
+                    format!("is being unmounted, and still waits for {}", backend(volume, world))
+                }
+                false => "is being unmounted".to_owned(),
+            });
         };
         waiting(match self.holders.get(id).filter(|holders| !holders.is_empty()) {
             Some(holders) => format!("will not unmount ({error}); end {}", listed(holders)),
@@ -168,5 +180,19 @@ impl Drain {
             }
             _ => waiting("is being proven free"),
         }
+    }
+}
+
+/// What has to answer before a volume's unmount can end.
+fn backend(volume: &Volume, world: &World) -> String {
+    let servers =
+        volume.storage.servers.iter().filter_map(|it| world.processes.get(it.process.pid));
+    let servers = listed(servers.map(|it| format!("{}[{}]", it.name, it.pid)));
+    if !servers.is_empty() {
+        format!("its FUSE server {servers}")
+    } else if !volume.storage.peers.is_empty() {
+        format!("its server {}", listed(&volume.storage.peers))
+    } else {
+        format!("{} to take its writes", volume.report().backing())
     }
 }

@@ -4,20 +4,25 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use http_body_util::Limited;
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{PatchParams, PostParams};
+use kube::client::ClientBuilder;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
 use serde_json::json;
 use tokio::time::Instant;
+use tower_http::map_response_body::MapResponseBodyLayer;
 
 use super::{Kubernetes, MANAGER};
 use crate::model::time::spoken;
 use crate::text::Text;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A watch counts as one answer until it is renewed, a minute later at most.
+const LARGEST_ANSWER: usize = 256 << 20;
 /// kubelet replaces its certificate long before that expires, so this is soon enough to read it again.
 const LIFETIME: Duration = Duration::from_secs(300);
 /// Those of kubeadm, of the cloud providers, of k3s and of RKE2.
@@ -91,7 +96,8 @@ pub async fn connect(kubeconfig: Option<PathBuf>) -> Result<Client> {
         config.connect_timeout = Some(PATIENCE / 2);
         // A budget's refusal would be repeated out of our sight.
         config.default_retry = false;
-        Client::try_from(config).map_err(plain)
+        let limit = MapResponseBodyLayer::new(|body| Limited::new(body, LARGEST_ANSWER));
+        Ok(ClientBuilder::try_from(config).map_err(plain)?.with_layer(&limit).build())
     };
     let connected = tokio::time::timeout(3 * PATIENCE, tokio::task::spawn_blocking(connect)).await;
     connected.context("reading the credential takes too long")??

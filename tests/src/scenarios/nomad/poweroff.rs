@@ -24,6 +24,7 @@ pub fn held(site: &Site) -> Result<()> {
     let arrived = count_whole(site, &new, &sums)?;
     println!("{arrived} of 101 files arrived. {}", finished.message());
     ensure!(arrived == 101 && finished.at() < journal.going_down()?.at());
+    ensure!(!journal.as_text().contains(&nomad.token), "the token is in the journal");
     says(&journal.as_text(), "has ended; whether it succeeded is not reported")?;
 
     // By Nomad's own order of events, the system job was stopped after the replacement was healthy.
@@ -39,6 +40,18 @@ pub fn held(site: &Site) -> Result<()> {
     one.power_on()?;
     nomad.until_eligible("one")?;
     nomad.until_running("logs", "one", 1).map(drop)
+}
+
+pub fn by_stop_unit(site: &Site) -> Result<()> {
+    let mut one = guest(site, "one")?;
+    let nomad = Nomad::start(site, false)?;
+    nomad.join(&mut one, "")?;
+    let sums = put_to_work(&nomad, &mut one)?;
+    until_well(&mut one)?;
+    one.sh("systemctl start --no-block poweroff.target")?;
+    one.until_off()?.event("drain-finished")?;
+    ensure!(count_whole(site, &nomad.until_running("web", "spare", 1)?, &sums)? == 101);
+    Ok(())
 }
 
 pub fn drain_on_shutdown(site: &Site) -> Result<()> {

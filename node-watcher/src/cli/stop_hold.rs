@@ -1,0 +1,120 @@
+//! `stop-hold`, the stop unit's command: the second layer of the hold.
+//!
+//! It needs no D-Bus. Whatever goes wrong, it returns, and the shutdown goes on.
+
+use std::process::{Child, Command as Program};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use sd_notify::NotifyState;
+
+use super::client::{Client, ClientError};
+use crate::config::Config;
+use crate::daemon::runtime::RuntimeDir;
+use crate::host::systemd::shutdown_kind;
+use crate::model::drain::{Phase, ShutdownKind};
+use crate::model::{Command, STOP_PHASE};
+
+const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// For a daemon to start, and for its final fact after the deadline.
+const PATIENCE: Duration = Duration::from_secs(20);
+const MOST_DAEMONS: usize = 3;
+
+/// systemd restarts nothing in a shutdown, so a daemon that dies then is run from here.
+#[derive(Default)]
+struct Understudy {
+    daemon: Option<Child>,
+    started: usize,
+}
+
+pub fn run(client: &Client, config: &Config) -> Result<()> {
+    let Some(kind) = shutdown()? else { return Ok(()) };
+    let (runtime, mut understudy) =
+        (RuntimeDir::open(config.runtime_dir())?, Understudy::default());
+    let (latest, mut give_up) =
+        (Instant::now() + STOP_PHASE + PATIENCE, Instant::now() + 2 * PATIENCE);
+    while matches!(runtime.bypass(), Ok(None)) {
+        ensure!(
+            Instant::now() < give_up.min(latest),
+            "the daemon has not ended its drain; letting the {kind} go on"
+        );
+        let stretch =
+            give_up.saturating_duration_since(Instant::now()).min(PATIENCE) + 2 * PATIENCE;
+        let _ = sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(stretch.as_micros() as u32)]);
+        match client.command(Command::StopPhase(kind)).and_then(|_| client.status()) {
+            Ok(status) => match status.drain {
+                Some(drain) if drain.phase == Phase::Draining => {
+                    // What is left of the deadline only ever gets less.
+                    if drain.seconds_left > 0.0 {
+                        give_up =
+                            Instant::now() + Duration::from_secs_f64(drain.seconds_left) + PATIENCE;
+                    }
+                }
+                Some(drain) if matches!(drain.phase, Phase::Ended { .. }) => break,
+                _ => {}
+            },
+            Err(ClientError::NotRunning(_)) if understudy.started == 0 && was_stopped()? => break,
+            Err(ClientError::NotRunning(_)) => understudy.step_in()?,
+            Err(ClientError::Silent) => drop(client.kill_daemon()),
+            Err(ClientError::Gone) => {}
+            Err(error) => bail!(error),
+        }
+        std::thread::sleep(LOOK_AGAIN);
+    }
+    Ok(())
+}
+
+/// As root, systemctl talks to systemd directly.
+fn systemctl(arguments: &[&str]) -> Result<String> {
+    let done = Program::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").output();
+    Ok(String::from_utf8_lossy(&done.context("running systemctl")?.stdout).into_owned())
+}
+
+/// None if the unit is merely being stopped or restarted.
+fn shutdown() -> Result<Option<ShutdownKind>> {
+    let jobs = systemctl(&["list-jobs", "--no-legend", "--full"])?;
+    Ok(jobs.lines().find_map(|job| match job.split_whitespace().collect::<Vec<&str>>()[..] {
+        [_, unit, "start", ..] => shutdown_kind(unit),
+        _ => None,
+    }))
+}
+
+/// Whether an operator has stopped the daemon, which turns the hold off.
+fn was_stopped() -> Result<bool> {
+    let state = systemctl(&["show", "-p", "ActiveState,Result", "node-watcher.service"])?;
+    Ok(state.contains("ActiveState=inactive") && state.contains("Result=success"))
+}
+
+impl Understudy {
+    fn step_in(&mut self) -> Result<()> {
+        if self.daemon.as_mut().is_some_and(|it| matches!(it.try_wait(), Ok(None))) {
+            return Ok(());
+        }
+        ensure!(
+            self.started < MOST_DAEMONS,
+            "the daemon keeps failing; letting the shutdown go on"
+        );
+        self.started += 1;
+        eprintln!("The daemon is not running, so it is started from here");
+        let daemon = Program::new(std::env::args_os().next().context("no name")?)
+            .arg("run")
+            .env_remove("NOTIFY_SOCKET")
+            .spawn();
+        self.daemon = Some(daemon.context("starting the daemon")?);
+        Ok(())
+    }
+}
+
+impl Drop for Understudy {
+    /// It would unmount beside systemd. SIGTERM lets it record how the drain ended.
+    fn drop(&mut self) {
+        if let Some(daemon) =
+            self.daemon.as_mut().and_then(|it| matches!(it.try_wait(), Ok(None)).then_some(it))
+        {
+            let _ = nix::sys::signal::kill(
+                nix::unistd::Pid::from_raw(daemon.id() as i32),
+                nix::sys::signal::SIGTERM,
+            );
+        }
+    }
+}
