@@ -15,6 +15,7 @@ use crate::model::drain::Budget;
 use crate::model::event::{Event, EventKind};
 use crate::model::settings::{Mode, OrchestratorKind};
 use crate::model::storage::Mount;
+use crate::model::task::Key;
 use crate::model::time::spoken;
 use crate::text::{Text, listed};
 
@@ -77,6 +78,10 @@ impl Daemon {
     pub(super) fn hear(&mut self, news: News) {
         match news {
             News::Systemd(systemd) => {
+                if systemd.is_some() {
+                    // A stop can take long, and its gate would go on showing why the last one failed.
+                    self.model.world.abandon(|key| matches!(key, Key::Unit(_)));
+                }
                 self.performer.systemd = systemd;
                 self.check_units();
             }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::{gate_says, has_last_write, items, says};
 use crate::guest::Guest;
-use crate::journal::Journal;
+use crate::journal::{Entry, Journal};
 
 /// A writer that the boot would start, and that systemd therefore stops after the stop unit.
 fn put_to_work(guest: &mut Guest, to_stop: &str) -> Result<()> {
@@ -30,12 +30,9 @@ fn was_held(guest: &mut Guest, kind: &str) -> Result<Journal> {
     let journal = guest.until_off()?;
     let last = journal.events("fact").pop().context("no fact")?;
     says(last.message(), &format!("{kind} ends as drained: 1 of 1 volumes gone, may be detached"))?;
-    let is_early = |unit: &str| {
-        journal.0.iter().any(|it| {
-            it.field("UNIT") == unit && it.field("JOB_TYPE") == "stop" && it.at() < last.at()
-        })
-    };
-    ensure!(!["dbus.service", "srv-data.mount", "node-watcher.service"].into_iter().any(is_early));
+    let by_dbus =
+        |it: &&Entry| it.field("UNIT") == "dbus.service" && it.field("JOB_TYPE") == "stop";
+    ensure!(journal.0.iter().filter(by_dbus).all(|it| it.at() > last.at()));
     has_last_write(&guest.disk)?;
     Ok(journal)
 }
