@@ -11,11 +11,15 @@ use sd_notify::NotifyState;
 use super::client::{Client, ClientError};
 use crate::config::Config;
 use crate::daemon::runtime::RuntimeDir;
-use crate::host::systemd::shutdown_kind;
-use crate::model::drain::{Phase, ShutdownKind};
+use crate::host::systemd::{STOP_UNIT, shutdown_kind};
+use crate::model::drain::{Phase, ShutdownKind, Trigger};
 use crate::model::{Command, STOP_PHASE};
+use crate::report::status::Status;
+use crate::text::one_line;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// How often systemd is asked whether the shutdown still stands.
+const RECHECK: Duration = Duration::from_secs(2);
 /// For a daemon to start, and for its final fact after the deadline.
 const PATIENCE: Duration = Duration::from_secs(20);
 const MOST_DAEMONS: usize = 3;
@@ -33,6 +37,9 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
         (RuntimeDir::open(config.runtime_dir())?, Understudy::default());
     let (latest, mut give_up) =
         (Instant::now() + STOP_PHASE + PATIENCE, Instant::now() + 2 * PATIENCE);
+    let mut checked = Instant::now();
+    // Whether the daemon has yet to hear of the shutdown.
+    let mut is_news = true;
     while matches!(runtime.bypass(), Ok(None)) {
         ensure!(
             Instant::now() < give_up.min(latest),
@@ -41,7 +48,20 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
         let stretch =
             give_up.saturating_duration_since(Instant::now()).min(PATIENCE) + 2 * PATIENCE;
         let _ = sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(stretch.as_micros() as u32)]);
-        match client.command(Command::StopPhase(kind)).and_then(|_| client.status()) {
+        if is_news || checked.elapsed() >= RECHECK {
+            if matches!(shutdown(), Ok(None)) {
+                let _ = client.command(Command::StopPhase(None));
+                return systemctl(&["start", "--no-block", STOP_UNIT]).map(drop);
+            }
+            checked = Instant::now();
+        }
+        let told = is_news.then(|| client.command(Command::StopPhase(Some(kind)))).transpose();
+        let status = told.and_then(|_| client.status());
+        let holds =
+            |it: &Status| it.drain.as_ref().is_some_and(|it| it.trigger != Trigger::Command);
+        is_news = !status.as_ref().is_ok_and(holds);
+        match status {
+            Ok(_) if is_news => {}
             Ok(status) => match status.drain {
                 Some(drain) if drain.phase == Phase::Draining => {
                     // What is left of the deadline only ever gets less.
@@ -67,7 +87,13 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
 /// As root, systemctl talks to systemd directly.
 fn systemctl(arguments: &[&str]) -> Result<String> {
     let done = Program::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").output();
-    Ok(String::from_utf8_lossy(&done.context("running systemctl")?.stdout).into_owned())
+    let done = done.context("running systemctl")?;
+    ensure!(
+        done.status.success(),
+        "systemctl: {}",
+        one_line(String::from_utf8_lossy(&done.stderr))
+    );
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
 
 /// None if the unit is merely being stopped or restarted.

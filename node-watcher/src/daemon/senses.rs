@@ -114,6 +114,12 @@ impl Daemon {
                 self.check_limit();
                 self.ready = true;
                 let observation = match (shutdown, limit) {
+                    // logind knows nothing of a shutdown that has skipped it.
+                    (Shutdown::None, _)
+                        if self.model.job_seen && self.performer.systemd.is_none() =>
+                    {
+                        return;
+                    }
                     (Shutdown::None, _) => Observation::NoShutdown,
                     (Shutdown::Running(kind), _) => Observation::ShutdownJob(kind),
                     (Shutdown::Delayed(kind), Some(limit)) => {

@@ -139,10 +139,12 @@ pub fn remount(step: &Step) -> Result<()> {
     );
     // The mount's own flags come last, so that its "ro" beats the filesystem's "rw".
     let options = [wanted.filesystem_options.as_bytes(), wanted.options.as_bytes()].join(&b',');
+    // From util-linux 2.39 on, a link at the very end of the target is not followed.
+    let inside = target.path().join(".");
     let mut command = Command::new("mount");
     command.stdin(Stdio::null()).args(["--no-canonicalize", "-o"]).arg(OsStr::from_bytes(&options));
     command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(wanted.source.as_path());
-    let done = command.arg("--target").arg(target.path()).output().context("running mount")?;
+    let done = command.arg("--target").arg(inside).output().context("running mount")?;
     ensure!(done.status.success(), "{}", Text::new(done.stderr.trim_ascii()));
     Ok(())
 }
@@ -165,7 +167,10 @@ fn bind(origin: &Pinned, target: &Pinned, wanted: &Mount) -> Result<()> {
         _ => MsFlags::empty(),
     };
     let flags: MsFlags = wanted.options.as_str().split(',').map(flag).collect();
-    Ok(mount(none, &top.path(), none, MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags, none)?)
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags;
+    // Left as it is, the next attempt would take it for done, and it may be writable.
+    let take_back = |_: &nix::Error| umount2(&top.path(), MntFlags::MNT_DETACH).unwrap_or(());
+    Ok(mount(none, &top.path(), none, flags, none).inspect_err(take_back)?)
 }
 
 #[cfg(test)]

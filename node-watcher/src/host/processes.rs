@@ -1,7 +1,6 @@
 //! Keeps the process tree current: from the probes where they run, else from /proc.
 
 use std::io;
-use std::os::unix::fs::MetadataExt;
 
 use super::ebpf::{Probes, Ring, Signal};
 use super::procfs;
@@ -116,7 +115,13 @@ pub fn orchestrator_agent(tree: &ProcessTree) -> Option<Text> {
             process.workload.as_ref().is_some_and(|it| it.kind == WorkloadKind::Session);
         AGENTS.contains(&process.name.as_str())
             && !(in_session && process.name.as_str() == "nomad")
-            && procfs::dir(process.pid).metadata().is_ok_and(|dir| dir.uid() == 0)
+            && is_roots(process)
     };
     tree.iter().find(is_agent).map(|process| process.name.clone())
+}
+
+/// By its real uid: anyone can give a setuid program any name.
+fn is_roots(process: &Process) -> bool {
+    let status = std::fs::read(procfs::dir(process.pid).join("status")).unwrap_or_default();
+    status.split(|byte| *byte == b'\n').any(|line| line.starts_with(b"Uid:\t0\t"))
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Model;
 use super::drain::{Budget, Drain, Manner, Outcome, Phase, ShutdownKind, Trigger};
 use super::event::{Event, EventKind};
 use super::role::Role;
@@ -13,6 +12,7 @@ use super::storage::VolumeId;
 use super::task::{Key, Task};
 use super::teardown::MountTree;
 use super::time::{BootTime, spoken};
+use super::{Model, Observation};
 use crate::text::{Text, listed};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,8 +21,8 @@ pub enum Command {
     Drain(Request),
     /// The machine will be taken away after this long. It may be said again and again.
     Notice(Duration),
-    /// The stop unit is holding this shutdown.
-    StopPhase(ShutdownKind),
+    /// The stop unit is holding this shutdown, or with None, has found it called off.
+    StopPhase(Option<ShutdownKind>),
     Resume,
     Confirm,
     Hurry,
@@ -80,7 +80,11 @@ impl Model {
                 let manner = Some(Manner::Terminating);
                 self.start_drain(Request { deadline: Some(left), manner, ..Request::default() })
             }
-            Command::StopPhase(kind) => {
+            Command::StopPhase(None) => {
+                self.observe(Observation::NoShutdown, now);
+                Ok("The shutdown is off".to_owned())
+            }
+            Command::StopPhase(Some(kind)) => {
                 self.has_stop_unit = true;
                 self.shutdown_job(kind);
                 Ok(format!("Holding the {kind}"))

@@ -12,6 +12,7 @@ use crate::model::drain::Undo;
 use crate::model::storage::StorageKind;
 use crate::model::task::{Subject, Survey, Unit};
 use crate::model::teardown::Step;
+use crate::model::workload::is_essential;
 use crate::text::{Text, listed, one_line};
 
 pub struct Standalone {
@@ -39,14 +40,24 @@ impl Standalone {
     }
 
     pub async fn inspect(&self, unit: &Text) -> Result<Unit> {
-        let inspected = async { self.systemd()?.inspect(unit).await }.await;
-        inspected.or_else(|error| if self.stop_phase { Ok(Unit::default()) } else { Err(error) })
+        if self.stop_phase && self.systemd.is_none() {
+            return Ok(Unit::default());
+        }
+        self.systemd()?.inspect(unit).await
     }
 
     pub async fn stop(&self, unit: &Text, triggers: &[Text]) -> Result<()> {
         if self.stop_phase {
-            // Nothing starts now. If this fails, its processes are signalled as leftovers.
-            let _ = async { self.systemd()?.stop_out_of_turn(unit).await }.await;
+            // Without D-Bus, its processes are signalled as leftovers.
+            let Some(systemd) = &self.systemd else { return Ok(()) };
+            let dependents = systemd.inspect(unit).await?.dependents;
+            let dependents = dependents
+                .iter()
+                .rev()
+                .filter(|it| it.as_str().ends_with(".service") && !is_essential(it));
+            for unit in triggers.iter().chain(dependents).chain([unit]) {
+                systemd.stop_out_of_turn(unit).await?;
+            }
             return Ok(());
         }
         for unit in triggers.iter().chain([unit]) {

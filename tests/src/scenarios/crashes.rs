@@ -166,7 +166,7 @@ pub fn unprivileged(guest: &mut Guest) -> Result<()> {
     }
     // Nor does the name of a cluster's agent disarm it.
     guest.sh(&format!(
-        "install -m 755 /bin/sleep /usr/local/bin/kubelet; setsid -f {nobody} kubelet 1d"
+        "install -m 4755 /bin/sleep /usr/local/bin/kubelet; setsid -f {nobody} kubelet 1d"
     ))?;
     guest.until("node-watcher ps | grep kubelet")?;
     let status = guest.ask("status")?;

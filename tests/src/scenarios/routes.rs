@@ -43,9 +43,16 @@ pub fn stop_unit(guest: &mut Guest) -> Result<()> {
     ensure!(guest.ask("status")?["drain"].is_null(), "a restart of the stop unit began a drain");
     guest.sh("systemctl start --no-block poweroff.target")?;
     guest.until_status("the hold", |it| gate_says(it, "stop:writer", "stopping slow-writer"))?;
+    guest.sh("systemctl cancel")?;
+    guest.until_events("resumed", 1)?;
+    guest.until("systemctl is-active writer && test $(systemctl show -P ActiveState node-watcher-stop) = active")?;
+    ensure!(!guest.ask("facts")?.to_string().contains("\"detach\":true"));
+
+    guest.sh("systemctl start --no-block poweroff.target")?;
+    guest.until_status("the hold", |it| gate_says(it, "stop:writer", "stopping slow-writer"))?;
     guest.sh("kill -9 $(systemctl show -P MainPID node-watcher)")?;
     let journal = was_held(guest, "poweroff")?;
-    ensure!(journal.events("drain-started").len() == 1 && journal.events("started").len() == 2);
+    ensure!(journal.events("drain-started").len() == 2 && journal.events("started").len() == 2);
     Ok(())
 }
 
@@ -88,8 +95,8 @@ pub fn all(guest: &mut Guest) -> Result<()> {
     ensure!(journal.event("shutdown-job")?.at() + 30.0 < journal.event("drain-finished")?.at());
     println!("  held: past logind's 30 s");
 
+    guest.power_on()?;
     for forced in [true, false] {
-        guest.power_on()?;
         put_to_work(guest, "2")?;
         let since = guest.ask("status")?["last_fact"].clone();
         guest.until("grep -q /srv/data /var/lib/node-watcher/in-use.json && sync")?;
@@ -108,7 +115,6 @@ pub fn all(guest: &mut Guest) -> Result<()> {
             "{facts}"
         );
         ensure!(ended["not_released"][0]["mount_points"][0] == "/srv/data", "{ended}");
-        guest.qemu.cut_power()?;
     }
     Ok(())
 }
@@ -118,7 +124,7 @@ pub fn container(guest: &mut Guest) -> Result<()> {
     guest.sh("mkdir -p /tmp/root/bin; cp /bin/busybox /tmp/root/bin
         mkdir -p /etc/docker; echo '{\"iptables\": false, \"bridge\": \"none\"}' >/etc/docker/daemon.json
         systemctl start docker; tar -C /tmp/root -c . | docker import - lab:1
-        docker run -d --network none lab:1 /bin/busybox sh -c 'trap exit TERM; /bin/busybox sleep 9999 & wait'
+        docker run -d --network none --security-opt apparmor=unconfined lab:1 /bin/busybox sh -c 'trap exit TERM; /bin/busybox sleep 9999 & wait'
         systemctl start --no-block reboot.target")?;
     let journal = was_held(guest, "reboot")?;
     let stop = journal
