@@ -55,7 +55,6 @@ pub struct Machine {
     pub is_agent_stopped: bool,
     /// The outside orchestrator has been told to drain.
     pub is_announced: bool,
-    pub last_unmount: BootTime,
 }
 
 impl Machine {
@@ -73,7 +72,6 @@ impl Machine {
             is_cut_off: false,
             is_agent_stopped: false,
             is_announced: false,
-            last_unmount: BootTime(0),
         };
         (0..2).for_each(|number| machine.start(number, BootTime(1)));
         machine
@@ -136,11 +134,9 @@ impl Machine {
         self.disks[number].is_mounted = true;
     }
 
-    pub fn unmount(&mut self, number: usize, now: BootTime) -> bool {
+    pub fn unmount(&mut self, number: usize) -> bool {
         let is_free = self.apps[number].process.is_none();
-        if is_free && std::mem::take(&mut self.disks[number].is_mounted) {
-            self.last_unmount = now;
-        }
+        self.disks[number].is_mounted &= !is_free;
         is_free
     }
 
@@ -152,8 +148,8 @@ impl Machine {
         self.disks[number].pinned = self.disks[number].pinned.xor(Some(now));
     }
 
-    pub fn swap_disk(&mut self, number: usize, now: BootTime) {
-        if self.disks[number].pinned.is_none() && self.unmount(number, now) {
+    pub fn swap_disk(&mut self, number: usize) {
+        if self.disks[number].pinned.is_none() && self.unmount(number) {
             self.disks[number].instance += 1;
             self.mount(number);
         }
@@ -187,7 +183,7 @@ impl Machine {
             }
             // Nomad's plugin unmounts only what it has a claim for.
             let is_done = self.is_announced || has_agent && self.disks[number].is_claimed;
-            if is_done && self.unmount(number, now) {
+            if is_done && self.unmount(number) {
                 self.disks[number].is_claimed = false;
             }
             if has_agent && self.cordon.is_none() && !self.is_cut_off {

@@ -117,7 +117,7 @@ impl Simulation {
             7 | 8 => self.crash(),
             9 | 10 => self.machine.toggle_pin(number, self.now),
             11 | 12 => self.machine.mount(number),
-            13 => self.machine.swap_disk(number, self.now),
+            13 => self.machine.swap_disk(number),
             14 => self.machine.reuse_pid(self.now),
             15 => self.machine.apps[number].is_stubborn = true,
             16 => self.machine.is_cut_off ^= true,
@@ -190,6 +190,7 @@ fn the_promises_hold_for_every_seed() {
     assert!(!seeds.is_empty());
     let is_told = seeds.end - seeds.start == 1;
     let fails = |seed: &u64| std::panic::catch_unwind(|| Simulation::play(*seed, is_told)).is_err();
-    let failures: Vec<u64> = seeds.filter(fails).take(10).collect();
+    let name = |seed: &u64| println!("seed {seed} has failed");
+    let failures: Vec<u64> = seeds.filter(fails).inspect(name).take(10).collect();
     assert!(failures.is_empty(), "replay each with SEEDS=N..N+1: {failures:?}");
 }

@@ -1,6 +1,6 @@
 //! What is checked after every step, against what is true and not against what the model believes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::tasks::IDLE_UNIT;
@@ -18,6 +18,9 @@ pub struct Watch {
     /// When the daemon was last shown each volume mounted, and when the kernel last found it free.
     shown: BTreeMap<VolumeId, BootTime>,
     free: BTreeMap<VolumeId, BootTime>,
+    /// What it was last shown mounted, and when it was last shown that one of those had left.
+    mounted: BTreeSet<VolumeId>,
+    last_unmount: BootTime,
     /// When the daemon first heard of this shutdown.
     shutdown: Option<BootTime>,
     /// An operator has asked for less time than the deadline.
@@ -31,6 +34,12 @@ pub struct Watch {
 impl Watch {
     pub fn note_table(&mut self, table: &MountTable) {
         self.shown.extend(table.storage.iter().map(|it| (it.id.clone(), table.read_at)));
+        let now: BTreeSet<VolumeId> = table.storage.iter().map(|it| it.id.clone()).collect();
+        if table.complete && !self.mounted.is_subset(&now) {
+            self.last_unmount = table.read_at;
+            self.mounted.clear();
+        }
+        self.mounted.extend(now);
     }
 
     pub fn note_free(&mut self, id: VolumeId, now: BootTime) {
@@ -65,10 +74,10 @@ impl Simulation {
                     machine.disks.iter().all(|it| !it.is_mounted),
                     "a detach with a disk mounted"
                 );
+                let last_shown = watch.last_unmount;
                 for number in summary.volumes.iter().filter_map(|it| machine.number_of(&it.id)) {
                     // Nothing can see a hold that begins after the last proof.
-                    let is_recent =
-                        |since: BootTime| since + Duration::from_secs(1) >= machine.last_unmount;
+                    let is_recent = |since: BootTime| since + Duration::from_secs(1) >= last_shown;
                     assert!(
                         machine.disks[number].pinned.is_none_or(is_recent),
                         "a detach on a stale proof"

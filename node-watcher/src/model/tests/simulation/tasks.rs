@@ -92,8 +92,7 @@ impl Simulation {
                 processes.into_iter().for_each(|it| self.signal(it, kill))
             }
             Task::Unmount { volume, .. } => {
-                let is_busy =
-                    machine.number_of(&volume).is_some_and(|it| !machine.unmount(it, now));
+                let is_busy = machine.number_of(&volume).is_some_and(|it| !machine.unmount(it));
                 return Ok(Done::Unmounted(Unmounted {
                     error: is_busy.then(|| "busy".into()),
                     ..Unmounted::default()
