@@ -1,6 +1,7 @@
 //! The guest lab: real kernels and a real systemd under QEMU, and the scenarios that run there.
 
 mod attacher;
+pub mod cost;
 mod demo;
 mod disk;
 mod guest;

@@ -1,5 +1,6 @@
 //! Development commands. Each installs what it lacks, and says so first.
 
+mod bench;
 mod ebpf;
 mod setup;
 
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use lab::shell::run;
 
 #[derive(Parser)]
@@ -38,6 +39,14 @@ enum Task {
     /// Play scenarios with what `lab` has built, as root.
     #[command(hide = true)]
     Play { programs: PathBuf, cache: PathBuf, kernel: String, names: Vec<String> },
+    /// Measure node-watcher beside its peers. The machine should be otherwise idle.
+    Bench {
+        /// What to measure [default: everything]
+        parts: Vec<bench::Part>,
+    },
+    /// Measure a program that has been built, as root.
+    #[command(hide = true)]
+    Measure { program: PathBuf, parts: Vec<bench::Part> },
     /// Rebuild the committed eBPF object.
     Ebpf {
         /// Lint the probes, and fail if the committed object is stale. Changes nothing.
@@ -75,6 +84,9 @@ fn perform(task: Task) -> Result<()> {
             &lab::Lab::prepare(checkout(), &programs, &cache)?.on(&kernel),
             lab::named(&names)?,
         ),
+        Task::Bench { parts } if parts.is_empty() => benchmark(bench::Part::value_variants()),
+        Task::Bench { parts } => benchmark(&parts),
+        Task::Measure { program, parts } => bench::on_this_kernel(&program, &parts),
         Task::Ebpf { check } => ebpf::build(check),
     }
 }
@@ -89,6 +101,24 @@ fn test() -> Result<()> {
     }
     run(&mut tests)?;
     play(&lab, core())
+}
+
+fn benchmark(parts: &[bench::Part]) -> Result<()> {
+    setup::packages(bench::PEERS)?;
+    let lab = parts.contains(&bench::Part::Poweroff).then(prepare_lab).transpose()?;
+    let names =
+        parts.iter().filter_map(|part| Some(part.to_possible_value()?.get_name().to_owned()));
+    run(lab::shell::as_root("env")
+        .arg(std::env::current_exe()?)
+        .arg("measure")
+        .arg(release()?)
+        .args(names))?;
+    lab.as_ref().map_or(Ok(()), bench::in_a_guest)
+}
+
+fn release() -> Result<PathBuf> {
+    run(cargo().args(["build", "--release", "--locked", "-p", "node-watcher"]))?;
+    Ok(target_dir().join("release/node-watcher"))
 }
 
 fn core() -> Vec<&'static lab::Scenario> {

@@ -6,6 +6,7 @@ use super::protocol::{ProcessList, Question, Reply};
 use super::waiters::{Waiter, Wish};
 use super::{Daemon, Input};
 use crate::host::clock;
+use crate::host::mounts::Detail;
 use crate::host::worker::Job;
 use crate::model::Command;
 use crate::model::drain::{Manner, Trigger};
@@ -102,6 +103,7 @@ impl Daemon {
         manner: Option<Manner>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
+        self.sense_mounts(Detail::Everything);
         let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
         let cluster = self.performer.cluster.clone().filter(|_| manner != Some(Manner::InPlace));
         let survey = async move {

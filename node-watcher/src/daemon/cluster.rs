@@ -6,6 +6,7 @@ use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
 use crate::host::clock;
+use crate::host::mounts::Detail;
 use crate::model::cluster::News;
 use crate::model::settings::Mode;
 use crate::model::{Command, Observation};
@@ -50,7 +51,7 @@ impl Daemon {
             _ => {}
         }
         self.model.observe(Observation::Cluster(news), clock::now());
-        self.sense_mounts();
+        self.sense_mounts(Detail::Volumes);
     }
 
     pub(super) fn tell_cluster(&mut self) {

@@ -11,21 +11,38 @@ use tokio::sync::mpsc;
 use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
-use crate::host::clock;
+use crate::host::mounts::Detail;
 use crate::host::network::NetworkWatch;
 use crate::host::worker::Job;
+use crate::host::{clock, memory};
 use crate::model::drain::{Drain, Phase};
 use crate::model::event::{Event, EventKind};
 use crate::model::time::BootTime;
 use crate::model::{Action, Observation};
 use crate::text::one_line;
 
-/// Process events gather for this long, so that a storm is handled in batches.
-const GATHER: Duration = Duration::from_millis(20);
+/// Process events gather for this long, so that a storm is handled in batches: while an exit
+/// matters, and otherwise.
+const GATHER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(50));
 /// How often to look where nothing would wake us: without probes, or after a torn read.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 /// How long a daemon that is told to stop waits to record a shutdown that it could not hold.
 const LAST_WORDS: Duration = Duration::from_secs(3);
+
+impl Input {
+    /// How much of the mount table it is judged against.
+    fn detail(&self) -> Detail {
+        match self {
+            Self::Question(
+                Question::Unmount { .. } | Question::Holders(_) | Question::Command(_),
+                _,
+            )
+            | Self::Rehearsed(..) => Detail::Everything,
+            Self::Finished(..) | Self::HoldersGone(_) => Detail::Verdicts,
+            _ => Detail::Volumes,
+        }
+    }
+}
 
 impl Daemon {
     pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
@@ -38,6 +55,7 @@ impl Daemon {
         let network =
             self.note_failure(Topic::Network, "storage paths are not watched", NetworkWatch::new());
         self.turn(None);
+        memory::give_back();
         loop {
             let wake = [self.next_wake(), feed_at].into_iter().flatten().min();
             let processes = async {
@@ -50,7 +68,7 @@ impl Daemon {
                 Some(()) = OptionFuture::from(network.as_ref().map(NetworkWatch::changed)) => Some(Input::Network),
                 () = clock::sleep_until(wake) => None,
                 () = processes => {
-                    gather_until = clock::now() + GATHER;
+                    gather_until = clock::now() + if self.needs_processes() { GATHER.0 } else { GATHER.1 };
                     None
                 }
                 _ = terminate.recv() => break,
@@ -78,8 +96,9 @@ impl Daemon {
 
     fn turn(&mut self, input: Option<Input>) {
         // Whatever the input, it is judged against the mount table as it is now.
-        self.sense_mounts();
+        self.sense_mounts(input.as_ref().map_or(Detail::Verdicts, Input::detail));
         self.sense_processes(input.is_some() || self.needs_processes());
+        let was_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
         match input {
             Some(Input::Question(question, answer)) => {
                 if matches!(question, Question::Status) {
@@ -103,7 +122,13 @@ impl Daemon {
                 self.model.observe(Observation::Sleep(sleeping), clock::now())
             }
             Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
+            Some(Input::HoldersGone(id)) => {
+                self.model.observe(Observation::HoldersGone(id), clock::now())
+            }
             None => {}
+        }
+        if !was_draining && self.model.drain.as_ref().is_some_and(Drain::is_draining) {
+            self.sense_mounts(Detail::Everything);
         }
         // Once to start what they need, and once for what acting has settled at no cost.
         self.serve_waiters();
@@ -138,6 +163,7 @@ impl Daemon {
         }
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
+        self.keep_vigil();
         let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();
             (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())

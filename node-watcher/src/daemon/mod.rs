@@ -15,6 +15,7 @@ mod senses;
 mod sleep;
 mod start;
 mod traffic;
+mod vigil;
 mod waiters;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,6 +35,7 @@ use crate::model::Model;
 use crate::model::cluster::{Focus, News, Standing};
 use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
+use crate::model::storage::VolumeId;
 use crate::model::task::{Done, Survey, Ticket};
 use crate::report::status::Status;
 use crate::report::{journal, wall::Crier};
@@ -44,6 +46,7 @@ enum Input {
     Question(Question, oneshot::Sender<Reply>),
     Bus(bus::News),
     Network,
+    HoldersGone(VolumeId),
     Cluster(News),
     Sleep(bool),
     Finished(Ticket, Result<Done, String>),
@@ -72,6 +75,7 @@ struct Daemon {
     handle: Handle,
     problems: problems::Problems,
     waiters: Vec<waiters::Waiter>,
+    vigils: BTreeMap<VolumeId, vigil::Vigil>,
     crier: Crier,
     event_counts: BTreeMap<EventKind, u64>,
     previous_shutdown: Option<PreviousShutdown>,

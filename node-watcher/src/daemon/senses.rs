@@ -1,6 +1,5 @@
 //! Turns what the kernel, logind and systemd say into the model's observations.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,10 +7,11 @@ use std::time::Duration;
 use super::bus::{News, Shutdown};
 use super::problems::Topic;
 use super::{Daemon, Input};
+use crate::host::mounts::{Change, Detail};
 use crate::host::systemd::STOP_UNIT;
 use crate::host::{clock, logind, processes};
 use crate::model::Observation;
-use crate::model::drain::Budget;
+use crate::model::drain::{Budget, Drain};
 use crate::model::event::{Event, EventKind};
 use crate::model::settings::{Mode, OrchestratorKind};
 use crate::model::storage::Mount;
@@ -20,17 +20,20 @@ use crate::model::time::spoken;
 use crate::text::{Text, listed};
 
 impl Daemon {
-    pub(super) fn sense_mounts(&mut self) {
-        let read = self.mounts.read_if_changed();
-        match self.note_failure(Topic::MountTable, "cannot read the mount table", read) {
-            Some(Some(table)) => {
-                if self.handle.all_events.receiver_count() > 0 {
-                    self.stream_mount_changes(&table.mounts);
-                }
-                self.model.observe(Observation::Mounts(table), clock::now());
-            }
-            Some(None) => {}
-            None => self.model.world.volumes.in_sync = false,
+    /// A drain always has the whole table.
+    pub(super) fn sense_mounts(&mut self, wanted: Detail) {
+        let is_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
+        let detail = if is_draining { Detail::Everything } else { wanted };
+        let look = self.mounts.look(detail, &self.model.world);
+        let Some(look) = self.note_failure(Topic::MountTable, "cannot read the mount table", look)
+        else {
+            return self.model.world.volumes.in_sync = false;
+        };
+        if self.handle.all_events.receiver_count() > 0 {
+            look.changes.iter().for_each(|change| self.stream(change));
+        }
+        if let Some(table) = look.table {
+            self.model.observe(Observation::Mounts(table), clock::now());
         }
     }
 
@@ -171,24 +174,14 @@ impl Daemon {
         });
     }
 
-    fn stream_mount_changes(&self, now: &[Mount]) {
-        let before = self.model.world.volumes.mounts.as_slice();
-        let changes = [
-            (EventKind::MountRemoved, "Unmounted", before, now),
-            (EventKind::MountAdded, "Mounted", now, before),
-        ];
-        for (kind, verb, these, others) in changes {
-            let others: BTreeSet<_> =
-                others.iter().map(|it| (it.id, it.filesystem, &it.point)).collect();
-            for mount in
-                these.iter().filter(|it| !others.contains(&(it.id, it.filesystem, &it.point)))
-            {
-                let Mount { point, fstype, source, .. } = mount;
-                let event = Event::new(kind, format!("{verb} {point} ({fstype} from {source})"));
-                let event =
-                    Event { path: Some(point.clone()), device: Some(source.to_string()), ..event };
-                let _ = self.handle.all_events.send(Arc::new(event));
-            }
-        }
+    fn stream(&self, change: &Change) {
+        let (kind, verb) = match change {
+            Change::Added(_) => (EventKind::MountAdded, "Mounted"),
+            Change::Removed(_) => (EventKind::MountRemoved, "Unmounted"),
+        };
+        let Mount { point, fstype, source, .. } = change.mount();
+        let event = Event::new(kind, format!("{verb} {point} ({fstype} from {source})"));
+        let event = Event { path: Some(point.clone()), device: Some(source.to_string()), ..event };
+        let _ = self.handle.all_events.send(Arc::new(event));
     }
 }

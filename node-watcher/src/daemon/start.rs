@@ -115,6 +115,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         listen: None,
         problems: Default::default(),
         waiters: Vec::new(),
+        vigils: Default::default(),
         crier: Default::default(),
         event_counts: Default::default(),
         previous_shutdown: None,

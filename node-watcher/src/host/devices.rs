@@ -33,13 +33,20 @@ fn at(dir: &Path) -> Option<BlockDevice> {
     let dir = fs::canonicalize(dir).ok()?;
     // sysfs writes "!" where the node's name has a "/".
     let name = dir.file_name()?.to_str()?.replace('!', "/");
-    let diskseq = attribute(&dir, "diskseq").or_else(|| attribute(&dir, "../diskseq"));
     Some(BlockDevice {
         path: Text::new(format!("/dev/{name}")),
         number: DeviceNumber::parse(&attribute(&dir, "dev")?)?,
-        diskseq: diskseq.and_then(|text| text.parse().ok()),
+        diskseq: diskseq_in(&dir),
         ..BlockDevice::default()
     })
+}
+
+fn diskseq_in(dir: &Path) -> Option<u64> {
+    attribute(dir, "diskseq").or_else(|| attribute(dir, "../diskseq"))?.parse().ok()
+}
+
+pub fn diskseq(number: DeviceNumber) -> Option<u64> {
+    diskseq_in(&sysfs(number))
 }
 
 pub fn by_number(number: DeviceNumber) -> Option<BlockDevice> {

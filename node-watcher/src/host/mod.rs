@@ -10,6 +10,7 @@ pub mod inspect;
 pub mod kubelet;
 pub mod logind;
 mod loops;
+pub mod memory;
 pub mod mountinfo;
 pub mod mounting;
 pub mod mounts;

@@ -16,18 +16,33 @@ pub fn read(file: impl AsRef<Path>) -> io::Result<Vec<Mount>> {
 
 pub fn read_from(source: impl Read) -> io::Result<Vec<Mount>> {
     let mut table = Vec::new();
-    if source.take(LARGEST_TABLE + 1).read_to_end(&mut table)? as u64 > LARGEST_TABLE {
+    fill(source, &mut table)?;
+    parse(&table)
+}
+
+pub fn fill(source: impl Read, table: &mut Vec<u8>) -> io::Result<()> {
+    table.clear();
+    if source.take(LARGEST_TABLE + 1).read_to_end(table)? as u64 > LARGEST_TABLE {
         return Err(io::Error::other("the mount table is larger than 256 MiB"));
     }
-    parse(&table)
+    Ok(())
 }
 
 /// One bad line fails the whole table: a mount that was skipped would look unmounted.
 pub fn parse(table: &[u8]) -> io::Result<Vec<Mount>> {
-    let lines = table.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
-    let malformed =
-        |line: &[u8]| io::Error::other(format!("bad mountinfo line: {}", Text::new(line)));
-    lines.map(|line| parse_line(line).ok_or_else(|| malformed(line))).collect()
+    lines(table).map(line).collect()
+}
+
+pub fn lines(table: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(b'\n', table).chain([table.len()]);
+    ends.map(move |end| &table[std::mem::replace(&mut start, end + 1)..end])
+        .filter(|it| !it.is_empty())
+}
+
+pub fn line(line: &[u8]) -> io::Result<Mount> {
+    parse_line(line)
+        .ok_or_else(|| io::Error::other(format!("bad mountinfo line: {}", Text::new(line))))
 }
 
 fn parse_line(line: &[u8]) -> Option<Mount> {
@@ -56,6 +71,9 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
 
 /// Undoes the kernel's `\ooo`.
 pub fn unescape(mut field: &[u8]) -> Text {
+    if !field.contains(&b'\\') {
+        return Text::new(field);
+    }
     let mut bytes = Vec::with_capacity(field.len());
     loop {
         field = match field {

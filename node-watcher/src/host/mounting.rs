@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::AtFlags;
 
-use super::inspect::locate;
+use super::inspect::locate_with;
 use super::pinned::Pinned;
 use super::{devices, mountinfo, mounts};
 use crate::model::storage::{Mount, StorageKind};
@@ -92,7 +92,7 @@ fn pin_top(mount: &Mount) -> Option<Pinned> {
 
 /// Whether the path leads to this very mount. Mount ids are reused, hence the second test.
 fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
-    locate(path, flags).is_ok_and(|place| {
+    locate_with(rustix::fs::CWD, path, flags).is_ok_and(|place| {
         // btrfs and overlayfs report other device numbers for files than for mounts.
         let anonymous = mount.filesystem.major == 0;
         place.mount == Some(mount.id) && (anonymous || place.filesystem == mount.filesystem)

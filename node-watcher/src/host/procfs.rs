@@ -59,6 +59,10 @@ pub fn sight(pid: Pid) -> io::Result<Option<Sighting>> {
     }
 }
 
+pub fn started(pid: Pid) -> io::Result<u64> {
+    Ok(Stat::read(&dir(pid))?.started)
+}
+
 /// Whether a process has not only begun to exit, but has closed all that it had open.
 pub fn has_finished(process: ProcessId) -> io::Result<bool> {
     match Stat::read(&dir(process.pid)) {

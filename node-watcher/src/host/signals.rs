@@ -1,10 +1,13 @@
-//! Signals that cannot reach the wrong process.
+//! Signals and waits that cannot reach the wrong process.
 
 use std::io;
 
 use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use tokio::io::Interest;
+
 use super::procfs;
+use super::readiness::Readiness;
 use crate::model::process::ProcessId;
 
 /// Sends SIGTERM or SIGKILL. A process that has gone already is no error.
@@ -19,6 +22,17 @@ pub fn send(process: ProcessId, kill: bool) -> io::Result<()> {
         Ok(())
     });
     sent.or_else(|error| if procfs::has_vanished(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Returns once it has closed all that it had open, which is later than the probes tell of its exit.
+pub async fn exited(process: ProcessId) -> io::Result<()> {
+    let pid =
+        rustix::process::Pid::from_raw(process.pid.0 as i32).ok_or(io::ErrorKind::InvalidInput)?;
+    let handle = Readiness::new(pidfd_open(pid, PidfdFlags::empty())?, Interest::READABLE)?;
+    if procfs::started(process.pid)? == process.started {
+        handle.wait().await;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

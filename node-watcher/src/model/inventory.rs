@@ -22,9 +22,10 @@ pub struct Volumes {
     /// By superblock. Numbers are reused, which bounds it.
     #[serde(skip)]
     pub history: BTreeMap<DeviceNumber, History>,
+    /// The last whole table. The daemon reads it afresh for whatever plans an unmount.
     #[serde(skip)]
     pub mounts: Vec<Mount>,
-    /// Whether `mounts` is the whole of the host's table.
+    /// Whether the volumes are mounted just as the host's table has them.
     #[serde(skip)]
     pub in_sync: bool,
     /// Whether the superblock probe runs.
@@ -49,24 +50,47 @@ impl Volumes {
         self.known.get_mut(id)
     }
 
+    pub fn on(&self, filesystem: DeviceNumber) -> impl Iterator<Item = &Volume> {
+        self.iter().filter(move |volume| volume.storage.filesystem == Some(filesystem))
+    }
+
+    /// What the next daemon needs. The system's filesystems can be bound in thousands of places,
+    /// which it will read for itself.
+    pub fn to_remember(&mut self) -> Self {
+        let copy = |(id, volume): (&VolumeId, &mut Volume)| {
+            let keep = if volume.role == Role::Resident { 1 } else { usize::MAX };
+            let lists = (std::mem::take(&mut volume.points), std::mem::take(&mut volume.known_at));
+            let [points, known_at] =
+                [&lists.0, &lists.1].map(|it| it.iter().take(keep).cloned().collect());
+            let copy = Volume { points, known_at, ..volume.clone() };
+            (volume.points, volume.known_at) = lists;
+            (id.clone(), copy)
+        };
+        Self {
+            known: self.known.iter_mut().map(copy).collect(),
+            epochs: self.epochs,
+            ..Self::default()
+        }
+    }
+
     /// The volume, unless it has been mounted or unmounted since `epoch`.
     pub fn unchanged(&mut self, id: &VolumeId, epoch: Epoch) -> Option<&mut Volume> {
         self.get_mut(id).filter(|volume| volume.epoch == epoch && !volume.is_mounted())
     }
 
     /// Takes in a reading of the mount table. Returns the volumes that entered or left it.
-    pub fn update(&mut self, table: MountTable, selection: &Selection) -> Vec<Volume> {
+    pub fn update(&mut self, mut table: MountTable, selection: &Selection) -> Vec<Volume> {
         let mut mounts: BTreeMap<DeviceNumber, Vec<&Mount>> = BTreeMap::new();
         for mount in &table.mounts {
             mounts.entry(mount.filesystem).or_default().push(mount);
         }
         let mut found: Vec<Found> = Vec::new();
-        for storage in table.storage {
+        for storage in std::mem::take(&mut table.storage) {
             let storage = self.remembered(&storage).unwrap_or(storage);
             let own = storage.filesystem.and_then(|at| mounts.remove(&at)).unwrap_or_default();
             found.push(Found::mounted(storage, &own, selection));
         }
-        for (point, storage) in table.bound {
+        for (point, storage) in std::mem::take(&mut table.bound) {
             Found::bind(&mut found, point, storage, selection);
         }
         let mut changed = Vec::new();
@@ -109,6 +133,13 @@ impl Volumes {
             present.insert(id.clone());
             self.known.insert(id, volume);
         }
+        for volume in self.known.values_mut() {
+            if volume.is_mounted() && !table.covers(volume.storage.filesystem) {
+                // It is mounted now, so a superblock that has ended was an earlier one.
+                (volume.last_seen, volume.superblock_ended) = (table.read_at, false);
+                present.insert(volume.storage.id.clone());
+            }
+        }
         if table.complete {
             let epoch = self.next_epoch();
             let fstypes: BTreeMap<DeviceNumber, &Text> =
@@ -142,7 +173,7 @@ impl Volumes {
                         && selection.role(&it.storage, &it.points) == Role::Managed
             });
         }
-        self.mounts = table.mounts;
+        self.mounts = if table.scope.is_none() { table.mounts } else { Vec::new() };
         self.in_sync = table.complete;
         changed
     }

@@ -43,7 +43,7 @@ use history::Deed;
 use inventory::Volumes;
 use membership::Membership;
 use settings::{Mode, Settings};
-use storage::{DeviceNumber, MountTable};
+use storage::{DeviceNumber, MountTable, VolumeId};
 use task::{Done, Key, Survey, Task, Ticket};
 use time::{BootTime, spoken};
 use world::World;
@@ -65,6 +65,8 @@ pub enum Observation {
         lazy_unmount: bool,
         deed: Deed,
     },
+    /// The processes that were found to hold a volume have all exited.
+    HoldersGone(VolumeId),
     NetworkChanged,
     Cluster(News),
     /// logind is waiting for the delay locks, for `limit` at most. `held` says if ours is one.
@@ -137,12 +139,11 @@ impl Model {
 
     /// None if nothing that is remembered can have changed, as after most process events.
     pub fn memory_if_changed(&mut self) -> Option<Memory> {
-        let memory = || Memory {
-            volumes: self.world.volumes.clone(),
+        std::mem::take(&mut self.touched).then(|| Memory {
+            volumes: self.world.volumes.to_remember(),
             drain: self.drain.clone(),
             cluster: self.world.cluster.clone(),
-        };
-        std::mem::take(&mut self.touched).then(memory)
+        })
     }
 
     pub fn observe(&mut self, observation: Observation, now: BootTime) {
@@ -158,6 +159,7 @@ impl Model {
             Observation::Deed { filesystem, lazy_unmount, deed } => {
                 self.world.volumes.history.entry(filesystem).or_default().add(deed, lazy_unmount);
             }
+            Observation::HoldersGone(id) => self.world.prove_without_delay(id),
             Observation::NetworkChanged => self.world.network_changed = true,
             Observation::Cluster(news) => self.world.take_news(news),
             Observation::ShutdownBegan { kind, held, limit } => {

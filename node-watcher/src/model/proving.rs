@@ -25,6 +25,13 @@ impl World {
         }
     }
 
+    pub(super) fn prove_without_delay(&mut self, id: VolumeId) {
+        if let Some(volume) = self.volumes.get_mut(&id) {
+            volume.proof_is_overtaken = self.tasks.is_running(&Key::Prove(id.clone()));
+        }
+        self.tasks.clear(&Key::Prove(id));
+    }
+
     pub(super) fn take_judgement(
         &mut self,
         id: &VolumeId,
@@ -35,6 +42,7 @@ impl World {
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
         let Judgement { mut verdict, fence, storage, damaged, lives } = judgement;
         volume.judged_at = began;
+        let is_overtaken = std::mem::take(&mut volume.proof_is_overtaken);
         volume.fence = fence.or(volume.fence);
         if let Some(storage) = storage {
             volume.storage = storage;
@@ -53,7 +61,10 @@ impl World {
         }
         if !verdict.is_gone() || volume.unfencing {
             volume.verdict = if verdict.is_gone() { unfenced() } else { verdict };
-            return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
+            if !is_overtaken {
+                self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
+            }
+            return;
         }
         self.tasks.clear(&Key::Prove(id.clone()));
         let fenced = fence.is_some();

@@ -60,11 +60,17 @@ impl Selection {
         Sign::of(point, self.root.as_ref()?)
     }
 
+    /// Whether what is mounted here is resident, wherever else it is mounted.
+    pub fn is_vital(&self, point: &Text) -> bool {
+        let mut vital = VITAL.iter().map(Path::new).chain(self.own.iter().map(Text::as_path));
+        vital.any(|path| path.starts_with(point.as_path()))
+    }
+
     pub fn role(&self, storage: &Storage, points: &[Text]) -> Role {
         let carries = |path: &Path| points.iter().any(|point| path.starts_with(point.as_path()));
         let matches = |entry: &Text| selects(entry, storage, points);
         let image = |dir: &&str| points.iter().any(|point| point.as_path().starts_with(dir));
-        if VITAL.iter().map(Path::new).chain(self.own.iter().map(Text::as_path)).any(carries) {
+        if points.iter().any(|point| self.is_vital(point)) {
             Role::Resident
         } else if self.exclude.iter().any(|entry| matches(entry) || carries(entry.as_path())) {
             // Unmounting a volume takes along whatever is mounted inside it.

@@ -1,5 +1,6 @@
 //! Mounts, block devices, and the identity of what a volume is made of.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -94,11 +95,13 @@ pub struct Mount {
 impl Mount {
     /// An overlay's directories, as they were given when it was mounted.
     pub fn layers(&self) -> Vec<Text> {
+        if self.fstype.as_bytes() != b"overlay" {
+            return Vec::new();
+        }
         let options = self.filesystem_options.as_bytes().split(|byte| *byte == b',');
         let names: [&[u8]; 4] = [b"lowerdir=", b"lowerdir+=", b"datadir+=", b"upperdir="];
-        let lists = options.filter(|_| self.fstype.as_str() == "overlay");
         let lists =
-            lists.filter_map(|option| names.iter().find_map(|name| option.strip_prefix(*name)));
+            options.filter_map(|option| names.iter().find_map(|name| option.strip_prefix(*name)));
         lists.flat_map(|list| list.split(|byte| *byte == b':')).map(Text::new).collect()
     }
 }
@@ -154,4 +157,13 @@ pub struct MountTable {
     pub read_at: BootTime,
     /// False if the table changed during the read, which may then have skipped a mount.
     pub complete: bool,
+    /// If set, only these filesystems are listed. The other volumes are mounted as they were.
+    pub scope: Option<BTreeSet<DeviceNumber>>,
+}
+
+impl MountTable {
+    /// Whether a volume that it does not list is not mounted. A raw one has no filesystem.
+    pub fn covers(&self, filesystem: Option<DeviceNumber>) -> bool {
+        self.scope.as_ref().is_none_or(|scope| filesystem.is_some_and(|it| scope.contains(&it)))
+    }
 }

@@ -118,7 +118,11 @@ impl Holder {
     /// The process whose end would end this hold, unless it is one that has to end by itself.
     pub fn evictable(&self) -> Option<ProcessId> {
         let spared = self.suspected || matches!(self.how, Grip::Fence | Grip::FuseServer);
-        Some(ProcessId { pid: self.pid.filter(|_| !spared)?, started: self.started? })
+        self.process().filter(|_| !spared)
+    }
+
+    pub fn process(&self) -> Option<ProcessId> {
+        Some(ProcessId { pid: self.pid?, started: self.started? })
     }
 }
 

@@ -11,7 +11,7 @@ use super::membership::Membership;
 use super::process::ProcessTree;
 use super::role::Role;
 use super::settings::Settings;
-use super::storage::MountTable;
+use super::storage::{Mount, MountTable};
 use super::task::{Key, Subject, Task, Tasks};
 use super::teardown::MountTree;
 use super::time::BootTime;
@@ -71,6 +71,16 @@ impl World {
             let tenant = self.cluster.view.tenants.iter().find(|it| it.id == workload.name);
             workload.title = tenant.map(|it| it.name.clone());
         }
+    }
+
+    /// Whether this is a further mount of a filesystem that the system lives on, whose coming or
+    /// going changes no verdict and no role.
+    pub fn can_overlook(&self, mount: &Mount) -> bool {
+        self.volumes.on(mount.filesystem).any(|volume| {
+            volume.is_mounted()
+                && *volume.name() != mount.point
+                && self.settings.selection.is_vital(volume.name())
+        })
     }
 
     pub(super) fn take_mounts(&mut self, table: MountTable) {

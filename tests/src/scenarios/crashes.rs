@@ -92,7 +92,9 @@ fn upsets(guest: &mut Guest) -> Result<()> {
             "date -s '-2 days'",
             &format!("pid={DAEMON}; kill -STOP $pid; {flood}; kill -CONT $pid"),
             &format!("pid={DAEMON}; kill -STOP $pid; while test -d /proc/$pid; do sleep 0.5; done"),
-            &format!("! choom -n 1000 -- {hog}; dmesg | grep 'Out of memory: Killed.*python3'"),
+            &format!(
+                "! systemd-run --wait -p OOMScoreAdjust=1000 {hog}; dmesg | grep 'Out of memory: Killed.*python3'"
+            ),
         ],
     )?;
     ensure!(guest.journal().going_down().is_err(), "the hold was dropped");

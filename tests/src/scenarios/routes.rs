@@ -127,13 +127,11 @@ pub fn container(guest: &mut Guest) -> Result<()> {
         docker run -d --network none --security-opt apparmor=unconfined lab:1 /bin/busybox sh -c 'trap exit TERM; /bin/busybox sleep 9999 & wait'
         systemctl start --no-block reboot.target")?;
     let journal = was_held(guest, "reboot")?;
-    let stop = journal
-        .0
-        .iter()
-        .find(|it| it.field("UNIT").starts_with("docker-") && it.field("JOB_TYPE") == "stop");
-    ensure!(
-        stop.context("systemd never stopped the container")?.at()
-            > journal.event("drain-finished")?.at()
-    );
+    // dockerd may end it before systemd's own stop job has had its turn.
+    let has_ended = |it: &&Entry| {
+        it.field("UNIT").starts_with("docker-") && it.message().contains("Deactivated")
+    };
+    let end = journal.0.iter().find(has_ended).context("the container never ended")?;
+    ensure!(end.at() > journal.event("drain-finished")?.at(), "the container ended in the drain");
     Ok(())
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::scan::{Place, Scan};
+use super::grips::Place;
+use super::scan::Scan;
 use crate::host::{devices, mounts};
 use crate::model::storage::{BlockDevice, DeviceNumber, Mount, MountId};
 use crate::model::task::Subject;

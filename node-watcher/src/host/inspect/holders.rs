@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::AtFlags;
-
 use super::footprint::Footprint;
-use super::scan::{Anchor, Namespace, Place, Scan, locate};
+use super::grips::{Place, locate};
+use super::scan::{Anchor, Namespace, Scan};
 use crate::host::{devices, fence, loops, mountinfo, procfs};
 use crate::model::process::{Pid, Sighting};
 use crate::model::storage::{BlockDevice, Mount};
@@ -29,7 +28,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
                 _ if raw => Grip::RawDevice,
                 _ => touch.how,
             };
-            holders.extend(process(touch.pid, how, what));
+            holders.extend(process(touch.pid, how, what, scan));
         }
     }
     // multipathd keeps every path open, to test it. It writes nothing.
@@ -38,7 +37,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     if subject.points.is_empty() {
         for namespace in scan.namespaces.values() {
             let mount = namespace.mounts.iter().find(|mount| footprint.has_mount(mount));
-            holders.extend(mount.and_then(|it| mounted_in(namespace, Grip::Namespace, it)));
+            holders.extend(mount.and_then(|it| mounted_in(namespace, Grip::Namespace, it, scan)));
         }
     }
     let was_on_it =
@@ -46,14 +45,11 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     holders.extend(overlays(scan, was_on_it));
 
     let reaches = |place: Place| footprint.has_device(&place) || footprint.has_file(&place);
-    let at = |path: &Text| locate(path.as_path(), AtFlags::empty()).is_ok_and(reaches);
+    let at = |path: &Text| locate(path.as_path()).is_ok_and(reaches);
     holders.extend(footprint.inner.iter().flat_map(devices::stacked_on).map(|it| stacked(&it)));
-    for (device, path) in
-        devices::loops().into_iter().filter(|(it, _)| !footprint.inner.contains(it))
-    {
-        let place = |(filesystem, device)| Place { filesystem, mount: None, device };
-        if at(&path) || loops::backing(&device).map(place).is_some_and(reaches) {
-            holders.push(loop_device(device));
+    for other in scan.loops().iter().filter(|it| !footprint.inner.contains(&it.device)) {
+        if other.places().iter().copied().any(reaches) {
+            holders.push(loop_device(other.device.clone()));
         }
     }
     holders.extend(swaps().into_iter().filter(at).map(swap));
@@ -64,7 +60,8 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
 pub fn pins(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let is_pin =
         |mount: &&Mount| Some(mount.filesystem) == subject.storage.filesystem && !mount.follows;
-    let pin = |it: &Namespace| mounted_in(it, Grip::Namespace, it.mounts.iter().find(is_pin)?);
+    let pin =
+        |it: &Namespace| mounted_in(it, Grip::Namespace, it.mounts.iter().find(is_pin)?, scan);
     scan.namespaces.values().filter_map(pin).collect()
 }
 
@@ -72,7 +69,7 @@ pub fn pins(subject: &Subject, scan: &Scan) -> Vec<Holder> {
 /// whose paths now lead nowhere, as they do once their filesystem has been unmounted.
 pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let dangles = |path: &Text| {
-        let error = locate(path.as_path(), AtFlags::empty()).err();
+        let error = locate(path.as_path()).err();
         path.as_path().is_absolute() && error.is_some_and(|it| procfs::has_vanished(&it))
     };
     let mut suspects = overlays(scan, dangles);
@@ -93,7 +90,7 @@ pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
 }
 
 /// None if the process has gone since the scan.
-pub fn process(pid: Pid, how: Grip, what: Text) -> Option<Holder> {
+pub fn process(pid: Pid, how: Grip, what: Text, scan: &Scan) -> Option<Holder> {
     let Sighting { id, parent, name, workload } = procfs::sight(pid).ok()??;
     let unit = workload.as_ref().filter(|it| it.kind == WorkloadKind::Unit && !it.is_essential());
     let remedy = match (how, unit) {
@@ -101,27 +98,25 @@ pub fn process(pid: Pid, how: Grip, what: Text) -> Option<Holder> {
         (_, Some(unit)) => format!("systemctl stop {}", unit.name.quoted()),
         (_, None) => format!("kill {pid}"),
     };
-    let sight = |pid: Pid| procfs::sight(pid).ok().flatten();
-    let ancestors = std::iter::successors(sight(parent), |it| sight(it.parent)).take(32);
     Some(Holder {
         pid: Some(pid),
         started: Some(id.started),
         name: Some(name),
         workload,
-        ancestry: ancestors.map(|it| format!("{}[{}]", it.name, it.id.pid)).collect(),
+        ancestry: scan.ancestry(parent),
         namespace: fs::metadata(procfs::dir(pid).join("ns/mnt")).ok().map(|it| it.ino()),
         ..Holder::new(how, what, remedy)
     })
 }
 
-fn mounted_in(namespace: &Namespace, how: Grip, mount: &Mount) -> Option<Holder> {
+fn mounted_in(namespace: &Namespace, how: Grip, mount: &Mount, scan: &Scan) -> Option<Holder> {
     let point = mount.point.clone();
     let unmount =
         |file: Text| format!("nsenter --mount={} umount -R {}", file.quoted(), point.quoted());
     let (holder, remedy) = match &namespace.anchor {
         Anchor::Ours => (None, format!("umount {}", point.quoted())),
         Anchor::Process(pid, file) => {
-            (Some(process(*pid, how, point.clone())?), unmount(file.as_path().into()))
+            (Some(process(*pid, how, point.clone(), scan)?), unmount(file.as_path().into()))
         }
         Anchor::Pinned(file) => (None, unmount(file.as_path().into())),
     };
@@ -136,7 +131,7 @@ fn overlays(scan: &Scan, is_layer: impl Fn(&Text) -> bool) -> Vec<Holder> {
     for namespace in [&scan.own].into_iter().chain(scan.namespaces.values()) {
         for mount in &namespace.mounts {
             if mount.layers().iter().any(&is_layer) && seen.insert(mount.filesystem) {
-                holders.extend(mounted_in(namespace, Grip::Overlay, mount));
+                holders.extend(mounted_in(namespace, Grip::Overlay, mount, scan));
             }
         }
     }

@@ -3,13 +3,14 @@
 
 mod footprint;
 mod fuse;
+mod grips;
 mod holders;
 mod identity;
 mod proof;
 mod scan;
 mod survey;
 
+pub use grips::locate_with;
 pub use identity::{addresses, learn, tagged};
 pub use proof::prove;
-pub use scan::locate;
 pub use survey::{audit, survey};

@@ -26,11 +26,14 @@ struct Inquiry<'a> {
     claims: Vec<File>,
     /// The fence of each claimed device that has one.
     fences: Vec<ProcessId>,
+    /// One that was made to look for a fence serves to name the holders too. It proves nothing.
+    scan: Option<Scan>,
 }
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
 pub fn prove(subject: &Subject, counter: Option<OpenerCounter>, fence: bool) -> Judgement {
-    let mut inquiry = Inquiry { subject, counter, claims: Vec::new(), fences: Vec::new() };
+    let mut inquiry =
+        Inquiry { subject, counter, claims: Vec::new(), fences: Vec::new(), scan: None };
     let mut storage = identity::learn(subject);
     let mut verdict = inquiry.judge().unwrap_or_else(|error| Verdict::unknown(one_line(error)));
     let mut damaged = false;
@@ -82,7 +85,8 @@ impl Inquiry<'_> {
                 .filter(|it| !it.is_empty())
                 .unwrap_or_else(|| suspects(self.subject, &scan))
         };
-        Verdict::Held { holders: Scan::run().map(explain).unwrap_or_default() }
+        let scan = self.scan.take().map_or_else(Scan::run, Ok);
+        Verdict::Held { holders: scan.map(explain).unwrap_or_default() }
     }
 
     fn by_superblock(&mut self, proof: Proof) -> Result<Verdict> {
@@ -133,7 +137,9 @@ impl Inquiry<'_> {
             ));
         }
         let alive = fuse::survivors(&storage.servers)?;
-        let holder = |pid: &Pid| holders::process(*pid, Grip::FuseServer, storage.source.clone());
+        let holder = |pid: &Pid| {
+            holders::process(*pid, Grip::FuseServer, storage.source.clone(), &Scan::default())
+        };
         Ok(if alive.is_empty() {
             gone
         } else {
@@ -199,7 +205,7 @@ impl Inquiry<'_> {
             return Ok(Some((file, 1)));
         }
         let disk = devices::disk_of(device).map(|disk| disk.number);
-        let scan = Scan::run()?;
+        let scan = self.scan.insert(Scan::run()?);
         let fences = scan.touches.iter().filter_map(|it| Some((it.place.device?, it.pid)));
         let mut fences = fences.filter(|(held, _)| *held == device.number || Some(*held) == disk);
         let Some((held, fence)) =

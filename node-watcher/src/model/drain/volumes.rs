@@ -1,5 +1,6 @@
 //! The `volume` gates: wait for the users, unmount, prove, record.
 
+use std::cell::LazyCell;
 use std::time::Duration;
 
 use super::gates::{failed, passed, waiting};
@@ -55,12 +56,15 @@ impl Drain {
         early: impl Fn(&Volume, &World) -> Option<String>,
         world: &mut World,
     ) -> Vec<Gate> {
-        let tree = MountTree::new(&world.volumes, |volume| self.role(volume));
+        let tree = LazyCell::new(|| MountTree::new(&world.volumes, |volume| self.role(volume)));
+        let plan =
+            |it: &Volume| if it.is_mounted() { tree.teardown(it) } else { Teardown::default() };
         let work: Vec<(Volume, Teardown)> = self
             .volumes(world)
             .filter(|it| chosen(it))
-            .map(|volume| (volume.clone(), tree.teardown(volume)))
+            .map(|volume| (volume.clone(), plan(volume)))
             .collect();
+        drop(tree);
         let gate = |(volume, teardown): (Volume, Teardown)| {
             let (state, detail) = match early(&volume, world) {
                 Some(reason) => waiting(reason),

@@ -1,4 +1,9 @@
-//! Watches the mount table, and works out what storage is behind each mount.
+//! The mount table, and what storage is behind each mount.
+
+mod feed;
+mod listing;
+mod syscalls;
+mod watch;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -7,9 +12,9 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tokio::io::Interest;
 
-use super::readiness::Readiness;
+pub use watch::{Detail, MountWatch};
+
 use super::{clock, devices, inspect, mountinfo};
 use crate::model::storage::{Mount, MountTable, Storage, StorageKind, VolumeId};
 use crate::text::Text;
@@ -29,41 +34,20 @@ const SYSTEM_FUSE: &[&str] = &[
     "vmware-vmblock",
 ];
 
-pub struct MountWatch {
-    /// Polling this file consumes its change mark, so waking and asking each have their own.
-    waker: Readiness,
-    mark: File,
-    unread: bool,
+#[derive(Debug, PartialEq)]
+pub enum Change {
+    Added(Mount),
+    Removed(Mount),
 }
 
-impl MountWatch {
-    pub fn new() -> io::Result<Self> {
-        let waker = Readiness::new(File::open(OWN_TABLE)?, Interest::PRIORITY)?;
-        Ok(Self { waker, mark: File::open(OWN_TABLE)?, unread: true })
-    }
-
-    /// Returns when the table may have changed.
-    pub async fn changed(&self) {
-        self.waker.wait().await;
-    }
-
-    /// Has the next look read the table, changed or not.
-    pub fn forget(&mut self) {
-        self.unread = true;
-    }
-
-    /// The table, if it has changed since it was last read whole.
-    pub fn read_if_changed(&mut self) -> io::Result<Option<MountTable>> {
-        self.unread |= has_changed(&self.mark)?;
-        if !self.unread {
-            return Ok(None);
-        }
-        let table = read(Path::new(OWN_TABLE))?;
-        self.unread = !table.complete;
-        Ok(Some(table))
+impl Change {
+    pub fn mount(&self) -> &Mount {
+        let (Self::Added(mount) | Self::Removed(mount)) = self;
+        mount
     }
 }
 
+/// Whether the table has changed since this was last asked of the file, or since it was opened.
 fn has_changed(table: &File) -> io::Result<bool> {
     Ok(poll(&mut [PollFd::new(table.as_fd(), PollFlags::POLLPRI)], PollTimeout::ZERO)? > 0)
 }
@@ -73,23 +57,35 @@ pub fn read(file: &Path) -> io::Result<MountTable> {
     let mut table = MountTable::default();
     for _ in 0..3 {
         let file = File::open(file)?;
-        let mounts = mountinfo::read_from(&file)?;
-        let mut seen = BTreeSet::new();
-        let first = mounts.iter().filter(|mount| seen.insert(mount.filesystem));
-        let storage = first.filter_map(identify).collect();
-        let bound = mounts.iter().filter_map(bound_device).collect();
-        table = MountTable {
-            mounts,
-            storage,
-            bound,
-            read_at: clock::now(),
-            complete: !has_changed(&file)?,
-        };
+        table = table_of(mountinfo::read_from(&file)?);
+        table.complete = !has_changed(&file)?;
         if table.complete {
             break;
         }
     }
     Ok(table)
+}
+
+/// Whether it is complete is for the caller to say.
+fn table_of(mounts: Vec<Mount>) -> MountTable {
+    let mut seen = BTreeSet::new();
+    let first = mounts.iter().filter(|mount| seen.insert(mount.filesystem));
+    let storage = first.filter_map(identify).collect();
+    let bound = mounts.iter().filter_map(bound_device).collect();
+    MountTable { mounts, storage, bound, read_at: clock::now(), complete: false, scope: None }
+}
+
+/// None for a mount that stores nothing, such as a tmpfs or an overlay.
+fn kind_of(mount: &Mount) -> Option<StorageKind> {
+    match mount.fstype.as_str() {
+        _ if mount.filesystem.major != 0 => Some(StorageKind::Block),
+        "btrfs" => Some(StorageKind::Block),
+        "fuse" => Some(StorageKind::Fuse),
+        fstype => match fstype.strip_prefix("fuse.") {
+            Some(server) => (!SYSTEM_FUSE.contains(&server)).then_some(StorageKind::Fuse),
+            None => NETWORK.contains(&fstype).then_some(StorageKind::Network),
+        },
+    }
 }
 
 fn bound_device(mount: &Mount) -> Option<(Text, Storage)> {
@@ -105,11 +101,12 @@ fn bound_device(mount: &Mount) -> Option<(Text, Storage)> {
 
 /// Reads only sysfs and /dev: touching the mount itself could hang, or make an unmount fail.
 pub fn identify(mount: &Mount) -> Option<Storage> {
+    let kind = kind_of(mount)?;
     let fstype = mount.fstype.as_str();
     let number = mount.filesystem;
     let bare = Storage {
         id: VolumeId(Text::new(format!("{fstype}-{number}"))),
-        kind: StorageKind::Block,
+        kind,
         filesystem: Some(number),
         fstype: Some(mount.fstype.clone()),
         source: mount.source.clone(),
@@ -120,17 +117,9 @@ pub fn identify(mount: &Mount) -> Option<Storage> {
     } else if fstype == "btrfs" {
         devices::btrfs_of(&mount.source)
     } else {
-        let fuse = fstype == "fuse"
-            || fstype.strip_prefix("fuse.").is_some_and(|it| !SYSTEM_FUSE.contains(&it));
-        let kind = if fuse { StorageKind::Fuse } else { StorageKind::Network };
         let witness = PathBuf::from(format!("/sys/class/bdi/{number}"));
         let witness = witness.exists().then(|| witness.into());
-        return (fuse || NETWORK.contains(&fstype)).then(|| Storage {
-            kind,
-            witness,
-            peers: peers(mount),
-            ..bare
-        });
+        return Some(Storage { witness, peers: peers(mount), ..bare });
     };
     Some(match found {
         Some(Storage { id, devices, witness, uuid, .. }) => {

@@ -1,0 +1,42 @@
+//! What the daemon costs while nothing happens.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::measure::{RUNS, cpu, medians, of_bpf, resident_megabytes, wakeups};
+use super::rig::Rig;
+
+const IDLE: Duration = Duration::from_secs(30);
+
+pub fn memory(rig: &Rig) -> Result<()> {
+    println!("\nResident memory");
+    let mut crowd = Vec::new();
+    // Many kernels allow only 32,768 pids.
+    for (mounts, processes) in [(0, 0), (10_000, 10_000), (99_990, 25_000)] {
+        rig.grow_table(mounts)?;
+        crowd.extend(rig.crowd(processes - crowd.len(), 3)?);
+        let [resident, maps] = medians(RUNS, || {
+            let daemon = rig.daemon()?;
+            Ok([resident_megabytes(&daemon)?, of_bpf(&daemon, "map_id:", "memlock:")? / 1e6])
+        })?;
+        println!(
+            "  {mounts} mounts and {processes} processes: {resident:.1} MB, and {maps:.1} MB of maps"
+        );
+    }
+    Ok(())
+}
+
+pub fn idle(rig: &Rig) -> Result<()> {
+    let daemon = rig.daemon()?;
+    // Its attempts to reach D-Bus take this long to slow down to one in ten seconds.
+    std::thread::sleep(Duration::from_secs(16));
+    let before = (wakeups(&daemon)?, cpu(&daemon)?);
+    std::thread::sleep(IDLE);
+    let (woken, used) = (wakeups(&daemon)? - before.0, 1e3 * (cpu(&daemon)? - before.1));
+    println!(
+        "\nIdle for {} s, with no D-Bus: {woken} wake-ups, {used:.1} ms of CPU",
+        IDLE.as_secs()
+    );
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Short-lived processes, one after the other.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use aya::sys::{Stats, enable_stats};
+use lab::shell::{Process, sbin};
+
+use super::measure::{RUNS, cpu, medians, milliseconds, of_bpf, resident_megabytes, until};
+use super::rig::Rig;
+
+const SPAWNS: usize = 30_000;
+const SCRIPT: &str = r#"
+    tracepoint:sched:sched_process_fork { printf("fork %d\n", pid); }
+    tracepoint:sched:sched_process_exec { printf("exec %d %s\n", pid, comm); }
+    tracepoint:sched:sched_process_exit { printf("exit %d\n", pid); }"#;
+
+pub fn beside_peers(rig: &Rig) -> Result<()> {
+    println!("\n{SPAWNS} spawns; all times are for one");
+    let [plain] = medians(RUNS, || Ok([spawn(SPAWNS)?]))?;
+    println!("  unwatched: {plain:.0} µs");
+    let mut peers = Vec::new();
+    let mut bpftrace = sbin("bpftrace");
+    bpftrace.args(["-e", SCRIPT]);
+    for (name, mut command) in [("execsnoop", sbin("execsnoop")), ("bpftrace", bpftrace)] {
+        match start_peer(rig, &mut command) {
+            Ok(peer) => peers.push((name, report(name, &peer)?)),
+            Err(error) => println!("  {name} CANNOT RUN HERE: {error:#}"),
+        }
+    }
+    let daemon = rig.daemon()?;
+    let ours = report("node-watcher", &daemon)?;
+    for (name, theirs) in peers {
+        println!("  node-watcher's CPU is {:.2} of {name}'s", ours / theirs);
+    }
+    let _statistics = enable_stats(Stats::RunTime)?;
+    let [probes] = medians(RUNS, || {
+        let before = of_bpf(&daemon, "prog_id:", "run_time_ns:")?;
+        spawn(SPAWNS)?;
+        Ok([(of_bpf(&daemon, "prog_id:", "run_time_ns:")? - before) / 1e3 / SPAWNS as f64])
+    })?;
+    println!("  node-watcher's probes: {probes:.2} µs");
+    tally(rig, 2 * RUNS * SPAWNS)
+}
+
+pub fn a_million(rig: &Rig) -> Result<()> {
+    println!("\nA million spawns");
+    let daemon = rig.daemon()?;
+    let mut done = 0;
+    for total in [SPAWNS, 10 * SPAWNS, 1_000_000] {
+        let [_, used] = watched(&daemon, total - std::mem::replace(&mut done, total))?;
+        println!(
+            "  up to {total}: {used:.1} µs of CPU each, {:.1} MB",
+            resident_megabytes(&daemon)?
+        );
+    }
+    tally(rig, done)
+}
+
+fn start_peer(rig: &Rig, command: &mut Command) -> Result<Process> {
+    let (mut peer, file) = rig.record(command)?;
+    until("its first line", || {
+        spawn(100)?;
+        let printed = fs::read_to_string(&file)?;
+        ensure!(peer.0.try_wait()?.is_none(), "{}", printed.trim());
+        Ok(printed.contains("true"))
+    })?;
+    Ok(peer)
+}
+
+fn report(name: &str, watcher: &Process) -> Result<f64> {
+    let [took, used] = medians(RUNS, || watched(watcher, SPAWNS))?;
+    println!(
+        "  {name}: {took:.0} µs, and {used:.1} µs of its own CPU; {:.1} MB",
+        resident_megabytes(watcher)?
+    );
+    Ok(used)
+}
+
+/// Microseconds for each spawn: the workload's, and the watcher's CPU.
+fn watched(watcher: &Process, count: usize) -> Result<[f64; 2]> {
+    let before = cpu(watcher)?;
+    let took = spawn(count)?;
+    std::thread::sleep(Duration::from_millis(300));
+    Ok([took, 1e6 * (cpu(watcher)? - before) / count as f64])
+}
+
+fn spawn(count: usize) -> Result<f64> {
+    let one = |_: usize| Command::new("/bin/true").status().map(drop);
+    Ok(1e3 * milliseconds(|| Ok((0..count).try_for_each(one)?))? / count as f64)
+}
+
+fn tally(rig: &Rig, spawns: usize) -> Result<()> {
+    let counts = &rig.ask("status")?["processes"];
+    let events = counts["events"].as_f64().context("no count of events")? / spawns as f64;
+    ensure!(events >= 3.0, "not every fork, exec and exit was seen: {counts}");
+    println!("  {events:.1} events a spawn, {} lost", counts["lost"]);
+    Ok(())
+}
