@@ -4,14 +4,17 @@
 mod cli;
 mod config;
 mod daemon;
+mod doctor;
 mod facts;
 mod fleet;
 mod hook;
 mod host;
+mod install;
 mod model;
 mod orchestrator;
 mod report;
 mod text;
+mod timeline;
 mod traffic;
 mod webhook;
 

@@ -1,6 +1,7 @@
 //! Development commands. Each installs what it lacks, and says so first.
 
 mod bench;
+mod dist;
 mod ebpf;
 mod setup;
 
@@ -47,6 +48,12 @@ enum Task {
     /// Measure a program that has been built, as root.
     #[command(hide = true)]
     Measure { program: PathBuf, parts: Vec<bench::Part> },
+    /// Build the .deb, the .rpm and the tarball in target/dist, and have lintian check the first.
+    Dist {
+        /// Package this program, and build none.
+        #[arg(long, value_name = "FILE")]
+        program: Option<PathBuf>,
+    },
     /// Rebuild the committed eBPF object.
     Ebpf {
         /// Lint the probes, and fail if the committed object is stale. Changes nothing.
@@ -87,6 +94,9 @@ fn perform(task: Task) -> Result<()> {
         Task::Bench { parts } if parts.is_empty() => benchmark(bench::Part::value_variants()),
         Task::Bench { parts } => benchmark(&parts),
         Task::Measure { program, parts } => bench::on_this_kernel(&program, &parts),
+        Task::Dist { program } => {
+            dist::all(&program.map_or_else(release, Ok)?, &target_dir().join("dist"))
+        }
         Task::Ebpf { check } => ebpf::build(check),
     }
 }
@@ -147,6 +157,7 @@ fn prepare_lab() -> Result<lab::Lab> {
             .args(["rustc", "--locked", "--profile", "lab", "-p", program, "--bin", program])
             .args(["--", "-Ctarget-feature=+crt-static"]))?;
     }
+    dist::for_the_lab(&target_dir().join("lab"))?;
     lab::Lab::prepare(checkout(), &target_dir().join("lab"), &setup::cache_dir()?)
 }
 

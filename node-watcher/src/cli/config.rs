@@ -5,6 +5,7 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 
 use super::output::Output;
+use crate::config::manual::inline;
 use crate::config::{Config, KEYS};
 use crate::text::{Text, listed};
 
@@ -31,6 +32,8 @@ pub fn run(action: Action, config: &Config, out: Output) -> Result<()> {
             for key in KEYS {
                 sections[key.section()][key.field()] = (key.show)(config);
             }
+            let origins = config.origins.iter().map(|(key, at)| (*key, at.to_string()));
+            sections["origins"] = origins.collect();
             out.show(&sections, || as_toml(config))
         }
     }
@@ -51,11 +54,4 @@ fn as_toml(config: &Config) -> String {
         lines.push(String::new());
     }
     lines.join("\n").trim_end().to_owned()
-}
-
-/// JSON's strings, booleans and lists are TOML's too.
-fn inline(value: &Value) -> String {
-    let Value::Object(table) = value else { return value.to_string() };
-    let pairs = table.iter().map(|(key, value)| format!("{} = {}", json!(key), inline(value)));
-    format!("{{{}}}", pairs.collect::<Vec<String>>().join(", "))
 }

@@ -4,14 +4,18 @@ mod bypass;
 mod check;
 mod client;
 mod config;
+mod doctor;
 mod drain;
 mod events;
 mod facts;
 mod finding;
+mod install;
 mod output;
 mod plan;
 mod ps;
 mod release;
+mod reload;
+mod report;
 mod resume;
 mod roll;
 mod status;
@@ -40,7 +44,7 @@ const USAGE: u8 = 2;
 
 /// Holds a node's shutdown until its workloads are drained and its volumes are proven free.
 #[derive(Parser)]
-#[command(version)]
+#[command(version, name = "node-watcher")]
 struct Cli {
     #[command(subcommand)]
     verb: Verb,
@@ -58,6 +62,14 @@ enum Verb {
     Run,
     /// Show the hold, the drain's gates, and any problems
     Status,
+    /// Tell whether a shutdown will really be held, and what to mend. Exits 1 if it will not
+    Doctor {
+        /// Exit 1 on a warning too
+        #[arg(long)]
+        strict: bool,
+    },
+    /// Draw a past shutdown or drain as a timeline
+    Report(report::Options),
     /// List the volumes and their verdicts
     Volumes,
     /// Show the process trees by workload
@@ -75,6 +87,7 @@ enum Verb {
     Release(ReleaseOptions),
     /// Drop a volume's fence, so that it can be mounted again
     Unfence {
+        /// As for `check`
         #[arg(value_parser = target())]
         target: Text,
     },
@@ -122,6 +135,14 @@ enum Verb {
     /// Check or show the configuration
     #[command(subcommand)]
     Config(config::Action),
+    /// Have the daemon apply the configuration, or keep its old one if that is bad
+    Reload,
+    /// Lay down the units, drop-ins, manual and completions for this program, and start it
+    Install,
+    /// Stop the daemon and remove what `install` laid down. The facts are kept
+    Uninstall,
+    #[command(hide = true, subcommand)]
+    Package(install::Step),
     #[command(hide = true)]
     StopHold,
     #[command(hide = true)]
@@ -191,9 +212,19 @@ pub fn main() -> ExitCode {
     let out = Output { json };
     let config = match (&verb, config) {
         (Verb::Worker | Verb::Fence { .. }, _) => Ok(Config::default()),
+        (Verb::Doctor { strict }, file) => {
+            let done = doctor::run(Config::load(file.as_deref()), *strict, out);
+            return done.unwrap_or_else(|error| out.fail(error, 1));
+        }
         (_, file) => Config::load(file.as_deref()).or_else(|error| match verb {
             // The ways out of a hold must not depend on a file that someone has just broken.
-            Verb::Hurry | Verb::Bypass { .. } | Verb::StopHold if file.is_none() => {
+            Verb::Hurry
+            | Verb::Bypass { .. }
+            | Verb::StopHold
+            | Verb::Uninstall
+            | Verb::Package(_)
+                if file.is_none() =>
+            {
                 eprintln!("node-watcher: {error}; trying the default socket");
                 Ok(Config::default())
             }
@@ -229,6 +260,12 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Controller { dry_run } => crate::fleet::run(config, dry_run),
         Verb::StopHold => stop_hold::run(&client, &config),
         Verb::Worker => crate::host::worker::serve(),
+        Verb::Doctor { strict } => return doctor::run(Ok(config), strict, out),
+        Verb::Report(options) => report::run(&config, &options, out),
+        Verb::Reload => reload::run(&client, out),
+        Verb::Install => install::install(out),
+        Verb::Uninstall => install::uninstall(&client, out),
+        Verb::Package(step) => install::package(&step, &client),
         Verb::Status => status::run(&client, out),
         Verb::Volumes => volumes::run(&client, out),
         Verb::Ps => ps::run(&client, out),

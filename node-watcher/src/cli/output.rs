@@ -5,11 +5,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use comfy_table::Table;
+use comfy_table::{ColumnConstraint, ContentArrangement, Table};
 use serde::Serialize;
 use serde_json::json;
 
 use crate::text::one_line;
+
+/// A column no wider than this is never folded.
+const LONGEST_WORD: u16 = 14;
 
 #[derive(Clone, Copy)]
 pub struct Output {
@@ -41,12 +44,24 @@ impl Output {
     }
 }
 
-/// Columns without rules, as `grep` and `awk` like them.
+/// None if the output goes to a pipe or a file.
+pub fn terminal_width() -> Option<u16> {
+    console::Term::stdout().size_checked().map(|(_, columns)| columns)
+}
+
+/// Columns without rules, as `grep` and `awk` like them. Only on a terminal is a long cell folded.
 pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUMNS]>) -> String {
     let mut table = Table::new();
     table.load_style(comfy_table::presets::NOTHING).add_rows(rows);
-    for column in table.column_iter_mut() {
+    if let Some(width) = terminal_width() {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+    }
+    let widths = table.column_max_content_widths();
+    for (column, width) in table.column_iter_mut().zip(widths) {
         column.set_padding((0, 2));
+        if width <= LONGEST_WORD {
+            column.set_constraint(ColumnConstraint::ContentWidth);
+        }
     }
     table.trim_fmt()
 }

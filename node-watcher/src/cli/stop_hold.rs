@@ -11,11 +11,11 @@ use sd_notify::NotifyState;
 use super::client::{Client, ClientError};
 use crate::config::Config;
 use crate::daemon::runtime::RuntimeDir;
-use crate::host::systemd::{STOP_UNIT, shutdown_kind};
+use crate::host::systemctl::{self, Properties};
+use crate::host::systemd::{STOP_UNIT, UNIT, shutdown_kind};
 use crate::model::drain::{Phase, ShutdownKind, Trigger};
 use crate::model::{Command, STOP_PHASE};
 use crate::report::status::Status;
-use crate::text::one_line;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 /// How often systemd is asked whether the shutdown still stands.
@@ -51,7 +51,7 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
         if is_news || checked.elapsed() >= RECHECK {
             if matches!(shutdown(), Ok(None)) {
                 let _ = client.command(Command::StopPhase(None));
-                return systemctl(&["start", "--no-block", STOP_UNIT]).map(drop);
+                return systemctl::run(&["start", "--no-block", STOP_UNIT]).map(drop);
             }
             checked = Instant::now();
         }
@@ -84,21 +84,9 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
     Ok(())
 }
 
-/// As root, systemctl talks to systemd directly.
-fn systemctl(arguments: &[&str]) -> Result<String> {
-    let done = Program::new("systemctl").args(arguments).env_remove("NOTIFY_SOCKET").output();
-    let done = done.context("running systemctl")?;
-    ensure!(
-        done.status.success(),
-        "systemctl: {}",
-        one_line(String::from_utf8_lossy(&done.stderr))
-    );
-    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
-}
-
 /// None if the unit is merely being stopped or restarted.
 fn shutdown() -> Result<Option<ShutdownKind>> {
-    let jobs = systemctl(&["list-jobs", "--no-legend", "--full"])?;
+    let jobs = systemctl::run(&["list-jobs", "--no-legend", "--full"])?;
     Ok(jobs.lines().find_map(|job| match job.split_whitespace().collect::<Vec<&str>>()[..] {
         [_, unit, "start", ..] => shutdown_kind(unit),
         _ => None,
@@ -107,8 +95,8 @@ fn shutdown() -> Result<Option<ShutdownKind>> {
 
 /// Whether an operator has stopped the daemon, which turns the hold off.
 fn was_stopped() -> Result<bool> {
-    let state = systemctl(&["show", "-p", "ActiveState,Result", "node-watcher.service"])?;
-    Ok(state.contains("ActiveState=inactive") && state.contains("Result=success"))
+    let unit = Properties::of(UNIT, "ActiveState,Result")?;
+    Ok(unit.get("ActiveState") == "inactive" && unit.get("Result") == "success")
 }
 
 impl Understudy {

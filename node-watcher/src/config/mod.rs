@@ -2,6 +2,7 @@
 
 mod files;
 mod keys;
+pub mod manual;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -58,6 +59,8 @@ pub struct Config {
     pub fact_webhook: Option<ureq::http::Uri>,
     pub fact_ca_file: Option<PathBuf>,
     pub keep_facts: usize,
+    /// The file of `--config`.
+    pub named: Option<PathBuf>,
     pub files: Vec<PathBuf>,
     /// Where each key that is not at its default was last set.
     pub origins: BTreeMap<&'static str, Origin>,
@@ -210,6 +213,7 @@ impl Default for Config {
             fact_webhook: None,
             fact_ca_file: None,
             keep_facts: 2000,
+            named: None,
             files: Vec::new(),
             origins: BTreeMap::new(),
         }
@@ -219,13 +223,21 @@ impl Default for Config {
 impl Config {
     /// The default file may be absent; one that was named may not.
     pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
-        let mut config = Self::default();
+        let mut config =
+            Self { named: named.and_then(|it| std::path::absolute(it).ok()), ..Self::default() };
         for file in files::list(named)? {
             files::apply(&file, &mut config)?;
             config.files.push(file);
         }
         config.validate()?;
         Ok(config)
+    }
+
+    /// Whether they say the same, however their files are laid out.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        let (named, files, origins) =
+            (other.named.clone(), other.files.clone(), other.origins.clone());
+        Self { named, files, origins, ..self.clone() } == *other
     }
 
     /// Where the socket is, and with it whatever lasts only for this boot.

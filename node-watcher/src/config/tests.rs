@@ -88,10 +88,31 @@ fn a_file_that_was_named_must_exist() {
 
 #[test]
 fn the_manual_lists_every_key() {
-    let manual =
-        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/configuration.md"));
-    let manual = manual.unwrap();
     for key in KEYS {
-        assert!(manual.contains(&format!("`{}`", key.name)), "{} is not documented", key.name);
+        assert!(key.described().is_some(), "{} is not documented", key.name);
+    }
+}
+
+#[test]
+fn the_example_sets_nothing_and_shows_the_true_defaults() {
+    let example = manual::example();
+    assert!(load(&[("config.toml", example.as_bytes())]).unwrap().agrees_with(&Config::default()));
+    let mut section = "";
+    for line in example.lines().filter(|it| !it.starts_with("##") && !it.starts_with("# ")) {
+        section = if line.starts_with('[') { line } else { section };
+        let Some(setting) = line.strip_prefix('#').filter(|it| !it.ends_with("= \"\"")) else {
+            continue;
+        };
+        let kind = ["nomad", "kubernetes"]
+            .into_iter()
+            .find(|it| section.contains(it))
+            .unwrap_or("external");
+        let text = format!("orchestrator.kind = '{kind}'\n{section}\n{setting}")
+            .replace("[orchestrator]\n", "orchestrator.");
+        let config = load(&[("config.toml", text.as_bytes())]).unwrap();
+        assert!(
+            Config { orchestrator: None, ..config }.agrees_with(&Config::default()),
+            "{setting}"
+        );
     }
 }

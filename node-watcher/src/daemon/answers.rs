@@ -79,6 +79,11 @@ impl Daemon {
                     recorder.rotate_key().await.map(|_| Reply::Done(String::new()))
                 });
             }
+            Question::Reload => self.reload().map_or_else(Reply::Refused, Reply::Done),
+            Question::Examine => {
+                let findings = self.examine();
+                return later(answer, async move { Ok(Reply::Findings(findings.await)) });
+            }
             Question::Plan(manner) => return self.rehearse(Trigger::Command, manner, Some(answer)),
             Question::Command(command) => self.obey(command),
         };

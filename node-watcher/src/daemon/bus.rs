@@ -119,7 +119,7 @@ impl Follower {
             }
             // Later in a shutdown, kubelet lets go because it has stopped the pods.
             if std::mem::replace(&mut before, shutdown) == Shutdown::None
-                && let Ok(rival) = logind.has_kubelets_lock().await
+                && let Ok(rival) = logind.has_lock_of("kubelet").await
             {
                 self.tell(News::Rival(rival)).await;
             }

@@ -34,7 +34,10 @@ impl Input {
     fn detail(&self) -> Detail {
         match self {
             Self::Question(
-                Question::Unmount { .. } | Question::Holders(_) | Question::Command(_),
+                Question::Unmount { .. }
+                | Question::Holders(_)
+                | Question::Examine
+                | Question::Command(_),
                 _,
             )
             | Self::Rehearsed(..) => Detail::Everything,
@@ -48,6 +51,7 @@ impl Daemon {
     pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut hangup = signal(SignalKind::hangup())?;
         let watchdog = sd_notify::watchdog_enabled().map(|limit| limit / 3);
         let mut feed_at = watchdog.map(|_| clock::now());
         let mut gather_until = clock::now();
@@ -71,10 +75,17 @@ impl Daemon {
                     gather_until = clock::now() + if self.needs_processes() { GATHER.0 } else { GATHER.1 };
                     None
                 }
+                _ = hangup.recv() => {
+                    let _ = self.reload();
+                    None
+                }
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
             };
             self.turn(input);
+            if self.is_reloading {
+                return self.begin_again().await;
+            }
 
             // Fed from here, the watchdog starves when this loop does.
             if feed_at.is_some_and(|at| at <= clock::now()) {
@@ -164,6 +175,12 @@ impl Daemon {
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
         self.keep_vigil();
+        self.chronicler.note(self.model.drain.as_ref(), &self.model.world);
+        let unwritten = self.chronicler.failure();
+        self.note(
+            Topic::Timeline,
+            unwritten.map(|it| format!("`report` will lack this drain: {it}")),
+        );
         let (failure, damage, fresh_start) = {
             let shelf = self.handle.facts.borrow();
             (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())
@@ -228,5 +245,6 @@ impl Daemon {
         while self.model.drain.as_ref().is_some_and(publishing) {
             self.turn(inputs.recv().await);
         }
+        self.chronicler.finish().await;
     }
 }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use crate::host::fdstore;
 
 pub struct Hold {
-    lock: Option<OwnedFd>,
+    pub lock: Option<OwnedFd>,
     /// Tells the bus follower whether to fetch a lock.
     wanted: watch::Sender<bool>,
     /// logind's limit on the delay, as last read.

@@ -5,10 +5,12 @@ mod bus;
 mod cluster;
 mod control;
 mod event_loop;
+mod examination;
 mod hold;
 mod perform;
 mod problems;
 pub mod protocol;
+mod reload;
 mod roll;
 pub mod runtime;
 mod senses;
@@ -40,6 +42,7 @@ use crate::model::task::{Done, Survey, Ticket};
 use crate::report::status::Status;
 use crate::report::{journal, wall::Crier};
 use crate::text::Text;
+use crate::timeline::Chronicler;
 use protocol::{Question, Reply};
 
 enum Input {
@@ -58,6 +61,10 @@ enum Input {
 
 struct Daemon {
     config: Config,
+    /// As the files had it, before any path was resolved.
+    loaded: Config,
+    is_reloading: bool,
+    chronicler: Chronicler,
     node: Text,
     listen: Option<SocketAddr>,
     model: Model,

@@ -34,6 +34,8 @@ pub enum Topic {
     Http,
     Units,
     Wall,
+    Reload,
+    Timeline,
 }
 
 pub type Problems = BTreeMap<Topic, String>;

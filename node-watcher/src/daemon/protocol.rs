@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::doctor::Finding;
 use crate::facts::Record;
 use crate::model::Command;
 use crate::model::drain::{Manner, Plan};
@@ -48,6 +49,9 @@ pub enum Question {
         device: Option<DeviceNumber>,
     },
     RotateKey,
+    Reload,
+    /// What only the daemon can tell `doctor`.
+    Examine,
     Plan(Option<Manner>),
     Command(Command),
 }
@@ -61,6 +65,7 @@ pub enum Reply {
     Holders(Vec<Holder>),
     History(History),
     Plan(Plan),
+    Findings(Vec<Finding>),
     Done(String),
     Refused(String),
     Event(Event),

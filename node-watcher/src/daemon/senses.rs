@@ -66,7 +66,8 @@ impl Daemon {
         if chosen {
             return;
         }
-        let agent = processes::orchestrator_agent(&self.model.world.processes);
+        let agent =
+            processes::orchestrator_agent(&self.model.world.processes).map(|it| it.name.clone());
         self.model.world.settings.mode =
             if agent.is_some() { Mode::Observe } else { Mode::Enforce };
         let problem = agent.map(|agent| {

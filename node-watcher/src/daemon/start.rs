@@ -32,11 +32,14 @@ use crate::model::{Command, Memory, Model};
 use crate::orchestrator::{Cluster, External};
 use crate::report::{http, journal};
 use crate::text::Text;
+use crate::timeline::Chronicler;
 use crate::traffic::Balancers;
 use crate::webhook::Webhook;
 
 pub fn run(config: Config) -> Result<()> {
     let inherited = fdstore::inherit();
+    // After a reload it would show in `ps` as "exe".
+    nix::sys::prctl::set_name(c"node-watcher")?;
     journal::init();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(start(config, inherited));
@@ -46,6 +49,7 @@ pub fn run(config: Config) -> Result<()> {
 }
 
 async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
+    let loaded = config.clone();
     let runtime = RuntimeDir::open(config.runtime_dir())?;
     let node = Text::new(nix::unistd::gethostname()?.as_encoded_bytes());
     let recorder = Recorder::start(
@@ -108,7 +112,10 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         standing: Default::default(),
         withdrawn: Default::default(),
         handle: handle.clone(),
+        chronicler: Chronicler::start(&config.state_dir, node.clone(), runtime.boot_id.clone()),
         config,
+        loaded,
+        is_reloading: false,
         node,
         hold,
         runtime,

@@ -9,7 +9,7 @@ use crate::host::signals;
 use crate::model::drain::Drain;
 use crate::model::process::ProcessId;
 use crate::model::storage::VolumeId;
-use crate::model::verdict::Verdict;
+use crate::model::verdict::{Holder, Verdict};
 
 pub struct Vigil {
     holders: Vec<ProcessId>,
@@ -28,12 +28,13 @@ impl Daemon {
         let mut held: BTreeMap<&VolumeId, Vec<ProcessId>> = BTreeMap::new();
         for volume in self.model.world.volumes.iter().take_while(|_| is_draining) {
             let Verdict::Held { holders } = &volume.verdict else { continue };
-            for process in holders.iter().filter_map(|holder| holder.process()) {
-                held.entry(&volume.storage.id).or_default().push(process);
-            }
+            held.insert(&volume.storage.id, holders.iter().filter_map(Holder::process).collect());
         }
-        self.vigils.retain(|id, vigil| held.get(id) == Some(&vigil.holders));
-        for (id, holders) in held {
+        // A process that has begun to exit is named no more, and still holds the volume.
+        self.vigils.retain(|id, vigil| {
+            held.get(id).is_some_and(|now| now.is_empty() || *now == vigil.holders)
+        });
+        for (id, holders) in held.into_iter().filter(|(_, holders)| !holders.is_empty()) {
             self.vigils.entry(id.clone()).or_insert_with(|| {
                 let (id, awaited) = (id.clone(), holders.clone());
                 let task = self.performer.spawn(async move {

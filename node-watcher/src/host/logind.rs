@@ -67,11 +67,11 @@ impl Logind {
         self.0.inhibit("sleep", "node-watcher", why, "delay").await.map(Into::into)
     }
 
-    /// Whether kubelet's graceful shutdown is on. Anyone can give a lock that name, so it must be root's.
-    pub async fn has_kubelets_lock(&self) -> zbus::Result<bool> {
+    /// Anyone can give a lock any name, so it must be root's. kubelet has one for its graceful shutdown.
+    pub async fn has_lock_of(&self, name: &str) -> zbus::Result<bool> {
         let locks = self.0.list_inhibitors().await?;
         Ok(locks.iter().any(|(what, who, _, _, user, _)| {
-            what.contains("shutdown") && who == "kubelet" && *user == 0
+            what.contains("shutdown") && who == name && *user == 0
         }))
     }
 

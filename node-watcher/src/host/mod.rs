@@ -22,5 +22,6 @@ pub mod procfs;
 mod readiness;
 pub mod signals;
 mod sock_diag;
+pub mod systemctl;
 pub mod systemd;
 pub mod worker;

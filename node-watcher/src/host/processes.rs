@@ -8,7 +8,6 @@ use crate::model::Observation;
 use crate::model::history::Deed;
 use crate::model::process::{Change, Process, ProcessTree};
 use crate::model::workload::{AGENTS, WorkloadKind};
-use crate::text::Text;
 
 pub struct ProcessFeed {
     pub probes: Probes,
@@ -107,8 +106,8 @@ impl ProcessFeed {
     }
 }
 
-/// The name of a Kubernetes or Nomad agent that root runs on this node, if there is one.
-pub fn orchestrator_agent(tree: &ProcessTree) -> Option<Text> {
+/// A Kubernetes or Nomad agent that root runs on this node, if there is one.
+pub fn orchestrator_agent(tree: &ProcessTree) -> Option<&Process> {
     let is_agent = |process: &&Process| {
         // Not someone's `nomad job status`. Reading a command line could block for ever.
         let in_session =
@@ -117,7 +116,7 @@ pub fn orchestrator_agent(tree: &ProcessTree) -> Option<Text> {
             && !(in_session && process.name.as_str() == "nomad")
             && is_roots(process)
     };
-    tree.iter().find(is_agent).map(|process| process.name.clone())
+    tree.iter().find(is_agent)
 }
 
 /// By its real uid: anyone can give a setuid program any name.

@@ -12,6 +12,7 @@ use crate::model::drain::ShutdownKind;
 use crate::model::task::Unit;
 use crate::text::Text;
 
+pub const UNIT: &str = "node-watcher.service";
 pub const STOP_UNIT: &str = "node-watcher-stop.service";
 const PATIENCE: Duration = Duration::from_secs(10);
 

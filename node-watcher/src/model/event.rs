@@ -10,6 +10,7 @@ use crate::text::Text;
 words! {
     EventKind {
         Started = "started",
+        Reloading = "reloading",
         /// Something that the daemon needs is missing or misconfigured.
         Degraded = "degraded",
         EventsLost = "events-lost",

@@ -1,5 +1,6 @@
 //! From a proof to a fact, and from a fence to its end.
 
+use super::Action;
 use super::fact::Statement;
 use super::storage::{StorageKind, VolumeId};
 use super::task::{Judgement, Key, Task};
@@ -25,11 +26,14 @@ impl World {
         }
     }
 
+    /// A proof that is under way is most likely scanning for holders that have gone. One that may
+    /// raise a fence is left to finish.
     pub(super) fn prove_without_delay(&mut self, id: VolumeId) {
-        if let Some(volume) = self.volumes.get_mut(&id) {
-            volume.proof_is_overtaken = self.tasks.is_running(&Key::Prove(id.clone()));
-        }
-        self.tasks.clear(&Key::Prove(id));
+        let key = Key::Prove(id);
+        let overtaken =
+            self.tasks.give_up(&key, |it| matches!(it, Task::Prove { fence: false, .. }));
+        self.actions.extend(overtaken.map(Action::Cancel));
+        self.tasks.clear(&key);
     }
 
     pub(super) fn take_judgement(
@@ -42,7 +46,6 @@ impl World {
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
         let Judgement { mut verdict, fence, storage, damaged, lives } = judgement;
         volume.judged_at = began;
-        let is_overtaken = std::mem::take(&mut volume.proof_is_overtaken);
         volume.fence = fence.or(volume.fence);
         if let Some(storage) = storage {
             volume.storage = storage;
@@ -61,10 +64,7 @@ impl World {
         }
         if !verdict.is_gone() || volume.unfencing {
             volume.verdict = if verdict.is_gone() { unfenced() } else { verdict };
-            if !is_overtaken {
-                self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
-            }
-            return;
+            return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
         }
         self.tasks.clear(&Key::Prove(id.clone()));
         let fenced = fence.is_some();

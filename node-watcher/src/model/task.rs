@@ -363,6 +363,12 @@ impl Tasks {
         self.running.remove(&key).map(|(_, task)| task)
     }
 
+    /// Forgets a run, if it is the chosen kind. Returns it, to be cancelled.
+    pub fn give_up(&mut self, key: &Key, which: impl Fn(&Task) -> bool) -> Option<Ticket> {
+        let ticket = self.running.get(key).filter(|(_, task)| which(task))?.0;
+        self.running.remove(key).map(|_| ticket)
+    }
+
     /// Notes that a run did not get there. The pause doubles from 100 ms to 3.2 s.
     pub fn set_back(&mut self, key: Key, error: Option<String>, now: BootTime) {
         let setback = self.setbacks.entry(key).or_default();

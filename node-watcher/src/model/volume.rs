@@ -67,9 +67,6 @@ pub struct Volume {
     /// Only their removal tells that its plugin has finished with it.
     #[serde(skip)]
     pub awaits_papers: bool,
-    /// Its holders have exited since the proof that is under way began.
-    #[serde(skip)]
-    pub(super) proof_is_overtaken: bool,
     /// Its mount points before they began to go, one by one.
     pub(super) known_at: Vec<Text>,
     #[serde(skip)]
@@ -132,7 +129,6 @@ impl Volume {
             custody: Custody::Unknown,
             papers: BTreeSet::new(),
             papers_read: false,
-            proof_is_overtaken: false,
             last_seen: BootTime(0),
         }
     }

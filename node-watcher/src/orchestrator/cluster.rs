@@ -10,6 +10,7 @@ use tokio::sync::{broadcast, mpsc, watch};
 use super::kubernetes::Kubernetes;
 use super::nomad::Nomad;
 use crate::config::Config;
+use crate::doctor::Finding;
 use crate::facts::Record;
 use crate::model::cluster::{Eviction, Focus, Forecast, News, Standing, View};
 use crate::model::event::Event;
@@ -167,6 +168,14 @@ impl Cluster {
         match self {
             Self::Nomad(nomad) => nomad.forecast().await,
             Self::Kubernetes(kubernetes) => kubernetes.forecast().await,
+        }
+    }
+
+    /// Tries what a drain would do, in ways that change nothing.
+    pub async fn examine(&self) -> Vec<Finding> {
+        match self {
+            Self::Nomad(nomad) => nomad.examine().await,
+            Self::Kubernetes(kubernetes) => kubernetes.examine().await,
         }
     }
 

@@ -76,6 +76,7 @@ pub fn write(event: &Event) {
 pub fn message_id(kind: EventKind) -> Option<&'static str> {
     Some(match kind {
         EventKind::Started => "7be34d22be69472ca70fd4d0571c69dd",
+        EventKind::Reloading => "5f1d7c0ae3b94c6289a4d0b7c21e68f3",
         EventKind::Degraded => "d16558da3d6547728b0cdf4b0d483e7b",
         EventKind::EventsLost => "8011fe5860eb4c5c9ccd57a97c87172d",
         EventKind::TrafficCut => "6d0f5b2c83a94e17b4c8a1f79e3d2b60",
@@ -116,11 +117,15 @@ mod tests {
 
     #[test]
     fn the_manual_gives_each_event_its_own_message_id() {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/observability.md");
-        let manual = std::fs::read_to_string(manual).unwrap();
+        let manual = include_str!("../../docs/observability.md");
+        let catalog = include_str!("../../systemd/node-watcher.catalog");
         for (kind, id) in EventKind::ALL.iter().filter_map(|kind| Some((kind, message_id(*kind)?)))
         {
             assert!(manual.contains(&format!("| `{kind}` | `{id}` |")), "{kind} is not documented");
+            assert!(
+                catalog.contains(&format!("-- {id}\nSubject: ")),
+                "{kind} is not in the catalog"
+            );
             assert_eq!(manual.matches(id).count(), 1, "{id} is used twice");
         }
     }

@@ -5,9 +5,11 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::{HoldState, Status};
 use crate::facts::PreviousShutdown;
+use crate::host::clock;
 use crate::model::drain::{GateState, Phase};
 use crate::model::event::EventKind;
 use crate::model::role::Role;
+use crate::model::time::{BootTime, seconds};
 use crate::model::verdict::Verdict;
 use crate::model::volume::VolumeReport;
 
@@ -57,6 +59,8 @@ pub fn render(status: &Status) -> Result<String> {
     let page = Page(Registry::new());
     let about = [status.version.as_str(), status.mode.word(), status.orchestrator.word()];
     page.family("info", "What is running.", ["version", "mode", "orchestrator"], [(about, 1.0)])?;
+    let uptime = seconds(clock::now().since(BootTime(0)));
+    page.single("uptime_seconds", "Time since the machine booted.", uptime)?;
     page.single("problems", "Problems that `status` lists.", status.problems.len() as f64)?;
     page.single("last_fact_sequence", "The number of the latest fact.", status.last_fact as f64)?;
     let undelivered = status.last_delivered.map(|seq| status.last_fact.saturating_sub(seq) as f64);

@@ -113,7 +113,13 @@ impl Machine {
     }
 
     pub fn daemon(&self) -> Process {
-        let daemon = self.spawn(r#"exec "$NW" --config config.toml run 2>>daemon.log"#);
+        self.daemon_under("")
+    }
+
+    /// `wrapper` is a command that executes the rest of its line.
+    pub fn daemon_under(&self, wrapper: &str) -> Process {
+        let daemon =
+            self.spawn(&format!(r#"exec {wrapper} "$NW" --config config.toml run 2>>daemon.log"#));
         until("the daemon", || (self.try_sh("nw status").0 == 0).then_some(()));
         daemon
     }

@@ -5,4 +5,6 @@ mod check;
 mod daemon;
 mod facts;
 mod machine;
+mod mounts;
+mod operating;
 mod security;

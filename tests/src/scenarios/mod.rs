@@ -10,8 +10,11 @@ mod facts;
 mod hold;
 mod holders;
 mod kubernetes;
+mod monitoring;
 mod network;
 mod nomad;
+mod operating;
+mod package;
 mod processes;
 mod restart;
 mod routes;
@@ -106,6 +109,10 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(NOMAD, "roll-abort", nomad::roll::abort, "a replacement that never gets healthy stops the roll")),
     longer(cluster(NOMAD, "roll-asked", nomad::roll::asked_and_retired, "a node asks for a reboot in its window; another is retired")),
     longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
+    cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`"),
+    scenario("reload-and-report", operating::reload_and_report, "a good and a bad reload keep the lock; the next boot draws the shutdown"),
+    longer(scenario("doctor", operating::doctor, "each way to spoil the hold is found, and its fix mends it")),
+    longer(cluster(&monitoring::TOOLS, "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),
     longer(scenario("suspend", facts::suspend, "a suspend says that the mounts remain, and drains nothing")),
 ];
 

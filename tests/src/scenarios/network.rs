@@ -108,6 +108,14 @@ pub fn hang(guest: &mut Guest) -> Result<()> {
 
 pub fn path_lost(guest: &mut Guest) -> Result<()> {
     mount_from_afar(guest)?;
+    super::operating::until_found(
+        guest,
+        "warning",
+        "netdev",
+        "/srv/iscsi is on iscsi without _netdev",
+    )?;
+    guest.sh("echo \"$(findmnt -no SOURCE /srv/iscsi) /srv/iscsi ext4 _netdev,noauto\" >>/etc/fstab; systemctl daemon-reload")?;
+    ensure!(!guest.sh("node-watcher doctor")?.contains("/srv/iscsi"));
 
     // The carrier goes, which leaves the route in the table.
     guest.sh("ip -n far link set far down")?;

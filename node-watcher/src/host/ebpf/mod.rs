@@ -1,6 +1,7 @@
 //! Loads the probes. Each may fail alone; the daemon goes on with those that it has.
 
 mod btf;
+mod layout;
 pub mod openers;
 mod ring;
 
@@ -8,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::{BtfTracePoint, FEntry, FExit, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use bytemuck::Zeroable;
-use node_watcher_ebpf::{OpenerOffsets, TaskOffsets};
 
 use btf::{Btf, BtfError};
+use layout::{OpenerOffsets, TaskOffsets};
 pub use openers::OpenerCounter;
 pub use ring::{Ring, Signal};
 
@@ -18,7 +19,7 @@ use crate::text::one_line;
 
 /// Built by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("probes.o");
-const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+pub const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
 const PROCESS_PROBES: [(&str, &str); 5] = [
     ("on_exit", "sched_process_exit"),

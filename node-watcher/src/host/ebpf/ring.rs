@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{MapData, PerCpuArray, RingBuf};
 use aya_log::EbpfLogger;
-use node_watcher_ebpf::{Event, kind};
 use tokio::io::Interest;
 
+use super::layout::{Event, kind};
 use crate::host::procfs::ticks;
 use crate::host::readiness::Readiness;
 use crate::model::process::{Change, Pid, ProcessId};

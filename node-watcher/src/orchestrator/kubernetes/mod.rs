@@ -13,6 +13,7 @@ mod selector;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod trial;
 pub mod watch;
 
 use tokio::sync::Mutex;

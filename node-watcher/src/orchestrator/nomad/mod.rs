@@ -18,6 +18,7 @@ pub mod succession;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod trial;
 mod turns;
 mod variables;
 pub mod view;

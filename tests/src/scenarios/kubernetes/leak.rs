@@ -17,6 +17,8 @@ pub fn story(site: &Site) -> Result<()> {
     let pod = format!("pod default/{}", pods[0]["metadata"]["name"].as_str().unwrap_or_default());
     says(&one.sh("node-watcher drain --dry-run")?, &pod)?;
 
+    super::super::operating::until_found(&mut one, "warning", "pins", &pod)?;
+
     one.sh("node-watcher drain --detach")?;
     let status = one.until_status("the holder", |it| {
         gate_says(it, "volume:", "held by") && gate_says(it, "volume:", &pod)

@@ -29,6 +29,8 @@ pub fn held(site: &Site) -> Result<()> {
     let (mut one, mut two) = (guest(site, "one")?, guest(site, "two")?);
     let cluster = Kubernetes::start(site)?;
     let disk = put_to_work(&cluster, [&mut one, &mut two], "")?;
+    says(&one.sh("node-watcher doctor")?, "may cordon, evict and publish")?;
+    ensure!(cluster.node("one")["spec"]["unschedulable"].is_null());
     let (journal, figures) = power_off(&cluster, &mut one, &disk)?;
     ensure!(
         figures.clean
@@ -85,6 +87,7 @@ pub fn alongside(site: &Site) -> Result<()> {
     one.until(
         "node-watcher status | grep 'graceful shutdown is on.*honours no disruption budget'",
     )?;
+    says(&one.sh("node-watcher doctor")?, "shutdownGracePeriodCriticalPods to 0")?;
     let (journal, figures) = power_off(&cluster, &mut one, &disk)?;
     ensure!(figures.clean && journal.event("drain-finished")?.at() < journal.going_down()?.at());
     Ok(())

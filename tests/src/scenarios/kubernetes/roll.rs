@@ -53,6 +53,9 @@ pub fn story(site: &Site) -> Result<()> {
         let roll =
             operator.until("the reboot", &mut guests, seen, healthy, |it| is_at(it, name, "go"))?;
         ensure!(is_at(&roll, "two", "waiting") || is_at(&roll, "one", "passed"), "{roll}");
+        operator.until("the boot", &mut guests, seen, healthy, |it| {
+            it["done"] == number + 1 || it.to_string().contains("has booted")
+        })?;
         operator.until("the return", &mut guests, seen, healthy, |it| it["done"] == number + 1)?;
     }
     ensure!(seen.went_down == [0, 1], "{seen:?}");

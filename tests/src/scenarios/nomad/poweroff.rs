@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
+use super::super::operating::until_found;
 use super::super::says;
 use super::{guest, id, until_well};
 use crate::guest::Guest;
@@ -15,6 +16,8 @@ pub fn held(site: &Site) -> Result<()> {
     nomad.join(&mut one, "")?;
     let sums = put_to_work(&nomad, &mut one)?;
     until_well(&mut one)?;
+    says(&one.sh("node-watcher doctor --strict")?, "may cordon, stop and publish")?;
+    ensure!(nomad.is_eligible("one")?);
 
     one.sh("systemctl poweroff")?;
     let journal = one.until_off()?;
@@ -39,7 +42,20 @@ pub fn held(site: &Site) -> Result<()> {
 
     one.power_on()?;
     nomad.until_eligible("one")?;
-    nomad.until_running("logs", "one", 1).map(drop)
+    nomad.until_running("logs", "one", 1)?;
+    println!("{}", one.sh("node-watcher report")?);
+
+    // doctor finds out what the token lacks by trying it.
+    let policy = include_str!("../../../../deploy/nomad-policy.hcl");
+    for (name, right, less, words) in [
+        ("mute", "facts/*", "other/*", "trying to publish"),
+        ("meek", "= \"write\"", "= \"read\"", "trying a cordon"),
+    ] {
+        let weaker = policy.replace(right, less);
+        one.write("/etc/node-watcher/token", &nomad.token_with(name, &weaker)?)?;
+        until_found(&mut one, "failure", "credentials", words)?;
+    }
+    Ok(())
 }
 
 pub fn by_stop_unit(site: &Site) -> Result<()> {

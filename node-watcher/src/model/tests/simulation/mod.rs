@@ -13,7 +13,7 @@ use crate::model::drain::{Drain, Manner, Phase};
 use crate::model::settings::OrchestratorKind;
 use crate::model::task::{Done, Task, Ticket};
 use crate::model::time::BootTime;
-use crate::model::{Command, Request, cluster::View};
+use crate::model::{Command, Observation, Request, cluster::View};
 use daemon::Daemon;
 use machine::{Machine, Owner};
 use promises::Watch;
@@ -115,7 +115,11 @@ impl Simulation {
             6 => self.command(Command::Resume),
             7 if number == 0 => self.command(Command::Hurry),
             7 | 8 => self.crash(),
-            9 | 10 => self.machine.toggle_pin(number, self.now),
+            9 | 10 => {
+                self.machine.toggle_pin(number, self.now);
+                // The daemon may be told so whether it is true or not.
+                self.turn(Some(Observation::HoldersGone(self.machine.id(number))));
+            }
             11 | 12 => self.machine.mount(number),
             13 => self.machine.swap_disk(number),
             14 => self.machine.reuse_pid(self.now),

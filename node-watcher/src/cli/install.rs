@@ -1,0 +1,117 @@
+//! `install` and `uninstall`, and their halves that the packages use.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, Subcommand};
+
+use super::client::{Client, ClientError};
+use super::output::Output;
+use crate::daemon::protocol::Question;
+use crate::install::{self, Layout, service};
+use crate::text::{Text, one_line};
+
+#[derive(Subcommand)]
+pub enum Step {
+    /// Lay a package's files down below a directory
+    Stage {
+        root: PathBuf,
+    },
+    Installed,
+    Upgraded,
+    Removing,
+}
+
+pub fn install(out: Output) -> Result<()> {
+    may_change()?;
+    let program = std::env::current_exe()?;
+    let is_first = !Layout::LOCAL.is_installed();
+    for file in install::files(&Layout::LOCAL, &program, super::Cli::command())? {
+        match file.write(Path::new("/")) {
+            Err(error) if !file.is_needed => {
+                eprintln!("node-watcher: skipped: {}", one_line(error))
+            }
+            written => written?,
+        }
+    }
+    let is_open =
+        |path: &Path| path.metadata().is_ok_and(|it| it.uid() != 0 || it.mode() & 0o002 != 0);
+    if let Some(path) = program.ancestors().find(|path| is_open(path)) {
+        eprintln!(
+            "node-watcher: warning: the daemon runs as root, and another user can change {}; \
+             copy the program to /usr/local/bin, and install from there",
+            Text::from(path)
+        );
+    }
+    service::activate(is_first)?;
+    out.done(&format!("Installed for {}. Now run `node-watcher doctor`", Text::from(program)))
+}
+
+pub fn uninstall(client: &Client, out: Output) -> Result<()> {
+    may_change()?;
+    if Layout::LOCAL.is_installed() {
+        retire(client)?;
+    }
+    for file in install::files(&Layout::LOCAL, &std::env::current_exe()?, super::Cli::command())? {
+        file.remove()?;
+    }
+    service::reload_managers()?;
+    out.done("Uninstalled. The program, the configuration and the facts are kept")
+}
+
+pub fn package(step: &Step, client: &Client) -> Result<()> {
+    match step {
+        Step::Stage { root } => {
+            let files = install::files(
+                &Layout::PACKAGE,
+                Path::new(install::PACKAGED),
+                super::Cli::command(),
+            )?;
+            files.iter().try_for_each(|file| file.write(root))
+        }
+        Step::Installed | Step::Upgraded => service::activate(matches!(step, Step::Installed)),
+        Step::Removing => retire(client),
+    }
+}
+
+fn may_change() -> Result<()> {
+    ensure!(nix::unistd::geteuid().is_root(), "only root may do that");
+    ensure!(
+        !Layout::PACKAGE.is_installed(),
+        "node-watcher is installed from a package; use the package manager"
+    );
+    Ok(())
+}
+
+/// A fence falls only once its fact is taken back, and only the daemon can do that.
+fn retire(client: &Client) -> Result<()> {
+    match client.status() {
+        Ok(status) => {
+            ensure!(
+                status.hold.state != crate::report::status::HoldState::Holding,
+                "a shutdown is being held"
+            );
+            for volume in status.volumes.iter().filter(|it| it.fenced) {
+                let unfenced = client.ask(Question::Unfence(volume.id.clone()));
+                unfenced.with_context(|| format!("dropping the fence of {volume}"))?;
+            }
+            if status.drain.is_some() {
+                eprintln!(
+                    "node-watcher: warning: this node was drained, and stays so; nothing will lift its cordon"
+                );
+            }
+        }
+        Err(ClientError::NotRunning(_)) => {}
+        Err(error) => eprintln!("node-watcher: warning: {error}"),
+    }
+    service::deactivate()?;
+    let processes = crate::host::procfs::pids(Path::new("/proc"))?;
+    for fence in processes.into_iter().filter_map(crate::host::fence::identify) {
+        let pid = fence.pid;
+        eprintln!(
+            "node-watcher: warning: a fence stands, and its fact with it; `kill {pid}` once nobody may detach its volume"
+        );
+    }
+    Ok(())
+}

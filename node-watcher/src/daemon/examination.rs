@@ -1,0 +1,102 @@
+//! The part of `doctor` that needs the daemon's own credentials, view and problems.
+
+use super::Daemon;
+use super::problems::Topic;
+use crate::config::Config;
+use crate::doctor::{Check, Finding};
+use crate::host::worker::Job;
+use crate::model::cluster::Life;
+use crate::model::task::Survey;
+use crate::model::time::spoken;
+use crate::text::{listed, one_line};
+
+impl Daemon {
+    pub(super) fn examine(&self) -> impl Future<Output = Vec<Finding>> + use<> {
+        let problems = self.problems.iter().filter_map(|(topic, problem)| finding(*topic, problem));
+        let mut findings: Vec<Finding> = problems.chain(self.slow_tenants()).collect();
+        if Config::load(self.loaded.named.as_deref()).is_ok_and(|it| !it.agrees_with(&self.loaded))
+        {
+            let message = "the files have changed since the daemon read them";
+            findings.push(Check::Config.warning(message, "systemctl reload node-watcher"));
+        }
+        if !self.problems.contains_key(&Topic::Namespace) {
+            findings.push(Check::Namespace.ok("the daemon sees the host's mounts"));
+        }
+        let (cluster, workers) = (self.performer.cluster.clone(), self.performer.workers.clone());
+        let world = &self.model.world;
+        let (subjects, tenants) = (world.subjects(), world.cluster.view.tenants.clone());
+        async move {
+            if let Some(cluster) = cluster {
+                findings.extend(cluster.examine().await);
+            }
+            let survey: Survey = match workers.run(Job::Survey(subjects.clone())).await {
+                Ok(survey) => survey,
+                Err(error) => {
+                    let message = format!("cannot look for them: {}", one_line(error));
+                    findings.push(Check::Pins.warning(message, "run doctor again"));
+                    return findings;
+                }
+            };
+            for subject in &subjects {
+                for mut holder in survey.pins.get(&subject.storage.id).cloned().unwrap_or_default()
+                {
+                    let volume = subject.points.first().unwrap_or(&subject.storage.source);
+                    if let Some(workload) = &mut holder.workload {
+                        let tenant = tenants.iter().find(|it| it.id == workload.name);
+                        // It stops before its volumes are unmounted, and takes its copies along.
+                        if tenant.is_some_and(|it| !it.stays && !it.turn.is_late()) {
+                            continue;
+                        }
+                        workload.title = tenant.map(|it| it.name.clone());
+                    }
+                    findings.push(Check::Pins.warning(
+                        format!("{holder} keeps a private copy of {volume} until it stops"),
+                        "have its mount follow the host's: rslave, or mountPropagation: HostToContainer",
+                    ));
+                }
+            }
+            if !findings.iter().any(|it| it.check == Check::Pins) {
+                findings.push(Check::Pins.ok("no container keeps a private copy of a volume"));
+            }
+            findings
+        }
+    }
+
+    fn slow_tenants(&self) -> Option<Finding> {
+        self.performer.cluster.as_ref()?;
+        let deadline = self.fitted_deadline();
+        let tenants = self.model.world.cluster.view.tenants.iter();
+        let slow = tenants.filter(|it| !it.stays && it.life != Life::Ended && it.grace > deadline);
+        let slow = listed(slow.map(|it| format!("{} ({})", it.name, spoken(it.grace))));
+        Some(Finding::of_slow_workloads(&slow, deadline))
+    }
+}
+
+/// None where `doctor` looks for itself.
+fn finding(topic: Topic, problem: &str) -> Option<Finding> {
+    use Topic::*;
+    const JOURNAL: &str = "mend the cause; `journalctl -u node-watcher` has more";
+    Some(match topic {
+        Agent | Limit | StopUnit => return None,
+        Namespace => Check::Namespace.failure(
+            problem,
+            "remove ProtectSystem=, PrivateTmp= and their kin from `systemctl cat node-watcher`, and restart it",
+        ),
+        ProcessProbes | SuperblockProbe | MountProbe | OpenerProbe => Check::Kernel.warning(
+            problem,
+            "use a kernel with BTF and BPF tracing that is not locked down, and leave daemon.ebpf on",
+        ),
+        Bus => Check::Lock.failure(problem, "systemctl start dbus systemd-logind"),
+        FdStore => Check::Lock.warning(problem, "run the daemon from its own unit"),
+        FactLog => Check::Facts.failure(problem, "make daemon.state_dir writable, with room to spare"),
+        FactDamage => Check::Facts.warning(problem, "see what is lost with `node-watcher facts verify`"),
+        NewKey => Check::Facts.warning(problem, "enrol the line that `node-watcher facts key` prints"),
+        Delivery => Check::Facts.warning(problem, "bring the receiver back; the facts then follow by themselves"),
+        Reload | Units => Check::Config.warning(problem, "mend that, then `systemctl reload node-watcher`"),
+        Cluster => Check::Orchestrator.warning(problem, JOURNAL),
+        MountTable | ProcessTree => Check::Daemon.failure(problem, JOURNAL),
+        Notice | Traffic | Roll | Network | Recall | Remember | Http | Wall | Timeline => {
+            Check::Daemon.warning(problem, JOURNAL)
+        }
+    })
+}

@@ -1,0 +1,60 @@
+//! A reload checks the files, and then has the daemon execute itself again with its lock in hand.
+//! So every key takes effect, by the same path as at any start.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokio::task::AbortHandle;
+
+use super::Daemon;
+use super::problems::Topic;
+use crate::config::Config;
+use crate::host::fdstore;
+use crate::model::drain::Phase;
+use crate::model::event::{Event, EventKind};
+use crate::text::one_line;
+
+/// For the answer to be sent, and for the workers to be reaped.
+const SETTLE: Duration = Duration::from_millis(100);
+
+impl Daemon {
+    pub(super) fn reload(&mut self) -> Result<String, String> {
+        if let Err(error) = self.may_reload() {
+            let problem = format!("the old configuration stays in force: {}", one_line(error));
+            self.note(Topic::Reload, Some(problem.clone()));
+            return Err(problem);
+        }
+        self.report(Event::new(EventKind::Reloading, "The configuration is valid; applying it"));
+        self.is_reloading = true;
+        Ok("The configuration is reloaded".to_owned())
+    }
+
+    fn may_reload(&self) -> Result<()> {
+        let (new, old) = (Config::load(self.loaded.named.as_deref())?, &self.loaded);
+        ensure!(
+            (&new.socket, &new.state_dir) == (&old.socket, &old.state_dir),
+            "daemon.socket and daemon.state_dir change only with a restart"
+        );
+        let is_at_rest = self.model.drain.as_ref().is_none_or(|drain| {
+            !drain.is_shutdown()
+                && matches!(drain.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
+        });
+        ensure!(is_at_rest, "a drain is under way; reload when it has ended");
+        Ok(())
+    }
+
+    /// Returns only if it fails.
+    pub(super) async fn begin_again(&mut self) -> Result<()> {
+        self.performer.running.values().for_each(AbortHandle::abort);
+        tokio::time::sleep(SETTLE).await;
+        let mut next = Command::new("/proc/self/exe");
+        next.arg0(std::env::args_os().next().unwrap_or_default()).arg("run");
+        if let Some(file) = &self.loaded.named {
+            next.arg("--config").arg(file);
+        }
+        fdstore::hand_on(self.hold.lock.as_ref(), &mut next)?;
+        Err(next.exec()).context("reloading")
+    }
+}

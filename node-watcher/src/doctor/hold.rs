@@ -1,0 +1,145 @@
+//! The two layers of the hold, as logind and systemd themselves see them.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Check, Finding};
+use crate::config::Config;
+use crate::host::logind::{self, Logind};
+use crate::host::processes::orchestrator_agent;
+use crate::host::systemctl::{self, Properties};
+use crate::host::systemd::{self, STOP_UNIT, UNIT};
+use crate::model::drain::Budget;
+use crate::model::process::ProcessTree;
+use crate::model::settings::OrchestratorKind;
+use crate::model::time::spoken;
+use crate::model::workload::WorkloadKind;
+use crate::report::status::{HoldState, Status};
+use crate::text::{Text, listed, one_line};
+
+/// The lock, its limit, and kubelet's lock beside it.
+pub fn logind(config: &Config, status: Option<&Status>) -> Vec<Finding> {
+    let ask = async {
+        let logind = Logind::new(&systemd::system_bus().await?).await?;
+        tokio::try_join!(
+            logind.has_lock_of("node-watcher"),
+            logind.has_lock_of("kubelet"),
+            logind.limit()
+        )
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let answer = runtime.map_err(one_line).and_then(|it| it.block_on(ask).map_err(one_line));
+    let (is_locked, has_rival, limit) = match answer {
+        Ok(answer) => answer,
+        Err(error) => {
+            let message = format!("logind cannot be asked: {error}");
+            return vec![
+                Check::Lock
+                    .failure(message, "install dbus, then `systemctl start dbus systemd-logind`"),
+            ];
+        }
+    };
+    let mut findings = vec![lock(is_locked, status), self::limit(limit, config.deadline)];
+    if has_rival {
+        findings.push(Check::Rivals.warning(
+            "kubelet's graceful shutdown is on: it stops pods at once, and honours no disruption budget",
+            "set kubelet's shutdownGracePeriod and shutdownGracePeriodCriticalPods to 0, and restart it",
+        ));
+    } else if config.orchestrator == Some(OrchestratorKind::Kubernetes) {
+        findings.push(Check::Rivals.ok("kubelet's graceful shutdown is off"));
+    }
+    findings
+}
+
+fn lock(is_locked: bool, status: Option<&Status>) -> Finding {
+    match status.map(|it| (it.hold.state, &it.hold.bypass_reason)) {
+        Some((HoldState::Observing, _)) => Check::Lock.failure(
+            "the daemon only observes",
+            "set shutdown.mode = \"enforce\" and orchestrator.kind, then `systemctl reload node-watcher`",
+        ),
+        Some((HoldState::Bypassed, Some(reason))) => {
+            Check::Lock.failure(format!("the hold is bypassed: {reason}"), "node-watcher resume")
+        }
+        _ if is_locked => Check::Lock.ok("logind lists node-watcher's delay lock"),
+        _ => Check::Lock.failure("logind lists no lock of node-watcher's", "systemctl restart node-watcher"),
+    }
+}
+
+fn limit(limit: Duration, deadline: Duration) -> Finding {
+    let file = logind::limit_file(Path::new("/")).map(Text::from);
+    let origin = file.as_ref().map_or("by default".to_owned(), |file| format!("as {file} says"));
+    let message = format!("logind waits up to {}, {origin}", spoken(limit));
+    if Budget::fitted(deadline, Some(limit)) == deadline {
+        return Check::Limit.ok(message);
+    }
+    let edit = match file {
+        Some(file) => {
+            format!("set InhibitDelayMaxSec={} or more in {file}", deadline.as_secs() + 5)
+        }
+        None => "run `node-watcher install`".to_owned(),
+    };
+    Check::Limit.warning(
+        format!(
+            "{message}; the rest of the deadline of {} is left to the stop unit",
+            spoken(deadline)
+        ),
+        format!("{edit}, then `systemctl kill -s HUP systemd-logind`"),
+    )
+}
+
+pub fn units(config: &Config, tree: &ProcessTree) -> Result<Vec<Finding>> {
+    if !systemctl::is_running() {
+        return Ok(vec![
+            Check::Ordering.failure("systemd is not running here", "run doctor on the host itself"),
+        ]);
+    }
+    let daemon = Properties::of(UNIT, "LoadState,UnitFileState,ActiveState")?;
+    let stop = Properties::of(STOP_UNIT, "LoadState,ActiveState,After")?;
+    if [&daemon, &stop].iter().any(|unit| unit.get("LoadState") == "not-found") {
+        return Ok(vec![
+            Check::Ordering.failure("its units are not installed", "node-watcher install"),
+        ]);
+    }
+    let mut findings = Vec::new();
+    if daemon.get("UnitFileState") != "enabled" {
+        let message = "it will not start at the next boot";
+        findings.push(Check::Ordering.failure(message, "systemctl enable node-watcher"));
+    }
+    if stop.get("ActiveState") != "active" {
+        findings.push(Check::Ordering.failure(
+            format!("{STOP_UNIT} is not active, so a shutdown that skips logind is not held"),
+            "wait for the boot to end, or `systemctl start node-watcher-stop`",
+        ));
+    }
+    let agent = orchestrator_agent(tree).and_then(|it| it.workload.as_ref()?.unit.clone());
+    if let Some(unit) =
+        config.agent_unit.clone().or(agent).filter(|it| !stop.lists("After", it.as_str()))
+    {
+        findings.push(Check::Ordering.warning(
+            format!("{unit} may stop before the drain, if a shutdown skips logind"),
+            format!("`systemctl edit node-watcher-stop`, and add After={unit} under [Unit]"),
+        ));
+    }
+    let containers = tree.iter().filter_map(|it| it.workload.as_ref());
+    let scopes =
+        containers.filter(|it| matches!(it.kind, WorkloadKind::Container | WorkloadKind::Pod));
+    let mut scopes: Vec<&Text> = scopes.filter_map(|it| it.unit.as_ref()).collect();
+    scopes.retain(|it| it.as_str().ends_with(".scope") && !stop.lists("After", it.as_str()));
+    scopes.sort();
+    scopes.dedup();
+    if !scopes.is_empty() {
+        findings.push(Check::Ordering.warning(
+            format!("these stop before the drain, if a shutdown skips logind: {}", listed(scopes)),
+            "copy node-watcher-scope.conf into /etc/systemd/system/PREFIX-.scope.d, then `systemctl daemon-reload`",
+        ));
+    }
+    if findings.is_empty() {
+        findings.push(
+            Check::Ordering
+                .ok("it starts at boot, and its stop unit comes before the workloads' stop"),
+        );
+    }
+    Ok(findings)
+}

@@ -1,0 +1,77 @@
+//! What the probes and the daemon must agree on: the layout of an event, and the kernel
+//! offsets that the daemon looks up for the probes.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Values of [`Event::kind`].
+pub mod kind {
+    /// A new process. Threads are not reported.
+    pub const FORK: u32 = 1;
+    /// A new process that was born outside its parent's cgroup (`CLONE_INTO_CGROUP`).
+    pub const FORK_INTO_CGROUP: u32 = 2;
+    /// A process runs a new program.
+    pub const EXEC: u32 = 3;
+    /// The last thread of a process is exiting.
+    pub const EXIT: u32 = 4;
+    /// A process changed its name.
+    pub const RENAME: u32 = 5;
+    /// A process was moved to another cgroup.
+    pub const MOVE: u32 = 6;
+    /// A superblock has been shut down.
+    pub const SUPERBLOCK_END: u32 = 7;
+    /// A process has mounted a filesystem.
+    pub const MOUNT: u32 = 8;
+    /// A process is lazily unmounting a filesystem.
+    pub const LAZY_UNMOUNT: u32 = 9;
+}
+
+/// One record in the ring buffer.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Event {
+    /// One of [`kind`].
+    pub kind: u32,
+    /// The process id, or a superblock's device number in the kernel's encoding.
+    pub subject: u32,
+    /// Nanoseconds since boot: when the process started, or when the superblock's event was.
+    pub time: u64,
+    /// For a fork, the parent's process id.
+    pub parent: u32,
+    /// The process that mounted, unmounted or forked. It is not the parent under `CLONE_PARENT`.
+    pub creator: u32,
+    /// The process name, padded with zeros.
+    pub name: [u8; 16],
+}
+
+/// Byte offsets into kernel structures for the process probes.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TaskOffsets {
+    pub pid: u32,
+    pub tgid: u32,
+    pub start_boottime: u32,
+    pub real_parent: u32,
+    pub group_leader: u32,
+    pub comm: u32,
+    pub cgroups: u32,
+    pub signal: u32,
+    /// `signal_struct.live`
+    pub signal_live: u32,
+}
+
+/// Byte offsets along the way from a task to the block device behind one of its descriptors.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct OpenerOffsets {
+    pub task_files: u32,
+    pub files_fdt: u32,
+    pub fdt_fd: u32,
+    pub file_mapping: u32,
+    pub mapping_host: u32,
+    /// `bdev_inode.vfs_inode`
+    pub inode_in_wrapper: u32,
+    /// `bdev_inode.bdev`
+    pub device_in_wrapper: u32,
+    pub device_number: u32,
+    pub device_openers: u32,
+}

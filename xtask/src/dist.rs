@@ -1,0 +1,110 @@
+//! The .deb, the .rpm and the tarball. The program itself lays down the files that go in them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use lab::shell::{output, run};
+use tempfile::TempDir;
+
+use crate::{checkout, setup};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const MAINTAINER: &str = "The node-watcher authors <maintainers@node-watcher.example>";
+
+/// A package's tree, at `root` in a directory of its own.
+struct Stage(TempDir);
+
+pub fn all(program: &Path, out: &Path) -> Result<()> {
+    setup::packages(&["binutils", "dpkg-dev", "lintian", "rpm", "xz-utils"])?;
+    fs::create_dir_all(out)?;
+    let (stage, machine) = (Stage::of(program)?, std::env::consts::ARCH);
+    let rpm = stage.rpm(out)?;
+    let name = format!("node-watcher-{VERSION}-{machine}");
+    stage.sh(&format!(
+        "mkdir {name}; cp -a root/usr/bin/node-watcher root/usr/share/doc/node-watcher/* root/usr/share/node-watcher/* {name}
+         cp \"$CHECKOUT/LICENSE-APACHE\" {name}; tar --owner=0 --group=0 --sort=name -czf tarball {name}"
+    ))?;
+    let tarball = out.join(format!("{name}.tar.gz"));
+    fs::copy(stage.0.path().join("tarball"), &tarball)?;
+    let deb = out.join(format!("node-watcher_{VERSION}-1_{}.deb", architecture()?));
+    let libraries =
+        stage.sh("mkdir debian; : >debian/control; dpkg-shlibdeps -O root/usr/bin/node-watcher")?;
+    stage.deb(&deb, &libraries.replace("shlibs:Depends=", ", "), "xz")?;
+    run(Command::new("lintian").args(["--allow-root", "--fail-on", "error,warning"]).arg(&deb))?;
+    [deb, rpm, tarball].iter().for_each(|file| println!("wrote {}", file.display()));
+    Ok(())
+}
+
+/// The same .deb around the lab's static program, made quickly.
+pub fn for_the_lab(programs: &Path) -> Result<()> {
+    Stage::of(&programs.join("node-watcher"))?.deb(&programs.join("node-watcher.deb"), "", "none")
+}
+
+fn architecture() -> Result<String> {
+    output(Command::new("dpkg").arg("--print-architecture"))
+}
+
+fn template(name: &str) -> Result<String> {
+    Ok(fs::read_to_string(checkout().join("xtask/packaging").join(name))?
+        .replace("@VERSION@", VERSION))
+}
+
+impl Stage {
+    fn of(program: &Path) -> Result<Self> {
+        let stage = Self(tempfile::tempdir()?);
+        fs::copy(program, stage.0.path().join("program"))?;
+        stage.sh(
+            "./program package stage root; install -D program root/usr/bin/node-watcher
+             mkdir -p root/etc/node-watcher/config.d root/usr/share/doc/node-watcher; gzip -9n root/usr/share/man/man?/*
+             cp -r \"$CHECKOUT\"/{README.md,LICENSE-MIT,docs,deploy} root/usr/share/doc/node-watcher; chmod -R go=u,go-w root",
+        )?;
+        Ok(stage)
+    }
+
+    fn sh(&self, script: &str) -> Result<String> {
+        let mut bash = Command::new("bash");
+        output(
+            bash.args(["-ec", &format!("umask 022; {script}")])
+                .env("CHECKOUT", checkout())
+                .current_dir(&self.0),
+        )
+    }
+
+    fn rpm(&self, out: &Path) -> Result<PathBuf> {
+        fs::write(self.0.path().join("spec"), template("node-watcher.spec")?)?;
+        let name = self.sh(
+            "rpmbuild -bb --quiet --define \"_topdir $PWD/rpm\" --define \"_dbpath $PWD/rpm/db\" --define \"staged $PWD/root\" \
+                --define '_build_id_links none' --define '__os_install_post %nil' spec >&2
+             mv rpm/RPMS/*/*.rpm .; ls *.rpm",
+        )?;
+        fs::copy(self.0.path().join(&name), out.join(&name))?;
+        Ok(out.join(name))
+    }
+
+    /// This changes the tree to Debian's ways, and so comes last.
+    fn deb(&self, file: &Path, libraries: &str, compression: &str) -> Result<()> {
+        let maintainer = std::env::var("MAINTAINER").unwrap_or(MAINTAINER.to_owned());
+        let date = self.sh("date -Ru ${SOURCE_DATE_EPOCH:+-d @$SOURCE_DATE_EPOCH}")?;
+        let changelog = format!(
+            "node-watcher ({VERSION}-1) stable; urgency=medium\n\n  * Version {VERSION}.\n\n -- {maintainer}  {date}\n"
+        );
+        let control = template("control")?
+            .replace("@ARCHITECTURE@", &architecture()?)
+            .replace("@MAINTAINER@", &maintainer)
+            .replace("@SIZE@", &self.sh("du -sk root | cut -f1")?)
+            .replace("@LIBRARIES@", libraries);
+        fs::write(self.0.path().join("changelog"), changelog)?;
+        fs::write(self.0.path().join("control"), control)?;
+        self.sh(&format!(
+            "cd root; from=$CHECKOUT/xtask/packaging; doc=usr/share/doc/node-watcher
+             mv usr/share/zsh/{{site-functions,vendor-completions}}
+             install -m 644 \"$from/copyright\" $doc; gzip -9n <../changelog >$doc/changelog.Debian.gz
+             install -D -t DEBIAN \"$from\"/{{postinst,prerm,postrm}}; install -m 644 ../control DEBIAN
+             find usr -type f -exec md5sum {{}} + >DEBIAN/md5sums
+             dpkg-deb --root-owner-group -Z{compression} --build . ../deb"
+        ))?;
+        Ok(fs::copy(self.0.path().join("deb"), file).map(drop)?)
+    }
+}
