@@ -23,7 +23,7 @@ pub fn all(program: &Path, out: &Path) -> Result<()> {
     let rpm = stage.rpm(out)?;
     let name = format!("node-watcher-{VERSION}-{machine}");
     stage.sh(&format!(
-        "mkdir {name}; cp -a root/usr/bin/node-watcher root/usr/share/doc/node-watcher/* root/usr/share/node-watcher/* {name}
+        "mkdir {name}; cp -a root/usr/bin/node-watcher root/usr/share/doc/node-watcher/* root/usr/{{lib,share}} {name}; rm -r {name}/share/doc
          cp \"$CHECKOUT/LICENSE-APACHE\" {name}; tar --owner=0 --group=0 --sort=name -czf tarball {name}"
     ))?;
     let tarball = out.join(format!("{name}.tar.gz"));
@@ -56,7 +56,7 @@ impl Stage {
         let stage = Self(tempfile::tempdir()?);
         fs::copy(program, stage.0.path().join("program"))?;
         stage.sh(
-            "./program package stage root; install -D program root/usr/bin/node-watcher
+            "./program package stage root; install -Ds program root/usr/bin/node-watcher
              mkdir -p root/etc/node-watcher/config.d root/usr/share/doc/node-watcher; gzip -9n root/usr/share/man/man?/*
              cp -r \"$CHECKOUT\"/{README.md,LICENSE-MIT,docs,deploy} root/usr/share/doc/node-watcher; chmod -R go=u,go-w root",
         )?;

@@ -51,7 +51,7 @@ fn examine(config: Result<Config, ConfigError>) -> Result<Vec<Finding>> {
     }
     let mut tree = ProcessTree::default();
     tree.seed(procfs::list()?);
-    findings.push(machine::orchestrator(&config, &tree));
+    findings.push(machine::orchestrator(&config, status.as_ref(), &tree));
     findings.extend(hold::logind(&config, status.as_ref()));
     findings.extend(Check::Ordering.or_unknown(hold::units(&config, &tree)));
     findings.extend(Check::Kernel.or_unknown(machine::kernel(status.as_ref())));

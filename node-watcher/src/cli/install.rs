@@ -10,6 +10,8 @@ use super::client::{Client, ClientError};
 use super::output::Output;
 use crate::daemon::protocol::Question;
 use crate::install::{self, Layout, service};
+use crate::model::drain::Phase;
+use crate::report::status::DrainStatus;
 use crate::text::{Text, one_line};
 
 #[derive(Subcommand)]
@@ -26,6 +28,11 @@ pub enum Step {
 pub fn install(out: Output) -> Result<()> {
     may_change()?;
     let program = std::env::current_exe()?;
+    let is_fleeting = ["/tmp", "/run", "/dev/shm"].iter().any(|dir| program.starts_with(dir));
+    ensure!(
+        !is_fleeting,
+        "this program would be gone after a boot; copy it to /usr/local/bin, and install from there"
+    );
     let is_first = !Layout::LOCAL.is_installed();
     for file in install::files(&Layout::LOCAL, &program, super::Cli::command())? {
         match file.write(Path::new("/")) {
@@ -53,9 +60,7 @@ pub fn uninstall(client: &Client, out: Output) -> Result<()> {
     if Layout::LOCAL.is_installed() {
         retire(client)?;
     }
-    for file in install::files(&Layout::LOCAL, &std::env::current_exe()?, super::Cli::command())? {
-        file.remove()?;
-    }
+    remove_local_files()?;
     service::reload_managers()?;
     out.done("Uninstalled. The program, the configuration and the facts are kept")
 }
@@ -70,9 +75,22 @@ pub fn package(step: &Step, client: &Client) -> Result<()> {
             )?;
             files.iter().try_for_each(|file| file.write(root))
         }
-        Step::Installed | Step::Upgraded => service::activate(matches!(step, Step::Installed)),
+        Step::Installed => {
+            // Those of `install` would hide the package's.
+            if Layout::LOCAL.is_installed() {
+                remove_local_files()?;
+            }
+            service::activate(true)
+        }
+        Step::Upgraded => service::activate(false),
         Step::Removing => retire(client),
     }
+}
+
+fn remove_local_files() -> Result<()> {
+    let files =
+        install::files(&Layout::LOCAL, Path::new(install::PACKAGED), super::Cli::command())?;
+    files.iter().try_for_each(install::File::remove)
 }
 
 fn may_change() -> Result<()> {
@@ -88,9 +106,12 @@ fn may_change() -> Result<()> {
 fn retire(client: &Client) -> Result<()> {
     match client.status() {
         Ok(status) => {
+            let is_busy = |it: &DrainStatus| {
+                !matches!(it.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
+            };
             ensure!(
-                status.hold.state != crate::report::status::HoldState::Holding,
-                "a shutdown is being held"
+                !status.drain.as_ref().is_some_and(is_busy),
+                "a drain is under way; let it end, or run `node-watcher resume`"
             );
             for volume in status.volumes.iter().filter(|it| it.fenced) {
                 let unfenced = client.ask(Question::Unfence(volume.id.clone()));

@@ -51,7 +51,7 @@ impl Daemon {
             _ => {}
         }
         self.model.observe(Observation::Cluster(news), clock::now());
-        self.sense_mounts(Detail::Volumes);
+        self.sense_mounts(Detail::Verdicts);
     }
 
     pub(super) fn tell_cluster(&mut self) {

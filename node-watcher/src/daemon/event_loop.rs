@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
 use super::problems::Topic;
@@ -41,17 +41,20 @@ impl Input {
                 _,
             )
             | Self::Rehearsed(..) => Detail::Everything,
-            Self::Finished(..) | Self::HoldersGone(_) => Detail::Verdicts,
-            _ => Detail::Volumes,
+            Self::Question(..) => Detail::Volumes,
+            _ => Detail::Verdicts,
         }
     }
 }
 
 impl Daemon {
-    pub(super) async fn run(mut self, mut inputs: mpsc::Receiver<Input>) -> Result<()> {
+    pub(super) async fn run(
+        mut self,
+        mut inputs: mpsc::Receiver<Input>,
+        mut hangup: Signal,
+    ) -> Result<()> {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut hangup = signal(SignalKind::hangup())?;
         let watchdog = sd_notify::watchdog_enabled().map(|limit| limit / 3);
         let mut feed_at = watchdog.map(|_| clock::now());
         let mut gather_until = clock::now();
@@ -84,7 +87,10 @@ impl Daemon {
             };
             self.turn(input);
             if self.is_reloading {
-                return self.begin_again().await;
+                tokio::select! {
+                    failed = self.begin_again() => return failed,
+                    _ = terminate.recv() => break,
+                }
             }
 
             // Fed from here, the watchdog starves when this loop does.

@@ -16,6 +16,7 @@ use crate::model::drain::Phase;
 use crate::model::event::{Event, EventKind};
 use crate::text::one_line;
 
+const ENVIRONMENT: &str = "/etc/node-watcher/environment";
 /// For the answer to be sent, and for the workers to be reaped.
 const SETTLE: Duration = Duration::from_millis(100);
 
@@ -28,7 +29,12 @@ impl Daemon {
         }
         self.report(Event::new(EventKind::Reloading, "The configuration is valid; applying it"));
         self.is_reloading = true;
-        Ok("The configuration is reloaded".to_owned())
+        Ok(match std::path::Path::new(ENVIRONMENT).exists() {
+            true => {
+                format!("The configuration is reloaded; only a restart reads {ENVIRONMENT} again")
+            }
+            false => "The configuration is reloaded".to_owned(),
+        })
     }
 
     fn may_reload(&self) -> Result<()> {
@@ -42,6 +48,14 @@ impl Daemon {
                 && matches!(drain.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
         });
         ensure!(is_at_rest, "a drain is under way; reload when it has ended");
+        ensure!(
+            self.waiters.is_empty(),
+            "a volume is being checked or released; reload when that is done"
+        );
+        ensure!(
+            self.model.drain.is_none() || new.orchestrator == old.orchestrator,
+            "orchestrator.kind cannot change on a drained node; run `node-watcher resume` first"
+        );
         Ok(())
     }
 

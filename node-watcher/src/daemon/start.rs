@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, broadcast, mpsc};
 
 use super::bus::Follower;
@@ -49,6 +50,8 @@ pub fn run(config: Config) -> Result<()> {
 }
 
 async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
+    // First, because SIGHUP would otherwise end a daemon that is still starting.
+    let hangup = signal(SignalKind::hangup())?;
     let loaded = config.clone();
     let runtime = RuntimeDir::open(config.runtime_dir())?;
     let node = Text::new(nix::unistd::gethostname()?.as_encoded_bytes());
@@ -142,7 +145,7 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
     tokio::spawn(Sleeper { daemon: handle.clone(), outbox, wants_lock: wants_lock.clone() }.run());
     tokio::spawn(control::serve(socket, handle));
     tokio::spawn(Follower { inputs, wants_lock, prompt: daemon.prompt_bus.clone() }.run());
-    daemon.run(queue).await
+    daemon.run(queue, hangup).await
 }
 
 async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Settings {

@@ -59,13 +59,12 @@ impl Check {
         Finding { level: Level::Failure, ..self.warning(message, fix) }
     }
 
-    /// A check that could not be made has not passed.
+    /// A check that could not be made has not passed, and the hold depends on that of the units.
     pub fn or_unknown(self, findings: anyhow::Result<Vec<Finding>>) -> Vec<Finding> {
         findings.unwrap_or_else(|error| {
-            vec![self.warning(
-                format!("cannot be checked: {}", one_line(error)),
-                "mend that, and run doctor again",
-            )]
+            let message = format!("cannot be checked: {}", one_line(error));
+            let level = if self == Self::Ordering { Level::Failure } else { Level::Warning };
+            vec![Finding { level, ..self.warning(message, "mend that, and run doctor again") }]
         })
     }
 }

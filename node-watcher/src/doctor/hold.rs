@@ -69,20 +69,19 @@ fn lock(is_locked: bool, status: Option<&Status>) -> Finding {
 
 fn limit(limit: Duration, deadline: Duration) -> Finding {
     let file = logind::limit_file(Path::new("/")).map(Text::from);
-    let origin = file.as_ref().map_or("by default".to_owned(), |file| format!("as {file} says"));
+    let origin = file.map_or("by default".to_owned(), |file| format!("as {file} says"));
     let message = format!("logind waits up to {}, {origin}", spoken(limit));
     if Budget::fitted(deadline, Some(limit)) == deadline {
         return Check::Limit.ok(message);
     }
-    let edit = match file {
-        Some(file) => {
-            format!("set InhibitDelayMaxSec={} or more in {file}", deadline.as_secs() + 5)
-        }
-        None => "run `node-watcher install`".to_owned(),
-    };
+    // An upgrade would undo an edit of a package's file.
+    let edit = format!(
+        "set InhibitDelayMaxSec={} under [Login] in a file of /etc/systemd/logind.conf.d whose name sorts last",
+        deadline.as_secs() + 5
+    );
     Check::Limit.warning(
         format!(
-            "{message}; the rest of the deadline of {} is left to the stop unit",
+            "{message}; the rest of the deadline of {} is left to the stop unit, which has 25m",
             spoken(deadline)
         ),
         format!("{edit}, then `systemctl kill -s HUP systemd-logind`"),
@@ -95,14 +94,36 @@ pub fn units(config: &Config, tree: &ProcessTree) -> Result<Vec<Finding>> {
             Check::Ordering.failure("systemd is not running here", "run doctor on the host itself"),
         ]);
     }
-    let daemon = Properties::of(UNIT, "LoadState,UnitFileState,ActiveState")?;
-    let stop = Properties::of(STOP_UNIT, "LoadState,ActiveState,After")?;
+    let daemon = Properties::of(UNIT, "LoadState,UnitFileState,ActiveState,ExecStart")?;
+    let stop = Properties::of(STOP_UNIT, "LoadState,ActiveState,After,ExecStop")?;
     if [&daemon, &stop].iter().any(|unit| unit.get("LoadState") == "not-found") {
         return Ok(vec![
             Check::Ordering.failure("its units are not installed", "node-watcher install"),
         ]);
     }
     let mut findings = Vec::new();
+    for (name, unit, command) in [(UNIT, &daemon, "ExecStart"), (STOP_UNIT, &stop, "ExecStop")] {
+        let program =
+            unit.get(command).strip_prefix("{ path=").and_then(|it| it.split(" ; ").next());
+        if unit.get("LoadState") != "loaded" {
+            let message = format!("{name} is {}", unit.get("LoadState"));
+            findings.push(
+                Check::Ordering
+                    .failure(message, format!("unmask or mend it: `systemctl status {name}`")),
+            );
+        } else if !program.is_some_and(|it| Path::new(it).is_file()) {
+            let message =
+                format!("{name} runs {}, which is not there", program.unwrap_or("a program"));
+            findings.push(
+                Check::Ordering
+                    .failure(message, "put the program back, or run `node-watcher install`"),
+            );
+        }
+    }
+    if !matches!(daemon.get("ActiveState"), "active" | "reloading") {
+        let message = format!("{UNIT} is {}", daemon.get("ActiveState"));
+        findings.push(Check::Ordering.failure(message, "systemctl start node-watcher"));
+    }
     if daemon.get("UnitFileState") != "enabled" {
         let message = "it will not start at the next boot";
         findings.push(Check::Ordering.failure(message, "systemctl enable node-watcher"));

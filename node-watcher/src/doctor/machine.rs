@@ -42,9 +42,15 @@ pub fn kernel(status: Option<&Status>) -> Result<Vec<Finding>> {
     }])
 }
 
-pub fn orchestrator(config: &Config, tree: &ProcessTree) -> Finding {
+pub fn orchestrator(config: &Config, status: Option<&Status>, tree: &ProcessTree) -> Finding {
+    let wanted = config.orchestrator.unwrap_or(OrchestratorKind::Standalone);
+    if let Some(kind) = status.map(|it| it.orchestrator).filter(|kind| *kind != wanted) {
+        let message =
+            format!("the configuration says {wanted}, and the daemon still runs as {kind}");
+        return Check::Orchestrator.failure(message, "systemctl reload node-watcher");
+    }
     let Some(agent) = orchestrator_agent(tree).map(|it| &it.name) else {
-        return match config.orchestrator.unwrap_or(OrchestratorKind::Standalone) {
+        return match wanted {
             kind if kind.is_cluster() => Check::Orchestrator.warning(
                 format!("orchestrator.kind is {kind}, and no agent of it is seen here"),
                 format!("systemctl start {}", kind.usual_unit()),
@@ -66,7 +72,7 @@ pub fn orchestrator(config: &Config, tree: &ProcessTree) -> Finding {
         Some(kind) if kind == its || kind == OrchestratorKind::External => {
             Check::Orchestrator.ok(format!("{kind}; {agent} runs here"))
         }
-        Some(kind) => Check::Orchestrator.warning(
+        Some(kind) => Check::Orchestrator.failure(
             format!("{agent} runs here, but orchestrator.kind is {kind}, so its work is not moved"),
             fix,
         ),

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::config::Config;
 use crate::host::systemctl;
 use crate::host::systemd::{STOP_UNIT, UNIT};
 
@@ -11,12 +12,14 @@ use crate::host::systemd::{STOP_UNIT, UNIT};
 /// what an operator has turned off.
 pub fn activate(is_first: bool) -> Result<()> {
     if is_first {
-        systemctl::run(&["enable", "--no-reload", UNIT])?;
+        systemctl::run(&["reenable", "--no-reload", UNIT])?;
     }
     reload_managers()?;
     if !systemctl::is_running() || is_forbidden() {
         return Ok(());
     }
+    // A daemon that cannot start again would take the lock with it.
+    Config::load(None).context("no daemon is started or restarted with a bad configuration")?;
     let started = match is_first {
         true => systemctl::run(&["restart", UNIT]),
         false => systemctl::run(&["try-restart", UNIT]),

@@ -8,7 +8,8 @@ use anyhow::Result;
 use tokio::sync::watch;
 
 use super::{Timeline, archive};
-use crate::model::drain::{Drain, Gate, Phase};
+use crate::model::drain::{Budget, Drain, Gate, Phase};
+use crate::model::storage::VolumeId;
 use crate::model::time::{BootTime, seconds};
 use crate::model::world::World;
 use crate::text::{Text, listed, one_line};
@@ -21,6 +22,7 @@ struct Snapshot {
     at: f64,
     deadline_seconds: f64,
     trigger: String,
+    is_draining: bool,
     outcome: Option<&'static str>,
     gates: Vec<(Gate, String)>,
 }
@@ -29,7 +31,7 @@ pub struct Chronicler {
     snapshots: Option<SyncSender<Snapshot>>,
     failure: watch::Receiver<Option<String>>,
     /// What was last sent.
-    sent: Option<(BootTime, Phase, Vec<Gate>)>,
+    sent: Option<(Budget, Phase, Vec<Gate>)>,
 }
 
 struct Scribe {
@@ -51,11 +53,7 @@ impl Chronicler {
     pub fn note(&mut self, drain: Option<&Drain>, world: &World) {
         let (Some(drain), Some(snapshots)) = (drain, &self.snapshots) else { return };
         let Drain { budget, phase, gates, .. } = drain;
-        if self
-            .sent
-            .as_ref()
-            .is_some_and(|it| (it.0, &it.1, &it.2) == (budget.started, phase, gates))
-        {
+        if self.sent.as_ref().is_some_and(|it| (it.0, &it.1, &it.2) == (*budget, phase, gates)) {
             return;
         }
         let snapshot = Snapshot {
@@ -63,6 +61,7 @@ impl Chronicler {
             at: seconds(world.now.since(budget.started)),
             deadline_seconds: seconds(budget.deadline.since(budget.started)),
             trigger: drain.trigger.to_string(),
+            is_draining: drain.is_draining(),
             outcome: match phase {
                 Phase::Draining | Phase::Publishing { .. } => None,
                 Phase::Ended { outcome } => Some(outcome.word()),
@@ -71,7 +70,7 @@ impl Chronicler {
             gates: gates.iter().map(|gate| (gate.clone(), title(gate, world))).collect(),
         };
         if snapshots.try_send(snapshot).is_ok() {
-            self.sent = Some((budget.started, phase.clone(), gates.clone()));
+            self.sent = Some((*budget, phase.clone(), gates.clone()));
         }
     }
 
@@ -87,7 +86,7 @@ impl Chronicler {
 }
 
 fn title(gate: &Gate, world: &World) -> String {
-    let id = gate.name.strip_prefix("volume:").map(|id| crate::model::storage::VolumeId(id.into()));
+    let id = gate.name.strip_prefix("volume:").map(|id| VolumeId(id.into()));
     match id.and_then(|id| world.volumes.get(&id)) {
         Some(volume) if volume.claims.is_empty() => format!("volume:{}", volume.name()),
         Some(volume) => format!("volume:{}", listed(&volume.claims)),
@@ -129,7 +128,11 @@ impl Scribe {
             self.open = self.turn_to(&snapshot).inspect_err(|error| self.fail(error)).ok();
         }
         let Some(open) = self.open.as_mut().filter(|it| it.outcome.is_none()) else { return false };
-        (open.trigger, open.outcome) = (snapshot.trigger, snapshot.outcome.map(str::to_owned));
+        open.outcome = snapshot.outcome.map(str::to_owned);
+        // Its end shortens a drain's deadline, and its undoing counts as a command.
+        if snapshot.is_draining || open.trigger.is_empty() {
+            (open.trigger, open.deadline_seconds) = (snapshot.trigger, snapshot.deadline_seconds);
+        }
         open.note(snapshot.at, snapshot.gates);
         true
     }
@@ -158,7 +161,6 @@ impl Scribe {
             boot_id: self.boot_id.clone(),
             started: snapshot.started,
             began: humantime::format_rfc3339_seconds(began).to_string(),
-            deadline_seconds: snapshot.deadline_seconds,
             ..Timeline::default()
         })
     }

@@ -36,9 +36,10 @@ pub fn doctor(guest: &mut Guest) -> Result<()> {
     let restart = "systemctl daemon-reload; systemctl restart node-watcher";
     let hup = "systemctl kill -s HUP systemd-logind";
     #[rustfmt::skip]
-    let faults: [[&str; 5]; 10] = [
+    let faults: [[&str; 5]; 11] = [
         [&format!("printf '[Login]\\nInhibitDelayMaxSec=30' >{cap}; {hup}"), "warning", "logind-limit", cap, &format!("rm {cap}; {hup}")],
         ["systemctl stop node-watcher-stop", "failure", "ordering", "skips logind", "systemctl start node-watcher-stop"],
+        ["mv /usr/bin/node-watcher /usr/local/bin", "failure", "ordering", "is not there", "mv /usr/local/bin/node-watcher /usr/bin"],
         ["systemctl disable node-watcher", "failure", "ordering", "next boot", "systemctl enable node-watcher"],
         ["systemctl stop node-watcher", "failure", "lock", "lists no lock", "systemctl start node-watcher"],
         ["node-watcher bypass --reason lab", "failure", "lock", "bypassed: lab", "node-watcher resume"],

@@ -23,6 +23,9 @@ pub fn story(site: &Site) -> Result<()> {
     guest.mount_data()?;
     guest.start_writer("8", "90s")?;
     upgrade(guest)?;
+    let config = "/etc/node-watcher/config.toml";
+    says(&guest.sh(&format!("echo typo >{config}; {INSTALL}; rm {config}"))?, "bad configuration")?;
+    ensure!(is_locked(guest)?, "an upgrade over a bad configuration has dropped the lock");
     guest.sh("systemctl poweroff")?;
     let journal = guest.until_off()?;
     ensure!(journal.event("drain-finished")?.at() < journal.going_down()?.at());

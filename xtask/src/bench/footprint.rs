@@ -5,12 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::measure::{RUNS, cpu, medians, of_bpf, resident_megabytes, wakeups};
-use super::rig::Rig;
+use super::rig::{Rig, attach, detach};
 
 const IDLE: Duration = Duration::from_secs(30);
 
 pub fn memory(rig: &Rig) -> Result<()> {
     println!("\nResident memory");
+    let (device, point) = rig.volume()?;
     let mut crowd = Vec::new();
     // Many kernels allow only 32,768 pids.
     for (mounts, processes) in [(0, 0), (10_000, 10_000), (99_990, 25_000)] {
@@ -18,6 +19,11 @@ pub fn memory(rig: &Rig) -> Result<()> {
         crowd.extend(rig.crowd(processes - crowd.len(), 3)?);
         let [resident, maps] = medians(RUNS, || {
             let daemon = rig.daemon()?;
+            // So that the code of its everyday work is resident.
+            attach(&device, &point, "ext4")?;
+            rig.ask("status")?;
+            detach(&point)?;
+            rig.ask(&format!("check {device}"))?;
             Ok([resident_megabytes(&daemon)?, of_bpf(&daemon, "map_id:", "memlock:")? / 1e6])
         })?;
         println!(

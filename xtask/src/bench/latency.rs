@@ -34,8 +34,9 @@ pub fn run(rig: &Rig) -> Result<()> {
             )?;
             // So that the exit meets the daemon's own retries at any phase.
             std::thread::sleep(Duration::from_millis(round * 37 % 200));
-            drop(holder);
+            // The kernel takes the filesystem down in that exit, which is counted too.
             waits.push(milliseconds(|| {
+                drop(holder);
                 facts
                     .by_ref()
                     .map_while(Result::ok)
@@ -48,7 +49,9 @@ pub fn run(rig: &Rig) -> Result<()> {
                 Ok(log.write_all(&[0; 800]).and_then(|()| log.sync_data())?)
             })?);
         }
-        println!("\nFrom the last holder's exit to the fact, {ROUNDS} times among {size} mounts");
+        println!(
+            "\nFrom the last holder's SIGKILL to the fact, {ROUNDS} times among {size} mounts"
+        );
         for rank in [50, 99] {
             let [wait, sync] = [&waits, &syncs].map(|it| percentile(it.clone(), rank));
             println!("  p{rank}: {wait:.1} ms; one sync takes {sync:.1} ms");

@@ -95,7 +95,10 @@ fn spawn(count: usize) -> Result<f64> {
 fn tally(rig: &Rig, spawns: usize) -> Result<()> {
     let counts = &rig.ask("status")?["processes"];
     let events = counts["events"].as_f64().context("no count of events")? / spawns as f64;
-    ensure!(events >= 3.0, "not every fork, exec and exit was seen: {counts}");
+    ensure!(
+        events >= 3.0 && counts["lost"] == 0,
+        "not every fork, exec and exit was seen: {counts}"
+    );
     println!("  {events:.1} events a spawn, {} lost", counts["lost"]);
     Ok(())
 }

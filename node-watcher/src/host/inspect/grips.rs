@@ -129,7 +129,8 @@ impl Grips {
         let mut threads = procfs::pids(&procfs::dir(self.pid).join("task"))?;
         // A leader that has exited shows nothing, though its threads still hold everything.
         let lives = |thread: &Pid| {
-            !locate(&procfs::dir(*thread).join("cwd")).is_err_and(|it| procfs::has_vanished(&it))
+            !fs::read_link(procfs::dir(*thread).join("cwd"))
+                .is_err_and(|it| procfs::has_vanished(&it))
         };
         let first = if threads.len() == 1 { Some(0) } else { threads.iter().position(lives) };
         let Some(first) = first else { return Ok(()) };

@@ -139,6 +139,10 @@ impl Scan {
 
     fn enter(&mut self, pid: Pid, inode: u64, thread: &Path) -> io::Result<()> {
         let file = thread.join("ns/mnt");
+        // It may have moved or exited since. Its table is then not that namespace's.
+        if self.knows(inode) || !fs::metadata(&file).is_ok_and(|it| it.ino() == inode) {
+            return Ok(());
+        }
         // A process shows only the mounts below its own root, which a visit does not suffer from.
         self.visit(inode, Anchor::Process(pid, file.clone()), &file);
         if !self.knows(inode) {

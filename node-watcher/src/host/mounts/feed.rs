@@ -25,6 +25,8 @@ pub struct Feed {
     pub true_at: Option<BootTime>,
     /// Since this was last cleared, a mount has come and gone too fast to be looked at.
     pub has_missed: bool,
+    /// Only a new list can tell how the table is.
+    is_lost: bool,
 }
 
 impl Feed {
@@ -32,8 +34,15 @@ impl Feed {
         let events = syscalls::subscribe()?;
         let waker = Readiness::new(&events, Interest::READABLE)?;
         let (mounts, by_filesystem) = Default::default();
-        let mut feed =
-            Self { events, waker, mounts, by_filesystem, true_at: None, has_missed: false };
+        let mut feed = Self {
+            events,
+            waker,
+            mounts,
+            by_filesystem,
+            true_at: None,
+            has_missed: false,
+            is_lost: false,
+        };
         for id in syscalls::list()? {
             feed.put(id, syscalls::stat(id)?);
         }
@@ -42,30 +51,37 @@ impl Feed {
 
     pub fn catch_up(&mut self) -> io::Result<Vec<Change>> {
         let (mut changes, mut buffer) = (Vec::new(), [0; 4096]);
+        let mut listings = 0..3;
         self.true_at = None;
         for _ in 0..MOST_READS {
             let now = clock::now();
             let length = match self.events.read(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.true_at = Some(now);
+                    if self.is_lost && listings.next().is_some() {
+                        self.is_lost = false;
+                        self.list_again(&mut changes)?;
+                        continue;
+                    }
+                    self.true_at = (!self.is_lost).then_some(now);
                     break;
                 }
                 length => length?,
             };
-            let mut is_lost = false;
             for event in events(&buffer[..length]) {
                 match event {
                     (ATTACHED, Some(id)) => self.attach(id, &mut changes)?,
                     (DETACHED, Some(id)) => changes.extend(self.put(id, None).map(Change::Removed)),
                     // The queue has overflowed, or a mount has moved and its children with it.
-                    _ => is_lost = true,
+                    _ => self.is_lost = true,
                 }
-            }
-            if is_lost {
-                self.list_again(&mut changes)?;
             }
         }
         Ok(changes)
+    }
+
+    pub fn has(&self, filesystem: DeviceNumber) -> bool {
+        let first = self.by_filesystem.range((filesystem, UniqueId(0))..).next();
+        first.is_some_and(|(of, _)| *of == filesystem)
     }
 
     /// Each filesystem's in the order that they were mounted.

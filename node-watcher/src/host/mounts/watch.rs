@@ -48,7 +48,7 @@ pub struct MountWatch {
     gave_everything: bool,
     /// The devices whose nodes are bound somewhere. Each is one volume with the filesystem on it.
     bound: BTreeSet<DeviceNumber>,
-    /// The `diskseq` under each mounted block filesystem.
+    /// The `diskseq` of each device that is mounted or bound.
     instances: BTreeMap<DeviceNumber, Option<u64>>,
 }
 
@@ -100,10 +100,13 @@ impl MountWatch {
         if detail > Detail::Verdicts {
             self.changed.append(&mut self.overlooked);
         }
+        // An event can follow the reading that has shown its change already.
+        let has_news = was_read || !self.changed.is_empty();
+        self.needs_everything |= detail == Detail::Everything && has_news;
         self.gave_everything = self.needs_everything;
         let table = if self.needs_everything {
             self.everything(&mut changes, world)?
-        } else if was_read || !self.changed.is_empty() {
+        } else if has_news {
             self.what_changed()?
         } else {
             return Ok(Look { changes, table: None });
@@ -117,8 +120,13 @@ impl MountWatch {
         if let Some(feed) = &mut self.feed {
             if let Ok(found) = feed.catch_up() {
                 // The last whole reading may have shown the model the mount that was missed.
-                let has_missed = std::mem::take(&mut feed.has_missed) && self.gave_everything;
-                self.needs_everything |= has_missed || feed.true_at.is_none();
+                let has_missed = std::mem::take(&mut feed.has_missed);
+                self.needs_everything |=
+                    has_missed && self.gave_everything || feed.true_at.is_none();
+                let mounted = world.volumes.iter().filter(|it| has_missed && it.is_mounted());
+                self.changed.extend(
+                    mounted.filter_map(|it| it.storage.filesystem).filter(|it| !feed.has(*it)),
+                );
                 found.iter().for_each(|change| self.weigh(change.mount(), world));
                 changes.extend(found);
                 return Ok(false);
@@ -133,6 +141,11 @@ impl MountWatch {
         // Another disk may have been mounted in the place of one, with the very same line.
         let swapped = self.instances.iter().filter(|(at, was)| devices::diskseq(**at) != **was);
         self.changed.extend(swapped.map(|(number, _)| *number));
+        let btrfs = world
+            .volumes
+            .iter()
+            .filter(|it| it.is_mounted() && it.storage.fstype == Some("btrfs".into()));
+        self.changed.extend(btrfs.filter_map(|it| it.storage.filesystem));
         self.needs_everything |= !self.changed.is_disjoint(&self.bound);
         if !self.listing.is_torn {
             changes.extend(without_remounts(found));
@@ -178,6 +191,7 @@ impl MountWatch {
     }
 
     fn note_given(&mut self, table: &MountTable) {
+        self.is_behind |= table.scope.is_some();
         if table.complete {
             self.instances.retain(|number, _| !table.covers(Some(*number)));
             self.changed.clear();
@@ -190,6 +204,7 @@ impl MountWatch {
             (self.needs_everything, self.is_behind) = (false, false);
             self.overlooked.clear();
             let bound = table.bound.iter().flat_map(|(_, raw)| &raw.devices);
+            self.instances.extend(bound.clone().map(|device| (device.number, device.diskseq)));
             self.bound = bound.map(|device| device.number).collect();
         }
     }

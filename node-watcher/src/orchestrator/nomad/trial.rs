@@ -43,6 +43,11 @@ impl Nomad {
                 "Nomad's drain_on_shutdown is set, so a restart of the agent drains the node",
                 "remove the block from the agent's configuration",
             ),
+            // Only an identity that was read from the disk has no region.
+            false if identity.region.is_empty() => Check::Rivals.warning(
+                "the local agent cannot be asked whether drain_on_shutdown is set",
+                "look at its configuration, or set nomad.address to the local agent's",
+            ),
             false => Check::Rivals.ok("Nomad's drain_on_shutdown is off"),
         };
         vec![rights, rival]
@@ -61,12 +66,16 @@ async fn try_rights(api: &Api, identity: &Identity) -> Result<()> {
         }
         _ => {}
     }
-    let never = api.variable(&format!("node-watcher/facts/{node}")).with("cas", i64::MAX);
-    match api.put::<Value>(never, json!({ "Items": { "trial": "doctor" } })).await {
-        Err(error) if !has_status(&error, StatusCode::CONFLICT) => {
-            return Err(error.context("trying to publish a fact"));
+    for (folder, what) in
+        [("facts", "trying to publish a fact"), ("turns", "trying to take a turn")]
+    {
+        let never = api.variable(&format!("node-watcher/{folder}/{node}")).with("cas", i64::MAX);
+        match api.put::<Value>(never, json!({ "Items": { "trial": "doctor" } })).await {
+            Err(error) if !has_status(&error, StatusCode::CONFLICT) => {
+                return Err(error.context(what));
+            }
+            _ => {}
         }
-        _ => {}
     }
     // A stop cannot be tried without stopping something, so that is read from the policies.
     let access::Access { blind, lacks } = access::check(api).await?;
