@@ -56,7 +56,7 @@ impl Stage {
         let stage = Self(tempfile::tempdir()?);
         fs::copy(program, stage.0.path().join("program"))?;
         stage.sh(
-            "./program package stage root; install -Ds program root/usr/bin/node-watcher
+            "./program package stage \"$PWD/root\"; install -Ds program root/usr/bin/node-watcher
              mkdir -p root/etc/node-watcher/config.d root/usr/share/doc/node-watcher; gzip -9n root/usr/share/man/man?/*
              cp -r \"$CHECKOUT\"/{README.md,LICENSE-MIT,docs,deploy} root/usr/share/doc/node-watcher; chmod -R go=u,go-w root",
         )?;

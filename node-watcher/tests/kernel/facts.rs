@@ -157,7 +157,7 @@ fn the_webhook_gets_every_fact_in_order_through_an_outage_and_a_crash() {
 
     // The receiver believes in the fence, so the fence stays while it cannot be told otherwise.
     let (status, output) = machine.try_sh("touch down; nw unfence $DEV");
-    assert!(status == 1 && output.contains("has not acknowledged"), "{output}");
+    assert!(status == 1 && output.contains("has not been acknowledged"), "{output}");
     assert_ne!(machine.try_sh("mount $DEV mnt").0, 0);
     drop(daemon);
     machine.sh("rm down");

@@ -76,12 +76,15 @@ fn a_timeline_goes_on_through_a_crash() {
     until("the first note", || {
         machine.try_sh("nw report").1.contains("no end is recorded").then_some(())
     });
+    let first = machine.json("nw report").1;
     drop(daemon);
     let _daemon = machine.daemon();
     machine.sh("nw confirm; umount mnt; nw drain");
     let report = until("the end", || {
         Some(machine.json("nw report").1).filter(|it| it["outcome"] == "drained")
     });
-    assert_eq!((report["number"].as_u64(), report["longest"].as_str()), (Some(1), Some("confirm")));
+    assert_eq!(report["number"], 1);
+    assert_eq!(report["gates"][1]["name"], "confirm");
+    assert_eq!(report["gates"][1]["steps"][0], first["gates"][1]["steps"][0]);
     assert!(machine.try_sh("nw report 2").1.contains("there is no report 2"));
 }

@@ -82,7 +82,8 @@ fn both_units_are_hardened_alike_and_have_no_mount_namespace() {
     let known = "Description Wants After StartLimitIntervalSec StartLimitBurst Type ExecStart ExecStop \
         EnvironmentFile Restart RestartSec RestartPreventExitStatus WatchdogSec TimeoutStopSec KillMode \
         FileDescriptorStoreMax OOMScoreAdjust LimitMEMLOCK StateDirectory StateDirectoryMode NotifyAccess \
-        RuntimeDirectory RuntimeDirectoryMode RuntimeDirectoryPreserve RemainAfterExit WantedBy";
+        RuntimeDirectory RuntimeDirectoryMode RuntimeDirectoryPreserve RemainAfterExit WantedBy \
+        Documentation ExecReload";
     let hardening = "NoNewPrivileges CapabilityBoundingSet CapabilityBoundingSet SystemCallFilter \
         SystemCallErrorNumber SystemCallArchitectures RestrictAddressFamilies RestrictNamespaces \
         RestrictRealtime LockPersonality";

@@ -5,18 +5,18 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::measure::{RUNS, cpu, medians, of_bpf, resident_megabytes, wakeups};
-use super::rig::{Rig, attach, detach};
+use super::rig::{Crowd, Rig, attach, detach};
 
 const IDLE: Duration = Duration::from_secs(30);
 
 pub fn memory(rig: &Rig) -> Result<()> {
     println!("\nResident memory");
     let (device, point) = rig.volume()?;
-    let mut crowd = Vec::new();
+    let mut crowd = Crowd::default();
     // Many kernels allow only 32,768 pids.
-    for (mounts, processes) in [(0, 0), (10_000, 10_000), (99_990, 25_000)] {
+    for (mounts, processes) in [(0, 0), (10_000, 10_000), (99_990, 20_000)] {
         rig.grow_table(mounts)?;
-        crowd.extend(rig.crowd(processes - crowd.len(), 3)?);
+        rig.grow_crowd(&mut crowd, processes, 3)?;
         let [resident, maps] = medians(RUNS, || {
             let daemon = rig.daemon()?;
             // So that the code of its everyday work is resident.

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::measure::{medians, milliseconds};
-use super::rig::{Rig, attach, detach, sleeper};
+use super::measure::{RUNS, medians, milliseconds};
+use super::rig::{Crowd, Rig, attach, detach, sleeper};
 
 const DESCRIPTORS: usize = 50;
 const VOLUMES: usize = 50;
@@ -13,9 +13,9 @@ const VOLUMES: usize = 50;
 pub fn run(rig: &Rig) -> Result<()> {
     let _daemon = rig.daemon()?;
     let volumes = (0..VOLUMES).map(|_| rig.volume()).collect::<Result<Vec<_>>>()?;
-    let mut crowd = Vec::new();
+    let mut crowd = Crowd::default();
     for processes in [2_000, 20_000] {
-        crowd.extend(rig.crowd(processes - crowd.len(), DESCRIPTORS)?);
+        rig.grow_crowd(&mut crowd, processes, DESCRIPTORS)?;
         println!(
             "\nHolders among {processes} processes with {} descriptors",
             processes * DESCRIPTORS
@@ -50,5 +50,5 @@ fn naming(pid: u32, command: &mut Command) -> Result<f64> {
         );
         Ok(())
     };
-    Ok(medians(5, || Ok([milliseconds(&mut once)?]))?[0])
+    Ok(medians(RUNS, || Ok([milliseconds(&mut once)?]))?[0])
 }

@@ -27,6 +27,16 @@ pub struct Rig {
     loops: RefCell<Vec<String>>,
 }
 
+#[derive(Default)]
+pub struct Crowd(Vec<Process>);
+
+impl Drop for Crowd {
+    /// All at once: to wait for each in turn takes minutes.
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|process| drop(process.0.kill()));
+    }
+}
+
 pub fn enter_namespace() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNS).context("the benchmarks need root")?;
     mount(NOTHING, "/", NOTHING, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NOTHING)?;
@@ -131,14 +141,14 @@ impl Rig {
     }
 
     /// Sleeping processes, each with this many descriptors.
-    pub fn crowd(&self, processes: usize, descriptors: usize) -> Result<Vec<Process>> {
+    pub fn grow_crowd(&self, crowd: &mut Crowd, size: usize, descriptors: usize) -> Result<()> {
         let open = |number: usize| {
             let file = File::create(self.mounts.join(format!("open-{number}")))?;
             fcntl(&file, FcntlArg::F_SETFD(FdFlag::empty()))?;
             anyhow::Ok(file)
         };
         let _inherited = (3..descriptors).map(open).collect::<Result<Vec<File>>>()?;
-        (0..processes).map(|_| sleeper(Path::new("/"))).collect()
+        (crowd.0.len()..size).try_for_each(|_| sleeper(Path::new("/")).map(|it| crowd.0.push(it)))
     }
 }
 
