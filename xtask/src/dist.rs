@@ -23,12 +23,12 @@ pub fn all(program: &Path, out: &Path) -> Result<()> {
     let rpm = stage.rpm(out)?;
     let name = format!("node-watcher-{VERSION}-{machine}");
     stage.sh(&format!(
-        "mkdir {name}; cp -a root/usr/bin/node-watcher root/usr/share/doc/node-watcher/* root/usr/{{lib,share}} {name}; rm -r {name}/share/doc
+        "mkdir {name}; cp -r root/usr/bin/node-watcher root/usr/{{lib,share}} {name}; mv {name}/share/doc/*/* {name}; rm -r {name}/share/doc
          cp \"$CHECKOUT/LICENSE-APACHE\" {name}; tar --owner=0 --group=0 --sort=name -czf tarball {name}"
     ))?;
     let tarball = out.join(format!("{name}.tar.gz"));
     fs::copy(stage.0.path().join("tarball"), &tarball)?;
-    let deb = out.join(format!("node-watcher_{VERSION}-1_{}.deb", architecture()?));
+    let deb = out.join(format!("node-watcher_{VERSION}_{}.deb", architecture()?));
     let libraries =
         stage.sh("mkdir debian; : >debian/control; dpkg-shlibdeps -O root/usr/bin/node-watcher")?;
     stage.deb(&deb, &libraries.replace("shlibs:Depends=", ", "), "xz")?;
@@ -88,7 +88,7 @@ impl Stage {
         let maintainer = std::env::var("MAINTAINER").unwrap_or(MAINTAINER.to_owned());
         let date = self.sh("date -Ru ${SOURCE_DATE_EPOCH:+-d @$SOURCE_DATE_EPOCH}")?;
         let changelog = format!(
-            "node-watcher ({VERSION}-1) stable; urgency=medium\n\n  * Version {VERSION}.\n\n -- {maintainer}  {date}\n"
+            "node-watcher ({VERSION}) stable; urgency=medium\n\n  * Version {VERSION}.\n\n -- {maintainer}  {date}\n"
         );
         let control = template("control")?
             .replace("@ARCHITECTURE@", &architecture()?)
@@ -100,7 +100,7 @@ impl Stage {
         self.sh(&format!(
             "cd root; from=$CHECKOUT/xtask/packaging; doc=usr/share/doc/node-watcher
              mv usr/share/zsh/{{site-functions,vendor-completions}}
-             install -m 644 \"$from/copyright\" $doc; gzip -9n <../changelog >$doc/changelog.Debian.gz
+             install -m 644 \"$from/copyright\" $doc; gzip -9n <../changelog >$doc/changelog.gz
              install -D -t DEBIAN \"$from\"/{{postinst,prerm,postrm}}; install -m 644 ../control DEBIAN
              find usr -type f -exec md5sum {{}} + >DEBIAN/md5sums
              dpkg-deb --root-owner-group -Z{compression} --build . ../deb"
