@@ -112,7 +112,7 @@ pub const SCENARIOS: &[Scenario] = &[
     cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`"),
     scenario("reload-and-report", operating::reload_and_report, "a good and a bad reload keep the lock; the next boot draws the shutdown"),
     longer(scenario("doctor", operating::doctor, "each way to spoil the hold is found, and its fix mends it")),
-    longer(cluster(&monitoring::TOOLS, "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),
+    longer(cluster(&[monitoring::TOOL], "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),
     longer(scenario("suspend", facts::suspend, "a suspend says that the mounts remain, and drains nothing")),
 ];
 

@@ -8,18 +8,16 @@ use crate::site::Site;
 use crate::tools::Tool;
 use crate::wait_for;
 
-pub const TOOLS: [Tool; 2] = [tool("prometheus"), tool("promtool")];
-
-const fn tool(program: &'static str) -> Tool {
-    Tool { program, package: "prometheus", version: "2.34", ask: &["--version"] }
-}
+pub const TOOL: Tool =
+    Tool { program: "prometheus", package: "prometheus", version: "2.34", ask: &["--version"] };
 
 pub fn story(site: &Site) -> Result<()> {
     let mut one = site.guest("one", &[])?;
-    let [prometheus, promtool] = TOOLS.map(|tool| tool.find(&site.lab.cache));
     site.sh(&format!("cp '{}'/deploy/monitoring/* .", site.lab.checkout.display()))?;
-    site.sh(&format!("'{}' test rules alerts.test.yaml", promtool?.display()))?;
     let (rules, tests) = (site.read("alerts.yaml")?, site.read("alerts.test.yaml")?);
+    one.write("/run/alerts.yaml", &rules)?;
+    one.write("/run/alerts.test.yaml", &tests)?;
+    says(&one.sh("promtool test rules /run/alerts.test.yaml")?, "SUCCESS")?;
     for alert in rules.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         says(include_str!("../../../docs/troubleshooting.md"), &format!("### {alert}\n"))?;
         says(&tests, &format!("alertname: {alert}\n"))?;
@@ -36,7 +34,7 @@ pub fn story(site: &Site) -> Result<()> {
         one.address()
     );
     site.write("prometheus.yaml", &scrape)?;
-    let program = prometheus?.display().to_string();
+    let program = TOOL.find(&site.lab.cache)?.display().to_string();
     let flags = [
         "--config.file=prometheus.yaml",
         "--storage.tsdb.path=/mnt",

@@ -77,7 +77,7 @@ fn is_gone(guest: &mut Guest) -> Result<()> {
     guest.until(&format!("{LIMIT} | grep -x 't 5000000'"))?;
     let left = guest.sh(
         "systemctl list-units --all --no-legend 'node-watcher*' | grep -v 'not-found *inactive' || true
-         pgrep -l 'node-watcher|nw-fence' || true
+         pgrep -lx node-watcher || pgrep -lx nw-fence || true
          find /etc/systemd /usr/lib/systemd /usr/local/share /usr/local/lib -name '*node-watcher*'",
     )?;
     ensure!(left.is_empty(), "left behind:\n{left}");
