@@ -13,7 +13,7 @@ use aya_ebpf::{EbpfContext, Global};
 use aya_log_ebpf::warn;
 use node_watcher_ebpf::{Event, OpenerOffsets, TaskOffsets, kind};
 
-/// The address of a kernel object.
+/// The address of a kernel object. It is only ever read through `bpf_probe_read_kernel`.
 type Address = u64;
 
 #[unsafe(no_mangle)]
@@ -43,14 +43,6 @@ fn read<T>(object: Address, offset: u32) -> Option<T> {
     unsafe { bpf_probe_read_kernel((object + u64::from(offset)) as *const T).ok() }
 }
 
-/// A field of an object that a tracepoint has passed, or that one points to. It needs no helper:
-/// the offsets are frozen before loading, so the verifier checks each against the kernel's BTF.
-#[inline(always)]
-fn field<T: Copy>(object: Address, offset: u32) -> T {
-    // SAFETY: a read that the verifier has let through cannot fault, and every `T` is an integer.
-    unsafe { ((object + u64::from(offset)) as *const T).read_volatile() }
-}
-
 #[inline(always)]
 fn count_loss() {
     if let Some(lost) = LOST.get_ptr_mut(0) {
@@ -76,53 +68,62 @@ fn finish<C: EbpfContext>(context: &C, result: Option<()>) -> i32 {
 }
 
 #[inline(always)]
-fn describe(kind: u32, task: Address, at: &TaskOffsets) -> Event {
-    let leader: Address = field(task, at.group_leader);
-    let name: [u64; 2] = [field(leader, at.comm), field(leader, at.comm + 8)];
-    Event {
+fn describe(kind: u32, task: Address, at: &TaskOffsets) -> Option<Event> {
+    let leader: Address = read(task, at.group_leader)?;
+    Some(Event {
         kind,
-        subject: field(task, at.tgid),
-        time: field(leader, at.start_boottime),
+        subject: read(task, at.tgid)?,
+        time: read(leader, at.start_boottime)?,
         parent: 0,
         creator: 0,
-        name: bytemuck::cast(name),
-    }
+        name: read(leader, at.comm)?,
+    })
 }
 
 #[inline(always)]
-fn leads(task: Address, at: &TaskOffsets) -> bool {
-    field::<u32>(task, at.pid) == field::<u32>(task, at.tgid)
+fn leads(task: Address, at: &TaskOffsets) -> Option<bool> {
+    Some(read::<u32>(task, at.pid)? == read::<u32>(task, at.tgid)?)
 }
 
 #[btf_tracepoint(function = "sched_process_fork")]
 fn on_fork(context: BtfTracePointContext) -> i32 {
-    let (creator, child, at) = (context.arg(0), context.arg(1), TASK.load());
-    if leads(child, &at) {
-        let mut event = describe(kind::FORK, child, &at);
-        if field::<Address>(child, at.cgroups) != field::<Address>(creator, at.cgroups) {
+    finish(&context, fork(context.arg(0), context.arg(1)))
+}
+
+#[inline(always)]
+fn fork(creator: Address, child: Address) -> Option<()> {
+    let at = TASK.load();
+    if leads(child, &at)? {
+        let mut event = describe(kind::FORK, child, &at)?;
+        if read::<Address>(child, at.cgroups)? != read::<Address>(creator, at.cgroups)? {
             event.kind = kind::FORK_INTO_CGROUP;
         }
-        event.parent = field(field(child, at.real_parent), at.tgid);
-        event.creator = field(creator, at.tgid);
+        event.parent = read(read(child, at.real_parent)?, at.tgid)?;
+        event.creator = read(creator, at.tgid)?;
         send(&event);
     }
-    0
+    Some(())
 }
 
 #[btf_tracepoint(function = "sched_process_exec")]
 fn on_exec(context: BtfTracePointContext) -> i32 {
-    send(&describe(kind::EXEC, context.arg(0), &TASK.load()));
-    0
+    let event = describe(kind::EXEC, context.arg(0), &TASK.load());
+    finish(&context, event.as_ref().map(send))
 }
 
 #[btf_tracepoint(function = "sched_process_exit")]
 fn on_exit(context: BtfTracePointContext) -> i32 {
-    let (task, at) = (context.arg(0), TASK.load());
+    finish(&context, exit(context.arg(0)))
+}
+
+#[inline(always)]
+fn exit(task: Address) -> Option<()> {
+    let at = TASK.load();
     // The leader may exit long before its threads do; the process ends with the last of them.
-    if field::<u32>(field(task, at.signal), at.signal_live) == 0 {
-        send(&describe(kind::EXIT, task, &at));
+    if read::<u32>(read(task, at.signal)?, at.signal_live)? == 0 {
+        send(&describe(kind::EXIT, task, &at)?);
     }
-    0
+    Some(())
 }
 
 #[btf_tracepoint(function = "task_rename")]
@@ -133,8 +134,8 @@ fn on_rename(context: BtfTracePointContext) -> i32 {
 #[inline(always)]
 fn rename(task: Address, name: Address) -> Option<()> {
     let at = TASK.load();
-    if leads(task, &at) {
-        let mut event = describe(kind::RENAME, task, &at);
+    if leads(task, &at)? {
+        let mut event = describe(kind::RENAME, task, &at)?;
         event.name = [0; 16];
         // SAFETY: the helper checks the address and writes within the buffer.
         unsafe {
@@ -148,8 +149,8 @@ fn rename(task: Address, name: Address) -> Option<()> {
 
 #[btf_tracepoint(function = "cgroup_attach_task")]
 fn on_move(context: BtfTracePointContext) -> i32 {
-    send(&describe(kind::MOVE, context.arg(2), &TASK.load()));
-    0
+    let event = describe(kind::MOVE, context.arg(2), &TASK.load());
+    finish(&context, event.as_ref().map(send))
 }
 
 #[fexit(function = "generic_shutdown_super")]

@@ -23,7 +23,7 @@ use crate::text::one_line;
 
 /// Process events gather for this long, so that a storm is handled in batches: while an exit
 /// matters, and otherwise.
-const GATHER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(50));
+const GATHER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(100));
 /// How often to look where nothing would wake us: without probes, or after a torn read.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 /// How long a daemon that is told to stop waits to record a shutdown that it could not hold.
@@ -160,11 +160,9 @@ impl Daemon {
         // A drain that is taken over needs systemd, and may have been cancelled meanwhile.
         let actions = if self.ready { self.model.actions(clock::now()) } else { Vec::new() };
         // Stored before it is done, so that the next daemon knows what there is to undo.
-        if let Some(memory) = self.model.memory_if_changed() {
-            if self.model.world.volumes.in_sync {
-                self.performer.recorder.note_in_use(self.model.world.in_use());
-            }
-            let stored = self.runtime.remember(&memory);
+        let memory = self.model.memory_if_changed();
+        if let Some(memory) = &memory {
+            let stored = self.runtime.remember(memory);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
         }
         self.performer.stop_phase = self.model.job_seen;
@@ -177,6 +175,10 @@ impl Daemon {
                 Action::Report(event) => self.report(event),
                 Action::Rehearse(trigger) => self.rehearse(trigger, None, None),
             }
+        }
+        // After the facts, which would otherwise wait for its syncs.
+        if memory.is_some() && self.model.world.volumes.in_sync {
+            self.performer.recorder.note_in_use(self.model.world.in_use());
         }
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
