@@ -34,8 +34,9 @@ use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::{Config, duration};
+use crate::config::Config;
 use crate::model::Command;
+use crate::model::time::duration;
 use crate::text::{Text, one_line};
 use client::Client;
 use output::Output;

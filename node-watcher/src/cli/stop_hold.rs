@@ -63,12 +63,10 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
         match status {
             Ok(_) if is_news => {}
             Ok(status) => match status.drain {
-                Some(drain) if drain.phase == Phase::Draining => {
-                    // What is left of the deadline only ever gets less.
-                    if drain.seconds_left > 0.0 {
-                        give_up =
-                            Instant::now() + Duration::from_secs_f64(drain.seconds_left) + PATIENCE;
-                    }
+                // What is left of the deadline only ever gets less.
+                Some(drain) if drain.phase == Phase::Draining && drain.seconds_left > 0.0 => {
+                    give_up =
+                        Instant::now() + Duration::from_secs_f64(drain.seconds_left) + PATIENCE;
                 }
                 Some(drain) if matches!(drain.phase, Phase::Ended { .. }) => break,
                 _ => {}

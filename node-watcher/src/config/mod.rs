@@ -15,7 +15,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use keys::KEYS;
-pub use values::duration;
 
 use crate::model::roll::Action;
 use crate::model::settings::{Leftovers, Mode, OnReboot, OrchestratorKind};

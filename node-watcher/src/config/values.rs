@@ -9,14 +9,13 @@ use std::time::Duration;
 use toml::de::DeValue;
 use ureq::http::Uri;
 
+use crate::model::time::duration;
 use crate::model::traffic::Terms;
 use crate::model::workload::is_vital;
 use crate::orchestrator::kubernetes::Selector;
 use crate::orchestrator::nomad::Address;
 use crate::text::Text;
 use crate::traffic::Proxy;
-
-const LONGEST_SPAN: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub fn nearest<'a>(given: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let given = given.to_lowercase();
@@ -152,19 +151,6 @@ pub fn address(value: &DeValue<'_>) -> Result<Option<SocketAddr>, String> {
                 "{given:?} is not an IP address and port such as \"127.0.0.1:9917\", or \"off\""
             )
         }),
-    }
-}
-
-/// Also reads the command line's durations.
-pub fn duration(given: &str) -> Result<Duration, String> {
-    let shown = Text::from(given);
-    match humantime::parse_duration(given.trim()) {
-        Ok(span) if span.is_zero() => Err("must be longer than zero".to_owned()),
-        Ok(span) if span > LONGEST_SPAN => {
-            Err(format!("{shown:?} is longer than 30 days (minutes are \"m\"; \"M\" is months)"))
-        }
-        Ok(span) => Ok(span),
-        Err(_) => Err(format!("{shown:?} is not a duration such as \"90s\", \"5m\" or \"1h30m\"")),
     }
 }
 

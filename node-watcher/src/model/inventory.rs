@@ -56,7 +56,7 @@ impl Volumes {
 
     /// What the next daemon needs. The system's filesystems can be bound in thousands of places,
     /// which it will read for itself.
-    pub fn to_remember(&mut self) -> Self {
+    pub fn remembrance(&mut self) -> Self {
         let copy = |(id, volume): (&VolumeId, &mut Volume)| {
             let keep = if volume.role == Role::Resident { 1 } else { usize::MAX };
             let lists = (std::mem::take(&mut volume.points), std::mem::take(&mut volume.known_at));

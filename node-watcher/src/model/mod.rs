@@ -140,7 +140,7 @@ impl Model {
     /// None if nothing that is remembered can have changed, as after most process events.
     pub fn memory_if_changed(&mut self) -> Option<Memory> {
         std::mem::take(&mut self.touched).then(|| Memory {
-            volumes: self.world.volumes.to_remember(),
+            volumes: self.world.volumes.remembrance(),
             drain: self.drain.clone(),
             cluster: self.world.cluster.clone(),
         })

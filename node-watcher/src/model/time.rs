@@ -5,6 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::Text;
+
+const LONGEST_SPAN: Duration = Duration::from_secs(30 * 24 * 3600);
+
 /// Nanoseconds since boot. It is not moved by clock changes, and outlives the daemon.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BootTime(pub u64);
@@ -20,6 +24,19 @@ impl Add<Duration> for BootTime {
 
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    }
+}
+
+/// As people write one: in the configuration, on the command line, or on a workload.
+pub fn duration(given: &str) -> Result<Duration, String> {
+    let shown = Text::from(given);
+    match humantime::parse_duration(given.trim()) {
+        Ok(span) if span.is_zero() => Err("must be longer than zero".to_owned()),
+        Ok(span) if span > LONGEST_SPAN => {
+            Err(format!("{shown:?} is longer than 30 days (minutes are \"m\"; \"M\" is months)"))
+        }
+        Ok(span) => Ok(span),
+        Err(_) => Err(format!("{shown:?} is not a duration such as \"90s\", \"5m\" or \"1h30m\"")),
     }
 }
 

@@ -140,8 +140,8 @@ impl Terms {
     /// Takes in one setting, by the last word of its name.
     pub fn set(&mut self, name: &str, value: &str) -> Result<(), String> {
         match name {
-            "timeout" => self.timeout = Some(crate::config::duration(value)?),
-            "quiet" => self.quiet = Some(crate::config::duration(value)?),
+            "timeout" => self.timeout = Some(super::time::duration(value)?),
+            "quiet" => self.quiet = Some(super::time::duration(value)?),
             "done" => self.done = Some(Inquiry::parse(value)?),
             _ => return Err("is unknown; there are timeout, quiet and done".to_owned()),
         }

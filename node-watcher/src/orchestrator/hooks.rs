@@ -27,7 +27,7 @@ fn time_left(answer: &str, usual: Duration, now: SystemTime) -> Result<Duration>
     }
     let until =
         humantime::parse_rfc3339_weak(answer).map(|at| at.duration_since(now).unwrap_or_default());
-    let left = until.ok().or(crate::config::duration(answer).ok()).ok_or_else(|| {
+    let left = until.ok().or(crate::model::time::duration(answer).ok()).ok_or_else(|| {
         let start = Text::new(answer.chars().take(40).collect::<String>());
         anyhow!("it printed {start:?}, which is neither a duration nor a time in UTC")
     })?;

@@ -10,7 +10,7 @@ use clap::{Args, Subcommand, ValueEnum};
 
 use super::USAGE;
 use super::output::Output;
-use crate::config::{Config, duration};
+use crate::config::Config;
 use crate::fleet::roll::board::{Board, MOST_SLOTS, Roll, State, Step, Terms};
 use crate::fleet::roll::driver::Driver;
 use crate::fleet::roll::fleet::{Fleet, Node};
@@ -18,6 +18,7 @@ use crate::fleet::roll::gates::Gates;
 use crate::fleet::roll::{control, kubernetes, nomad};
 use crate::model::roll::Action;
 use crate::model::settings::OrchestratorKind;
+use crate::model::time::duration;
 use crate::orchestrator::kubernetes::Selector;
 use crate::text::one_line;
 use table::{Live, Progress};

@@ -143,8 +143,8 @@ impl Drain {
         } else if !target.is_tenant && self.may_abort() {
             true
         } else {
-            !self.migration.is_past(self.must_stop(), world.now)
-                && !(target.is_tenant && self.has_run_out(since, target, world))
+            !(self.migration.is_past(self.must_stop(), world.now)
+                || target.is_tenant && self.has_run_out(since, target, world))
         }
     }
 
