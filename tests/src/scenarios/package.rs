@@ -34,7 +34,7 @@ pub fn story(site: &Site) -> Result<()> {
     guest.power_on()?;
     guest.until("node-watcher doctor --strict")?;
     says(&guest.sh("node-watcher report")?, "Longest  stop:writer.service")?;
-    says(&guest.sh("journalctl -x NW_EVENT=previous-shutdown")?, "draws the shutdown")?;
+    says(&guest.sh("journalctl -x NW_EVENT=previous-shutdown")?, "Subject: How the previous boot ended")?;
     says(&guest.sh_exits(1, "node-watcher uninstall")?, "use the package manager")?;
 
     // A fence goes with the package, but only after its fact.

@@ -46,6 +46,7 @@ pub fn held(site: &Site) -> Result<()> {
     println!("{}", one.sh("node-watcher report")?);
 
     // doctor finds out what the token lacks by trying it.
+    nomad.configure(&mut one, "nomad.token_file = '/etc/node-watcher/token'")?;
     let policy = include_str!("../../../../deploy/nomad-policy.hcl");
     for (name, right, less, words) in [
         ("mute", "facts/*", "other/*", "trying to publish"),
