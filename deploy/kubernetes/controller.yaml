@@ -113,10 +113,9 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: config, mountPath: /etc/node-watcher, readOnly: true}
-            - {name: home, mountPath: /tmp}
-          # The providers' tools write below their home.
+          # The providers' tools need somewhere to write. An emptyDir would make every drain of this node refuse.
           env:
-            - {name: HOME, value: /tmp}
+            - {name: HOME, value: /dev/shm}
+            - {name: TMPDIR, value: /dev/shm}
       volumes:
         - {name: config, configMap: {name: config}}
-        - {name: home, emptyDir: {}}
