@@ -99,7 +99,7 @@ impl Volumes {
             let role = selection.role(&storage, &points);
             let id = storage.id.clone();
             let mut volume = Volume::new(storage, role, points, Verdict::Mounted);
-            volume.last_seen = table.read_at;
+            (volume.last_seen, volume.seen_torn) = (table.read_at, !table.complete);
             volume.watched = self.watching;
             let before = self.known.get(&id);
             volume.said_gone = before.is_some_and(|before| before.said_gone);
@@ -137,6 +137,7 @@ impl Volumes {
             if volume.is_mounted() && !table.covers(volume.storage.filesystem) {
                 // It is mounted now, so a superblock that has ended was an earlier one.
                 (volume.last_seen, volume.superblock_ended) = (table.read_at, false);
+                volume.seen_torn = !table.complete;
                 present.insert(volume.storage.id.clone());
             }
         }
@@ -200,16 +201,22 @@ impl Volumes {
 
     /// Returns the volumes that this concerns.
     pub fn superblock_ended(&mut self, filesystem: DeviceNumber, at: BootTime) -> Vec<VolumeId> {
-        // Device numbers are reused. Only an end that came after we last saw the volume mounted
-        // can be its own.
-        let concerned = self.known.values_mut().filter(|volume| {
-            volume.storage.filesystem == Some(filesystem) && volume.last_seen < at
-        });
-        let mark = |volume: &mut Volume| {
-            volume.superblock_ended = true;
-            volume.storage.id.clone()
-        };
-        concerned.map(mark).collect()
+        let mut concerned = Vec::new();
+        for volume in self.known.values_mut().filter(|it| it.storage.filesystem == Some(filesystem))
+        {
+            // Device numbers are reused. Only an end that came after we last saw the volume mounted
+            // is surely its own.
+            if volume.last_seen < at {
+                volume.superblock_ended = true;
+            } else if volume.seen_torn {
+                // It may have been, and then no other end will come.
+                volume.watched = false;
+            } else {
+                continue;
+            }
+            concerned.push(volume.storage.id.clone());
+        }
+        concerned
     }
 
     fn next_epoch(&mut self) -> Epoch {

@@ -71,6 +71,9 @@ pub struct Volume {
     pub(super) known_at: Vec<Text>,
     #[serde(skip)]
     pub(super) last_seen: BootTime,
+    /// That reading was torn, so the volume may have gone before `last_seen`.
+    #[serde(skip)]
+    pub(super) seen_torn: bool,
 }
 
 /// A volume as facts and `--json` show it.
@@ -130,6 +133,7 @@ impl Volume {
             papers: BTreeSet::new(),
             papers_read: false,
             last_seen: BootTime(0),
+            seen_torn: false,
         }
     }
 

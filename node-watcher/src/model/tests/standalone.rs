@@ -130,6 +130,22 @@ fn the_end_of_an_earlier_superblock_with_the_same_number_proves_nothing() {
 }
 
 #[test]
+fn an_end_during_a_torn_reading_is_neither_believed_nor_awaited() {
+    let mut node = Node::with(&[], Selection::default());
+    node.model.world.volumes.watching = true;
+    let (filesystem, during) = (DeviceNumber { major: 1, minor: 0 }, node.now);
+    node.wait(1);
+    node.see(Observation::Mounts(MountTable {
+        complete: false,
+        ..table(&[("/data", 1)], node.now)
+    }));
+    node.see(Observation::SuperblockEnded { filesystem, at: during });
+    node.mount(&[]);
+    let subject = node.model.world.volumes.get(&id(1)).unwrap().subject();
+    assert_eq!((subject.superblock_ended, subject.watched), (false, false));
+}
+
+#[test]
 fn nested_mounts_go_first_and_an_inner_volume_goes_by_itself() {
     let all = [("/a", 1), ("/a/tmp", 0), ("/a/tmp/etc", 9), ("/a/b", 2), ("/a/b/again", 1)];
     let mut node = Node::shutting_down(&all);
