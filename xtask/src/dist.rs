@@ -101,7 +101,7 @@ impl Stage {
             "cd root; from=$CHECKOUT/xtask/packaging; doc=usr/share/doc/node-watcher
              mv usr/share/zsh/{{site-functions,vendor-completions}}
              install -m 644 \"$from/copyright\" $doc; gzip -9n <../changelog >$doc/changelog.gz
-             install -D -t DEBIAN \"$from\"/{{postinst,prerm,postrm}}; install -m 644 ../control DEBIAN
+             install -D -t DEBIAN \"$from\"/{{preinst,postinst,prerm,postrm}}; install -m 644 ../control DEBIAN
              find usr -type f -exec md5sum {{}} + >DEBIAN/md5sums
              dpkg-deb --root-owner-group -Z{compression} --build . ../deb"
         ))?;

@@ -34,7 +34,7 @@ pub fn install(out: Output) -> Result<()> {
         "this program would be gone after a boot; copy it to /usr/local/bin, and install from there"
     );
     let is_first = !Layout::LOCAL.is_installed();
-    for file in install::files(&Layout::LOCAL, &program, super::Cli::command())? {
+    for file in local_files(&program)?.iter().filter(|it| !it.has_own_limit()) {
         match file.write(Path::new("/")) {
             Err(error) if !file.is_needed => {
                 eprintln!("node-watcher: skipped: {}", one_line(error))
@@ -60,7 +60,7 @@ pub fn uninstall(client: &Client, out: Output) -> Result<()> {
     if Layout::LOCAL.is_installed() {
         retire(client)?;
     }
-    remove_local_files()?;
+    local_files(Path::new(install::PACKAGED))?.iter().try_for_each(install::File::remove)?;
     service::reload_managers()?;
     out.done("Uninstalled. The program, the configuration and the facts are kept")
 }
@@ -78,7 +78,11 @@ pub fn package(step: &Step, client: &Client) -> Result<()> {
         Step::Installed => {
             // Those of `install` would hide the package's.
             if Layout::LOCAL.is_installed() {
-                remove_local_files()?;
+                let files = local_files(Path::new(install::PACKAGED))?;
+                files
+                    .iter()
+                    .filter(|it| !it.has_own_limit())
+                    .try_for_each(install::File::remove)?;
             }
             service::activate(true)
         }
@@ -87,10 +91,8 @@ pub fn package(step: &Step, client: &Client) -> Result<()> {
     }
 }
 
-fn remove_local_files() -> Result<()> {
-    let files =
-        install::files(&Layout::LOCAL, Path::new(install::PACKAGED), super::Cli::command())?;
-    files.iter().try_for_each(install::File::remove)
+fn local_files(program: &Path) -> Result<Vec<install::File>> {
+    install::files(&Layout::LOCAL, program, super::Cli::command())
 }
 
 fn may_change() -> Result<()> {

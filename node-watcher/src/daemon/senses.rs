@@ -144,7 +144,7 @@ impl Daemon {
         let (wanted, fitted) = (self.config.deadline, self.fitted_deadline());
         let problem = self.hold.limit.filter(|it| Budget::fitted(wanted, Some(*it)) < wanted).map(|limit| {
             let (origin, remedy) = match logind::limit_file(Path::new("/")).map(Text::from) {
-                Some(file) => (format!("as {file} says"), "raise InhibitDelayMaxSec there"),
+                Some(file) => (format!("as {file} says"), "raise InhibitDelayMaxSec in a later file of /etc/systemd/logind.conf.d"),
                 None => ("by default".to_owned(), "install logind.conf.d/zz-node-watcher.conf"),
             };
             let effect = match fitted < wanted {

@@ -111,6 +111,16 @@ fn as_command(program: &Path) -> Result<String> {
 }
 
 impl File {
+    /// Whether an operator has set another limit for logind in the file that is there.
+    pub fn has_own_limit(&self) -> bool {
+        let limit = |text: &[u8]| {
+            let text = String::from_utf8_lossy(text);
+            text.lines().rfind(|it| it.starts_with("InhibitDelayMaxSec")).map(str::to_owned)
+        };
+        let theirs = fs::read(&self.path).ok().and_then(|it| limit(&it));
+        theirs.is_some() && theirs != limit(&self.content)
+    }
+
     pub fn write(&self, root: &Path) -> Result<()> {
         let path = root.join(self.path.strip_prefix("/")?);
         let write = || {

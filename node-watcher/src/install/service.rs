@@ -36,7 +36,9 @@ pub fn activate(is_first: bool) -> Result<()> {
 pub fn deactivate() -> Result<()> {
     systemctl::run(&["disable", "--no-reload", UNIT])?;
     if systemctl::is_running() {
-        systemctl::run(&["stop", STOP_UNIT, UNIT])?;
+        // An installation made by hand may have none.
+        let _ = systemctl::run(&["stop", STOP_UNIT]);
+        systemctl::run(&["stop", UNIT])?;
         // A unit that had failed would stay listed. One that had not is an error here.
         let _ = systemctl::run(&["reset-failed", STOP_UNIT, UNIT]);
     }

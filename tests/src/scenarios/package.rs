@@ -34,7 +34,10 @@ pub fn story(site: &Site) -> Result<()> {
     guest.power_on()?;
     guest.until("node-watcher doctor --strict")?;
     says(&guest.sh("node-watcher report")?, "Longest  stop:writer.service")?;
-    says(&guest.sh("journalctl -x NW_EVENT=previous-shutdown")?, "Subject: How the previous boot ended")?;
+    says(
+        &guest.sh("journalctl -x NW_EVENT=previous-shutdown")?,
+        "Subject: How the previous boot ended",
+    )?;
     says(&guest.sh_exits(1, "node-watcher uninstall")?, "use the package manager")?;
 
     // A fence goes with the package, but only after its fact.
@@ -48,6 +51,10 @@ pub fn story(site: &Site) -> Result<()> {
 
     guest.sh("umask 077; '/opt/my tools/node-watcher' install; ln -s '/opt/my tools/node-watcher' /usr/bin")?;
     is_protected(guest)?;
+    guest.sh(
+        "sed -i s/15min/1h/ /etc/systemd/logind.conf.d/zz-node-watcher.conf; node-watcher install",
+    )?;
+    says(&guest.sh(LIMIT)?, "t 3600000000")?;
     let facts = guest.sh("node-watcher facts; node-watcher facts verify")?;
     says(&facts, "poweroff ends as drained")?;
     says(&facts, "its fence is dropped")?;
