@@ -6,6 +6,8 @@ use std::process::{Child, Command as Program};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use sd_notify::NotifyState;
 
 use super::client::{Client, ClientError};
@@ -51,6 +53,11 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
         if is_news || checked.elapsed() >= RECHECK {
             if matches!(shutdown(), Ok(None)) {
                 let _ = client.command(Command::StopPhase(None));
+                if understudy.started > 0 {
+                    // The daemon's own unit goes on from where the understudy stops.
+                    understudy.dismiss(PATIENCE);
+                    systemctl::run(&["start", "--no-block", UNIT])?;
+                }
                 return systemctl::run(&["start", "--no-block", STOP_UNIT]).map(drop);
             }
             checked = Instant::now();
@@ -115,18 +122,24 @@ impl Understudy {
         self.daemon = Some(daemon.context("starting the daemon")?);
         Ok(())
     }
+
+    /// SIGTERM lets it record how the drain ended.
+    fn dismiss(&mut self, patience: Duration) {
+        let Some(mut daemon) = self.daemon.take() else { return };
+        let (pid, limit) = (Pid::from_raw(daemon.id() as i32), Instant::now() + patience);
+        let mut runs = || matches!(daemon.try_wait(), Ok(None));
+        if runs() {
+            let _ = kill(pid, Signal::SIGTERM);
+        }
+        while runs() && Instant::now() < limit {
+            std::thread::sleep(LOOK_AGAIN);
+        }
+    }
 }
 
 impl Drop for Understudy {
-    /// It would unmount beside systemd. SIGTERM lets it record how the drain ended.
+    /// It would unmount beside systemd.
     fn drop(&mut self) {
-        if let Some(daemon) =
-            self.daemon.as_mut().and_then(|it| matches!(it.try_wait(), Ok(None)).then_some(it))
-        {
-            let _ = nix::sys::signal::kill(
-                nix::unistd::Pid::from_raw(daemon.id() as i32),
-                nix::sys::signal::SIGTERM,
-            );
-        }
+        self.dismiss(Duration::ZERO);
     }
 }

@@ -70,6 +70,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("restart-mid-drain", restart::mid_drain, "kill -9 during a hold neither drops nor lengthens it")),
     longer(scenario("short-limit", hold::short_limit, "without the stop unit, the deadline is fitted inside logind's limit")),
     scenario("stop-unit", routes::stop_unit, "a shutdown that skips logind is held, called off, and held through the death of the daemon"),
+    longer(scenario("stop-unit-cancelled", routes::called_off_after_a_crash, "called off after the death of the daemon, it is still undone")),
     longer(scenario("shutdown-routes", routes::all, "every orderly route is held; a forced one publishes no gone")),
     longer(scenario("stop-unit-container", routes::container, "a container outlasts the drain, thanks to its scope's drop-in")),
     longer(scenario("crash-resume", crashes::story, "kills, an upgrade, restarts of the bus, a bad disk, a clock jump, a crash loop")),

@@ -56,6 +56,20 @@ pub fn stop_unit(guest: &mut Guest) -> Result<()> {
     Ok(())
 }
 
+pub fn called_off_after_a_crash(guest: &mut Guest) -> Result<()> {
+    put_to_work(guest, "40")?;
+    guest.sh("systemctl start --no-block poweroff.target")?;
+    guest.until_status("the hold", |it| gate_says(it, "stop:writer", "stopping slow-writer"))?;
+    guest.sh("kill -9 $(systemctl show -P MainPID node-watcher)")?;
+    guest.until_events("started", 2)?;
+    guest.sh("node-watcher status; systemctl cancel")?;
+    guest.until_events("resumed", 1)?;
+    for unit in ["writer", "node-watcher", "node-watcher-stop"] {
+        guest.until(&format!("systemctl is-active {unit}"))?;
+    }
+    guest.until("node-watcher doctor").map(drop)
+}
+
 pub fn all(guest: &mut Guest) -> Result<()> {
     for (route, kind) in [
         ("systemctl poweroff", "poweroff"),
