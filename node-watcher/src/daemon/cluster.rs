@@ -62,12 +62,12 @@ impl Daemon {
         }
     }
 
-    pub(super) fn await_notice(&self) {
+    pub(super) fn await_notice(&mut self) {
         let (hooks, daemon) = (self.config.hooks.clone(), self.handle.clone());
         if hooks.notice.is_empty() || self.config.mode == Mode::Observe {
             return;
         }
-        tokio::spawn(async move {
+        let task = tokio::spawn(async move {
             loop {
                 let notice = hooks::notice(&hooks).await;
                 let problem =
@@ -79,5 +79,15 @@ impl Daemon {
                 tokio::time::sleep(hooks.notice_interval).await;
             }
         });
+        self.notice = Some(task.abort_handle());
+    }
+
+    /// A command that outlived the daemon could take a notice which nobody then hears.
+    pub(super) async fn end_notice(&mut self) {
+        let Some(task) = self.notice.take() else { return };
+        task.abort();
+        while !task.is_finished() {
+            tokio::task::yield_now().await;
+        }
     }
 }

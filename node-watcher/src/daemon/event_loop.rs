@@ -107,6 +107,7 @@ impl Daemon {
         }
         // The lock stays in the fd store: this may be a restart, and drains nothing.
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
+        self.end_notice().await;
         let _ = tokio::time::timeout(LAST_WORDS, self.last_words(&mut inputs)).await;
         Ok(())
     }

@@ -2,11 +2,42 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use tokio::sync::watch;
 
 use crate::host::fdstore;
+
+/// Less than systemd's start timeout, after which the next daemon would get the lock.
+const LONGEST_START: Duration = Duration::from_secs(45);
+
+/// The lock of an earlier daemon, while this one starts. A start that hangs, as on a dead state
+/// disk, has no deadline to end a shutdown by, so the lock is given up instead.
+pub struct Inheritance {
+    started: mpsc::Sender<()>,
+    keeper: JoinHandle<Option<OwnedFd>>,
+}
+
+impl Inheritance {
+    pub fn keep(lock: Option<OwnedFd>) -> io::Result<Self> {
+        let (started, start) = mpsc::channel();
+        let keeper = std::thread::Builder::new().spawn(move || {
+            if lock.is_none() || start.recv_timeout(LONGEST_START) != Err(RecvTimeoutError::Timeout)
+            {
+                return lock;
+            }
+            let _ = fdstore::remove();
+            drop(lock);
+            tracing::error!(
+                "Start-up hangs, so the hold is dropped; does the state directory answer?"
+            );
+            None
+        })?;
+        Ok(Self { started, keeper })
+    }
+}
 
 pub struct Hold {
     pub lock: Option<OwnedFd>,
@@ -17,9 +48,10 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn new(inherited: Option<OwnedFd>) -> (Self, watch::Receiver<bool>) {
+    pub fn new(Inheritance { started, keeper }: Inheritance) -> (Self, watch::Receiver<bool>) {
+        drop(started);
         let (wanted, follower) = watch::channel(false);
-        (Self { lock: inherited, wanted, limit: None }, follower)
+        (Self { lock: keeper.join().unwrap_or_default(), wanted, limit: None }, follower)
     }
 
     pub fn is_locked(&self) -> bool {

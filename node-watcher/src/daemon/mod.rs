@@ -26,6 +26,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
+use tokio::task::AbortHandle;
 
 pub use start::run;
 
@@ -64,6 +65,8 @@ struct Daemon {
     /// As the files had it, before any path was resolved.
     loaded: Config,
     is_reloading: bool,
+    /// The task that runs `hooks.notice`.
+    notice: Option<AbortHandle>,
     chronicler: Chronicler,
     node: Text,
     listen: Option<SocketAddr>,

@@ -62,6 +62,7 @@ impl Daemon {
     /// Returns only if it fails.
     pub(super) async fn begin_again(&mut self) -> Result<()> {
         self.performer.running.values().for_each(AbortHandle::abort);
+        self.end_notice().await;
         tokio::time::sleep(SETTLE).await;
         let mut next = Command::new("/proc/self/exe");
         next.arg0(std::env::args_os().next().unwrap_or_default()).arg("run");

@@ -1,7 +1,6 @@
 //! Start-up. Only a second daemon or an unusable socket stops it; whatever else is missing is
 //! reported, and done without.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, broadcast, mpsc};
 
 use super::bus::Follower;
-use super::hold::Hold;
+use super::hold::{Hold, Inheritance};
 use super::perform::Performer;
 use super::problems::Topic;
 use super::runtime::RuntimeDir;
@@ -38,7 +37,7 @@ use crate::traffic::Balancers;
 use crate::webhook::Webhook;
 
 pub fn run(config: Config) -> Result<()> {
-    let inherited = fdstore::inherit();
+    let inherited = Inheritance::keep(fdstore::inherit())?;
     // After a reload it would show in `ps` as "exe".
     nix::sys::prctl::set_name(c"node-watcher")?;
     journal::init();
@@ -49,7 +48,7 @@ pub fn run(config: Config) -> Result<()> {
     result
 }
 
-async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
+async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     // First, because SIGHUP would otherwise end a daemon that is still starting.
     let hangup = signal(SignalKind::hangup())?;
     let loaded = config.clone();
@@ -74,7 +73,6 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
     let recalled = runtime.recall();
     let unrecalled = recalled.as_ref().err().map(crate::text::one_line);
     let (inputs, queue) = mpsc::channel(256);
-    let (hold, wants_lock) = Hold::new(inherited);
     let handle = Handle {
         inputs: inputs.clone(),
         events: broadcast::Sender::new(1024),
@@ -91,34 +89,39 @@ async fn start(mut config: Config, inherited: Option<OwnedFd>) -> Result<()> {
         timeout: Duration::from_secs(10),
         ca_file: config.fact_ca_file.clone(),
     });
+    let performer = Performer {
+        inputs: inputs.clone(),
+        workers,
+        systemd: None,
+        external: Arc::new(external),
+        cluster: Cluster::new(&config, &runtime.boot_id),
+        balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.state_dir)),
+        agent_stopped: false,
+        stop_phase: false,
+        hooks: config.hooks.clone(),
+        outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
+        recorder,
+        counter: probes.openers.clone().ok(),
+        running: Default::default(),
+    };
+    let chronicler = Chronicler::start(&config.state_dir, node.clone(), runtime.boot_id.clone());
+    // After all that reads the state directory.
+    let (hold, wants_lock) = Hold::new(inherited);
     let mut daemon = Daemon {
         model: Model::new(settings, recalled.unwrap_or_else(|_| Memory::default()), clock::now()),
         mounts: MountWatch::new().context("watching the mount table")?,
-        performer: Performer {
-            inputs: inputs.clone(),
-            workers,
-            systemd: None,
-            external: Arc::new(external),
-            cluster: Cluster::new(&config, &runtime.boot_id),
-            balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.state_dir)),
-            agent_stopped: false,
-            stop_phase: false,
-            hooks: config.hooks.clone(),
-            outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
-            recorder,
-            counter: probes.openers.clone().ok(),
-            running: Default::default(),
-        },
+        performer,
         processes: ProcessFeed::new(probes),
         prompt_bus: Arc::new(Notify::new()),
         focus: Default::default(),
         standing: Default::default(),
         withdrawn: Default::default(),
         handle: handle.clone(),
-        chronicler: Chronicler::start(&config.state_dir, node.clone(), runtime.boot_id.clone()),
+        chronicler,
         config,
         loaded,
         is_reloading: false,
+        notice: None,
         node,
         hold,
         runtime,

@@ -25,6 +25,21 @@ fn a_reload_applies_a_good_configuration_and_keeps_the_old_one_on_a_bad_one() {
 }
 
 #[test]
+fn a_notice_command_that_blocks_ends_with_a_reload_and_with_the_daemon() {
+    let machine = Machine::new();
+    machine.configure("[hooks]\nnotice = ['sh', '-c', 'echo $$ >>$DIR/pids; exec sleep 600']");
+    let daemon = machine.daemon();
+    for (line, end) in [(1, "nw reload".to_owned()), (2, format!("kill {}", daemon.0.id()))] {
+        let pid = until("the command", || {
+            machine.try_sh(&format!("sed -n {line}p pids")).1.parse::<u32>().ok()
+        });
+        machine.sh(&end);
+        let runs = format!("grep -q 'State:.S' /proc/{pid}/status");
+        until("its end", || (machine.try_sh(&runs).0 != 0).then_some(()));
+    }
+}
+
+#[test]
 fn a_symlinked_path_with_a_trailing_slash_selects_its_volume() {
     let machine = Machine::new();
     machine.sh("ln -s mnt link; mount $DEV mnt; sed -i \"s|^include.*|include = ['$DIR/link/']|\" config.toml");

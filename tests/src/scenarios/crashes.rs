@@ -23,6 +23,7 @@ fn seconds_left(guest: &mut Guest) -> Result<f64> {
 pub fn story(guest: &mut Guest) -> Result<()> {
     guest.sh("node-watcher facts key >/root/keys")?;
     bad_state_disk(guest)?;
+    hung_start(guest)?;
     upsets(guest)?;
     guest.power_on()?;
     killed_at_each_step(guest)?;
@@ -50,6 +51,17 @@ fn bad_state_disk(guest: &mut Guest) -> Result<()> {
         guest.sh(&format!("node-watcher resume; systemctl stop node-watcher; umount {state}; systemctl start node-watcher"))?;
     }
     Ok(())
+}
+
+/// To open a named pipe hangs as a dead disk would.
+fn hung_start(guest: &mut Guest) -> Result<()> {
+    let key = "/var/lib/node-watcher/key.json";
+    guest
+        .sh(&format!("mv {key} /root; mkfifo {key}; systemctl restart --no-block node-watcher"))?;
+    guest.until("journalctl -u node-watcher | grep 'Start-up hangs'")?;
+    guest.until("! systemd-inhibit --list | grep 'node-watcher.* shutdown '")?;
+    guest.sh(&format!("mv /root/key.json {key}; kill -9 {DAEMON}"))?;
+    guest.until("systemd-inhibit --list | grep 'node-watcher.* shutdown '").map(drop)
 }
 
 /// None of these ends a drain, or moves its deadline later.
