@@ -62,7 +62,7 @@ fn doctor_says_no_where_nothing_holds_a_shutdown() {
 fn output_fits_a_narrow_terminal_and_has_colour_only_where_it_is_wanted() {
     let machine = Machine::new();
     let _daemon = machine.daemon();
-    machine.sh("mount $DEV mnt; nw drain --detach; nw confirm; umount mnt; nw drain");
+    machine.sh("mount $DEV mnt; nw drain --detach; nw confirm; umount mnt");
     until("the report", || machine.try_sh("nw report").1.contains("drained after").then_some(()));
     for verb in ["doctor", "report", "status", "volumes"] {
         let on_terminal = |variables: &str| {
@@ -94,7 +94,7 @@ fn a_timeline_goes_on_through_a_crash() {
     let first = machine.json("nw report").1;
     drop(daemon);
     let _daemon = machine.daemon();
-    machine.sh("nw confirm; umount mnt; nw drain");
+    machine.sh("nw confirm; umount mnt");
     let report = until("the end", || {
         Some(machine.json("nw report").1).filter(|it| it["outcome"] == "drained")
     });
