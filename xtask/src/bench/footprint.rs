@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::measure::{RUNS, cpu, medians, of_bpf, resident_megabytes, wakeups};
+use super::measure::{
+    RUNS, anonymous_megabytes, cpu, medians, of_bpf, resident_megabytes, wakeups,
+};
 use super::rig::{Crowd, Rig, attach, detach};
 
 const IDLE: Duration = Duration::from_secs(30);
@@ -17,17 +19,18 @@ pub fn memory(rig: &Rig) -> Result<()> {
     for (mounts, processes) in [(0, 0), (10_000, 10_000), (99_990, 20_000)] {
         rig.grow_table(mounts)?;
         rig.grow_crowd(&mut crowd, processes, 3)?;
-        let [resident, maps] = medians(RUNS, || {
+        let [resident, anonymous, maps] = medians(RUNS, || {
             let daemon = rig.daemon()?;
             // So that the code of its everyday work is resident.
             attach(&device, &point, "ext4")?;
             rig.ask("status")?;
             detach(&point)?;
             rig.ask(&format!("check {device}"))?;
-            Ok([resident_megabytes(&daemon)?, of_bpf(&daemon, "map_id:", "memlock:")? / 1e6])
+            let maps = of_bpf(&daemon, "map_id:", "memlock:")? / 1e6;
+            Ok([resident_megabytes(&daemon)?, anonymous_megabytes(&daemon)?, maps])
         })?;
         println!(
-            "  {mounts} mounts and {processes} processes: {resident:.1} MB, and {maps:.1} MB of maps"
+            "  {mounts} mounts and {processes} processes: {resident:.1} MB, {anonymous:.1} of them anonymous; {maps:.1} MB of maps"
         );
     }
     Ok(())

@@ -45,8 +45,17 @@ pub fn cpu(process: &Process) -> Result<f64> {
 }
 
 pub fn resident_megabytes(process: &Process) -> Result<f64> {
+    megabytes(process, "VmRSS:")
+}
+
+/// What the kernel cannot drop and read again from a file.
+pub fn anonymous_megabytes(process: &Process) -> Result<f64> {
+    megabytes(process, "RssAnon:")
+}
+
+fn megabytes(process: &Process, name: &str) -> Result<f64> {
     let status = fs::read_to_string(format!("/proc/{}/status", process.0.id()))?;
-    Ok(field(&status, "VmRSS:").context("it has exited")? * 1024.0 / 1e6)
+    Ok(field(&status, name).context("it has exited")? * 1024.0 / 1e6)
 }
 
 /// How often its threads have gone to sleep.
