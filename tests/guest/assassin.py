@@ -15,8 +15,13 @@ while True:
     if drain["phase"]["phase"] == "ended":
         break
     state = json.dumps([drain["phase"], drain["gates"]])
-    with open("/sys/fs/cgroup/system.slice/node-watcher.service/cgroup.procs") as file:
-        pids = [] if state in seen else file.read().split()
+    if state in seen:
+        continue
+    try:
+        with open("/sys/fs/cgroup/system.slice/node-watcher.service/cgroup.procs") as file:
+            pids = file.read().split()
+    except OSError:  # The cgroup is removed between a death and the restart.
+        continue
     for pid in pids:
         try:
             os.kill(int(pid), signal.SIGKILL)

@@ -41,7 +41,7 @@ fn bad_state_disk(guest: &mut Guest) -> Result<()> {
         ),
         (format!("mount --bind -o ro {state} {state}"), "Read-only file system"),
     ] {
-        guest.sh(&format!("{fault}; systemctl restart node-watcher"))?;
+        guest.sh(&format!("systemctl stop node-watcher; {fault}; systemctl start node-watcher"))?;
         ensure!(is_locked(guest)?);
         says(&guest.sh_exits(1, "node-watcher drain")?, cause)?;
         ensure!(
