@@ -21,7 +21,7 @@ const BASELINE: &str =
 pub struct Cost {
     /// How much slower the guest is than this machine.
     pub slowdown: f64,
-    /// From the request to systemd's last word.
+    /// From the request to the kernel's last word.
     pub with_daemon: Vec<f64>,
     pub without_daemon: Vec<f64>,
     pub last_gate_to_release: Vec<f64>,
@@ -48,7 +48,7 @@ pub fn of_poweroff(lab: &Lab) -> Result<Cost> {
         }
         guest.sh("sleep 3; systemctl poweroff")?;
         let journal = guest.until_off()?;
-        let took = said(&journal, "Shutting down.")? - said(&journal, "will power off now")?;
+        let took = powered_down(&guest.console()?)? - said(&journal, "will power off now")?;
         if run >= RUNS {
             cost.without_daemon.push(took);
         } else {
@@ -64,6 +64,12 @@ pub fn of_poweroff(lab: &Lab) -> Result<Cost> {
 fn said(journal: &Journal, words: &str) -> Result<f64> {
     let entry = journal.0.iter().rfind(|entry| entry.message().contains(words));
     Ok(entry.with_context(|| format!("the journal never says {words:?}"))?.at())
+}
+
+/// Read from the console, because the copy of the journal can end before systemd does.
+fn powered_down(console: &str) -> Result<f64> {
+    let (before, _) = console.rsplit_once("] reboot: Power down").context("no power-down")?;
+    Ok(before.rsplit('[').next().unwrap_or_default().trim().parse()?)
 }
 
 /// Only bash's own commands are used meanwhile, because a new process would wake the daemon.
