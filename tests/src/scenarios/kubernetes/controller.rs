@@ -10,13 +10,14 @@ use crate::site::Site;
 pub fn story(site: &Site) -> Result<()> {
     let mut one = guest(site, "one")?;
     let cluster = Kubernetes::start(site)?;
-    let config = |port: u16| {
-        format!("controller.return_timeout = '20s'\ncontroller.listen = '127.0.0.1:{port}'")
+    let config = |port: u16, patience: &str| {
+        format!("controller.return_timeout = '{patience}'\ncontroller.listen = '127.0.0.1:{port}'")
     };
-    let first = cluster.controller("first", &config(9001), &[])?;
+    let first = cluster.controller("first", &config(9001, "20s"), &[])?;
     site.until_logged("first", 0, "Leading")?;
-    let _second = cluster.controller("second", &config(9002), &[])?;
-    let _dry = cluster.controller("dry", &config(9003), &["--dry-run"])?;
+    let _second = cluster.controller("second", &config(9002, "20s"), &[])?;
+    // It says nothing of what the leader has already done, so it has to be quicker.
+    let _dry = cluster.controller("dry", &config(9003, "1s"), &["--dry-run"])?;
     cluster.join(&mut one, "one", "")?;
     start_db(&cluster, false)?;
     cluster.configure(&mut one, "shutdown.on_reboot = 'keep'")?;
@@ -29,7 +30,7 @@ pub fn story(site: &Site) -> Result<()> {
     let detached = cluster.until_move("the detach", 0, |it| it.detached_clean.is_some())?;
     ensure!(detached.detached_clean == Some(true) && detached.disk == "disk-db");
     says(&site.read("second.log")?, "with every volume gone, and has not come back")?;
-    says(&site.read("dry.log")?, "Dry run")?;
+    says(&site.read("dry.log")?, "would be marked out of service")?;
     says(
         &site.sh("curl -sS 127.0.0.1:9002/metrics")?,
         "node_watcher_controller_changes_total{level=\"freed\"} 1",
@@ -41,15 +42,16 @@ pub fn story(site: &Site) -> Result<()> {
     })?;
     cluster.until_ready("db", "one", 1)?;
 
-    // The same, and a cloud's controller deletes the Node before it is even seen to be down.
+    // The same, and a cloud's controller deletes the Node before it is overdue.
     let moves = cluster.attacher.moves().len();
     one.sh("systemctl reboot")?;
-    one.until_off()?;
+    crate::wait_for("the release", || Ok(one.journal().going_down().ok().map(drop)))?;
+    one.qemu.cut_power()?;
+    ensure!(!has_taint(&cluster.node("one"), "/out-of-service"));
     cluster.sh("kubectl delete node one")?;
     let detached = cluster.until_move("the detach", moves, |it| it.detached_clean.is_some())?;
     ensure!(detached.detached_clean == Some(true));
     cluster.until_node("one", "the stand-in to go", |it| it.is_null())?;
-    says(&site.read("dry.log")?, "would be marked")?;
     says(
         &cluster.sh("kubectl -n node-watcher get configmap -l node-watcher/dossier -o yaml")?,
         "disk-db",
