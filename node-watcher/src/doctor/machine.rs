@@ -111,7 +111,7 @@ pub fn netdev(status: Option<&Status>) -> Result<Vec<Finding>> {
         {
             findings.push(Check::Netdev.warning(
                 format!("{point} is on {transport} without _netdev, so systemd may end the network under it"),
-                "add _netdev to its options in /etc/fstab or its mount unit, then `systemctl daemon-reload`",
+                "add _netdev to its options in /etc/fstab or its mount unit, run `systemctl daemon-reload`, then unmount it and mount it again",
             ));
         }
     }

@@ -115,7 +115,14 @@ pub fn path_lost(guest: &mut Guest) -> Result<()> {
         "/srv/iscsi is on iscsi without _netdev",
     )?;
     guest.sh("echo \"$(findmnt -no SOURCE /srv/iscsi) /srv/iscsi ext4 _netdev,noauto\" >>/etc/fstab; systemctl daemon-reload")?;
-    ensure!(!guest.sh("node-watcher doctor")?.contains("/srv/iscsi"));
+    // Neither a reload nor a remount makes systemd order a live mount anew.
+    guest.sh("umount /srv/iscsi; mount /srv/iscsi")?;
+    says(
+        &guest.until(
+            "found=$(node-watcher doctor) && [[ $found != */srv/iscsi* ]] && echo \"$found\"",
+        )?,
+        "/srv/nbd is on nbd",
+    )?;
 
     // The carrier goes, which leaves the route in the table.
     guest.sh("ip -n far link set far down")?;
