@@ -151,6 +151,10 @@ impl Guest {
         })
     }
 
+    pub fn until_going_down(&self) -> Result<Journal> {
+        wait_for("the release", || Ok(Some(self.journal()).filter(|it| it.going_down().is_ok())))
+    }
+
     pub fn is_off(&mut self) -> Result<bool> {
         self.qemu.is_off()
     }

@@ -94,9 +94,7 @@ pub fn hang(guest: &mut Guest) -> Result<()> {
     })?;
     guest.sh("curl -sf -m 10 http://127.0.0.1:9917/healthz")?;
     // What systemd then makes of those mounts is its own affair.
-    let journal = crate::wait_for("the release", || {
-        Ok(Some(guest.journal()).filter(|it| it.going_down().is_ok()))
-    })?;
+    let journal = guest.until_going_down()?;
     ensure!(journal.event("drain-unfinished")?.field("NW_OUTCOME") == "deadline");
     let gone = journal.events("fact").into_iter().filter(|it| it.field("NW_VERDICT") == "gone");
     let gone: Vec<&str> = gone.map(|it| it.field("NW_VOLUME")).collect();

@@ -45,7 +45,7 @@ pub fn story(site: &Site) -> Result<()> {
     // The same, and a cloud's controller deletes the Node before it is overdue.
     let moves = cluster.attacher.moves().len();
     one.sh("systemctl reboot")?;
-    crate::wait_for("the release", || Ok(one.journal().going_down().ok().map(drop)))?;
+    one.until_going_down()?;
     one.qemu.cut_power()?;
     ensure!(!has_taint(&cluster.node("one"), "/out-of-service"));
     cluster.sh("kubectl delete node one")?;
