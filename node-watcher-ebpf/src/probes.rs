@@ -11,7 +11,7 @@ use aya_ebpf::maps::{PerCpuArray, RingBuf};
 use aya_ebpf::programs::{BtfTracePointContext, FEntryContext, FExitContext};
 use aya_ebpf::{EbpfContext, Global};
 use aya_log_ebpf::warn;
-use node_watcher_ebpf::{Event, OpenerOffsets, TaskOffsets, kind};
+use node_watcher_ebpf::{Event, FieldPath, TaskOffsets, kind};
 
 /// The address of a kernel object. It is only ever read through `bpf_probe_read_kernel`.
 type Address = u64;
@@ -19,10 +19,6 @@ type Address = u64;
 #[unsafe(no_mangle)]
 // SAFETY: a struct of integers, for which all zeros is a value.
 static TASK: Global<TaskOffsets> = Global::new(unsafe { core::mem::zeroed() });
-
-#[unsafe(no_mangle)]
-// SAFETY: as above.
-static OPENER: Global<OpenerOffsets> = Global::new(unsafe { core::mem::zeroed() });
 
 #[unsafe(no_mangle)]
 static SUPERBLOCK_DEVICE: Global<u32> = Global::new(0);
@@ -187,28 +183,26 @@ fn superblock(kind: u32, superblock: Address) -> Option<()> {
     Some(())
 }
 
-/// Never attached: a process that has a block device open runs this with `BPF_PROG_TEST_RUN`,
-/// passing its descriptor and the device number that it expects. Returns the kernel's count of
-/// that device's openers, or 0 when it cannot be read.
+/// Never attached: a worker runs this with `BPF_PROG_TEST_RUN`, to read a counter of an object
+/// that it has open. Returns the field's value plus one, or 0 when it cannot be read.
 #[unsafe(no_mangle)]
 #[unsafe(link_section = "raw_tp")]
-extern "C" fn count_openers(arguments: &[u64; 2]) -> u32 {
-    openers(arguments[0], arguments[1]).unwrap_or(0)
+extern "C" fn read_field(path: &FieldPath) -> u32 {
+    follow(path).map_or(0, |value| value.wrapping_add(1))
 }
 
 #[inline(always)]
-fn openers(descriptor: u64, expected: u64) -> Option<u32> {
-    let at = OPENER.load();
+fn follow(path: &FieldPath) -> Option<u32> {
     // SAFETY: the helper takes no arguments.
-    let task: Address = unsafe { bpf_get_current_task() };
-    let table: Address = read(read(read(task, at.task_files)?, at.files_fdt)?, at.fdt_fd)?;
-    let file: Address = read(table + descriptor * 8, 0)?;
-    let inode: Address = read(read(file, at.file_mapping)?, at.mapping_host)?;
-    let device: Address = inode - u64::from(at.inode_in_wrapper) + u64::from(at.device_in_wrapper);
-    if u64::from(read::<u32>(device, at.device_number)?) != expected {
-        return None;
+    let mut object: Address = unsafe { bpf_get_current_task() };
+    // The verifier lets a program read its arguments only at constant offsets.
+    let [a, b, c, d, e, f, g] = path.pointers;
+    for offset in [a, b, c, d, e, f, g] {
+        if offset != FieldPath::UNUSED {
+            object = read(object.wrapping_add_signed(offset), 0)?;
+        }
     }
-    read(device, at.device_openers)
+    read(object.wrapping_add_signed(path.field), 0)
 }
 
 #[unsafe(no_mangle)]

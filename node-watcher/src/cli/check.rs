@@ -43,8 +43,8 @@ pub fn run(
         let finding = checker
             .look(name)
             .unwrap_or_else(|it| Finding::new(name, Verdict::unknown(one_line(it))));
-        let again =
-            Instant::now() < give_up || finding.is_fleeting() && second_chances.next().is_some();
+        let again = Instant::now() < give_up
+            || finding.verdict.is_fleeting() && second_chances.next().is_some();
         if finding.verdict.is_gone() || !again {
             break finding;
         }
@@ -72,8 +72,8 @@ impl<'a> Checker<'a> {
             let storage = target.storage.clone().context("nothing is known of it")?;
             let Judgement { verdict, fence, storage, .. } = self.judge(storage)?;
             finding.fenced = fence.is_some() && verdict.is_gone();
-            (finding.verdict, finding.devices) =
-                (verdict, storage.map(|it| it.devices).unwrap_or_default());
+            let Storage { devices, disks, .. } = storage.unwrap_or_default();
+            (finding.verdict, finding.devices, finding.disks) = (verdict, devices, disks);
         }
         // Several volumes may have been at one path. It is free only if all of them are.
         for volume in volumes.iter().filter(|_| target.mounted_at.is_empty()) {
@@ -97,11 +97,11 @@ impl<'a> Checker<'a> {
 
     /// A proof made here, without the daemon.
     pub fn judge(&mut self, storage: Storage) -> Result<Judgement> {
-        let load = || if self.ebpf { Probes::counter_only() } else { Probes::none("turned off") };
-        let counter = self.probes.get_or_insert_with(load).openers.clone().ok();
+        let load = || if self.ebpf { Probes::reader_only() } else { Probes::none("turned off") };
+        let reader = self.probes.get_or_insert_with(load).openers.clone().ok();
         run_blocking(Job::Prove {
             subject: Box::new(Subject::unmounted(storage)),
-            counter,
+            reader,
             fence: false,
         })
     }

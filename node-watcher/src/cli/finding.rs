@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use crate::host::clock;
+use crate::model::disk::Disk;
 use crate::model::history::{Deed, History};
 use crate::model::storage::{BlockDevice, StorageKind};
 use crate::model::verdict::{Grip, Holder, Verdict, Writeback};
@@ -27,6 +28,14 @@ pub struct Finding {
     pub path_lost: Option<String>,
     pub mounted_by: Option<Actor>,
     pub lazily_unmounted_by: Option<Actor>,
+    /// The disks that it lies on. Those that are `free` are covered by the verdict.
+    pub disks: Vec<Disk>,
+    /// The mappings that `release` has closed on them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub closed: Vec<Text>,
+    /// Why `release` has left them in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disks_in_use: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -48,13 +57,24 @@ impl Finding {
             path_lost: None,
             mounted_by: None,
             lazily_unmounted_by: None,
+            disks: Vec::new(),
+            closed: Vec::new(),
+            disks_in_use: None,
         }
     }
 
     /// `point` is the mount point that was asked about.
     pub fn of_volume(target: &Text, volume: VolumeReport, point: Option<&Text>) -> Self {
         let VolumeReport {
-            devices, mount_points, fenced, writeback, path_lost, mut verdict, ..
+            devices,
+            mount_points,
+            fenced,
+            writeback,
+            path_lost,
+            disks,
+            closed,
+            mut verdict,
+            ..
         } = volume;
         if volume.kind == StorageKind::Network
             && point.is_some_and(|it| !mount_points.contains(it))
@@ -65,7 +85,16 @@ impl Finding {
             };
             verdict = Verdict::Held { holders: mount_points.iter().map(sharer).collect() };
         }
-        Self { devices, mount_points, fenced, writeback, path_lost, ..Self::new(target, verdict) }
+        Self {
+            devices,
+            mount_points,
+            fenced,
+            writeback,
+            path_lost,
+            disks,
+            closed,
+            ..Self::new(target, verdict)
+        }
     }
 
     pub fn add_history(&mut self, history: History) {
@@ -76,17 +105,6 @@ impl Finding {
         };
         self.mounted_by = history.mounted.map(actor);
         self.lazily_unmounted_by = history.lazily_unmounted.map(actor);
-    }
-
-    /// udev opens a device for a moment after every change, and so does another inspection.
-    pub fn is_fleeting(&self) -> bool {
-        let passing = |holder: &Holder| {
-            let name = holder.name.as_ref().map(Text::as_str).unwrap_or_default();
-            holder.suspected
-                || name.contains("udev")
-                || ["node-watcher", "blkid", "losetup"].contains(&name)
-        };
-        matches!(&self.verdict, Verdict::Held { holders } if holders.iter().all(passing))
     }
 
     pub fn exit_code(&self) -> ExitCode {
@@ -120,6 +138,15 @@ impl Finding {
                 "It is fenced by node-watcher; `node-watcher unfence {}` drops that.",
                 target.quoted()
             ));
+        }
+        if !self.closed.is_empty() {
+            lines.push(format!("Closed {}.", listed(&self.closed)));
+        }
+        let disks = listed(&self.disks);
+        if let Some(reason) = &self.disks_in_use {
+            lines.push(format!("Its {disks} must not be detached: {reason}."));
+        } else if self.fenced && !self.disks.is_empty() && self.disks.iter().all(|it| it.free) {
+            lines.push(format!("All of {disks} is free."));
         }
         if self.writeback == Writeback::Failed {
             lines.push(

@@ -10,6 +10,7 @@ mod events;
 mod facts;
 mod finding;
 mod install;
+mod may_detach;
 mod output;
 mod plan;
 mod ps;
@@ -84,9 +85,9 @@ enum Verb {
         #[arg(long, value_name = "DURATION", value_parser = duration)]
         wait: Option<Duration>,
     },
-    /// Unmount a volume, prove it free, fence it and publish that. Exits as `check` does
+    /// Unmount a volume, prove it and its disk free, fence them and publish that. Exits as `check` does
     Release(ReleaseOptions),
-    /// Drop a volume's fence, so that it can be mounted again
+    /// Drop a volume's fence and open its mappings, so that it can be mounted again
     Unfence {
         /// As for `check`
         #[arg(value_parser = target())]
@@ -114,7 +115,7 @@ enum Verb {
         #[arg(long)]
         all: bool,
     },
-    /// Print the fact log, verify it, or manage its key
+    /// Print the fact log, verify it, ask it about a disk, or manage its key
     Facts {
         #[command(subcommand)]
         action: Option<FactsAction>,
@@ -156,6 +157,8 @@ enum Verb {
 enum FactsAction {
     /// Check signatures, keys, order and gaps. Exits 1 if anything is wrong
     Verify(verify::Options),
+    /// Tell whether a disk may be detached. Exits 0 for yes, 1 for no, 3 if nothing is known
+    MayDetach(may_detach::Options),
     /// Print this node's name and public key, for enrolment
     Key,
     /// Change to a new key, with a fact that the old one signs
@@ -254,6 +257,9 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Release(options) => return release::run(&client, &config, &options, out),
         Verb::Facts { action: Some(FactsAction::Verify(options)), .. } => {
             return verify::run(&config, &options, out);
+        }
+        Verb::Facts { action: Some(FactsAction::MayDetach(options)), .. } => {
+            return may_detach::run(&client, &options, out);
         }
         Verb::Unfence { target } => unfence::run(&client, &config, &target, out),
         Verb::Fence { devices } => crate::host::fence::stand(&devices),

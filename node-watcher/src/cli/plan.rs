@@ -31,6 +31,7 @@ pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
     lines.extend(plan.forecast.workloads.iter().flat_map(prospect));
     lines.extend(plan.stop.iter().map(|unit| format!("Would stop {unit}")));
     lines.extend(plan.volumes.iter().map(|volume| format!("Would free {volume}")));
+    lines.extend(plan.close.iter().map(|mapping| format!("Would close {mapping}")));
     lines.extend(plan.blockers.iter().map(|holder| format!("Would be blocked by {holder}")));
     if lines.is_empty() {
         lines.push("Would have nothing to stop or free".to_owned());

@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 
 use super::client::Client;
 use super::output::Output;
-use crate::daemon::protocol::Question;
 use crate::model::Command;
 use crate::model::drain::Phase;
+use crate::model::volume::VolumeReport;
 
 /// systemd waits for ever on a unit without a start timeout.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -16,8 +16,11 @@ const PATIENCE: Duration = Duration::from_secs(600);
 pub fn run(client: &Client, out: Output) -> Result<()> {
     let before = client.status()?;
     let message = client.command(Command::Resume)?;
-    for volume in before.volumes.into_iter().filter(|volume| volume.fenced) {
-        client.volume(Question::Unfence(volume.id))?;
+    // A drain opens what it has closed itself, and its phase tells how that has gone.
+    let is_awaited =
+        |it: &VolumeReport| it.fenced || before.drain.is_none() && !it.closed.is_empty();
+    for volume in before.volumes.iter().filter(|it| is_awaited(it)) {
+        super::unfence::put_back(client, volume.id.clone())?;
     }
     if before.drain.is_none() {
         return out.done(&message);

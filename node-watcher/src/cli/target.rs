@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::client::Client;
+use crate::host::disks::layers;
 use crate::host::worker::{Job, run_blocking};
 use crate::host::{devices, mounts};
 use crate::model::storage::{BlockDevice, MountTable, Storage, StorageKind};
@@ -50,10 +51,18 @@ impl Target {
         if TAGS.iter().any(|tag| name.as_bytes().starts_with(tag.as_bytes())) {
             // Clones share a tag, and so do a btrfs's devices. It is free only if they all are.
             let found: Vec<BlockDevice> = run_blocking(Job::Find(name.clone()))?;
-            let first =
-                found.first().cloned().context("no device that can be read has that tag")?;
+            let Some(first) = found.first().cloned() else {
+                // Its mapping may have been closed.
+                let uuid = name.as_bytes().strip_prefix(b"UUID=").map(Text::new);
+                let is_it = |it: &VolumeReport| {
+                    uuid.is_some() && it.uuid == uuid && it.verdict != Verdict::Mounted
+                };
+                let volumes: Vec<VolumeReport> = known.into_iter().filter(is_it).collect();
+                ensure!(!volumes.is_empty(), "no device that can be read has that tag");
+                return Ok(Self { volumes, ..Self::default() });
+            };
             return Ok(Self::of(
-                Storage { devices: found, ..devices::raw(first) },
+                Storage { devices: found, ..Storage::raw(first) },
                 &known,
                 &tables,
             ));
@@ -73,7 +82,7 @@ impl Target {
         if let Some(device) =
             devices::by_node(path.as_path()).or_else(|| devices::by_mapper_path(path))
         {
-            return Ok(Self::of(devices::raw(device), &known, &tables));
+            return Ok(Self::of(Storage::raw(device), &known, &tables));
         }
         let was_there = |it: &VolumeReport| {
             let devices = it.devices.iter().map(|device| &device.path);
@@ -81,6 +90,7 @@ impl Target {
                 .iter()
                 .chain(&it.former_mount_points)
                 .chain(devices)
+                .chain(&it.aliases)
                 .any(|it| it == path)
         };
         let volumes: Vec<VolumeReport> = known.iter().filter(|it| was_there(it)).cloned().collect();
@@ -118,8 +128,7 @@ impl Target {
 
     fn of(storage: Storage, known: &[VolumeReport], tables: &[MountTable]) -> Self {
         let own: Vec<BlockDevice> = storage.devices.iter().map(devices::or_its_map).collect();
-        let parts: Vec<BlockDevice> =
-            own.iter().flat_map(devices::partitions).chain(own.clone()).collect();
+        let parts = layers::closure(&own, devices::partitions);
         let overlaps = |others: &[BlockDevice]| others.iter().any(|device| parts.contains(device));
         let mut mounted_at = Vec::new();
         for table in tables {
@@ -133,7 +142,11 @@ impl Target {
         }
         mounted_at.sort();
         mounted_at.dedup();
-        let volumes = known.iter().filter(|it| overlaps(&it.devices)).cloned().collect();
+        // A path that has no multipath map any more is a device of the volume that stands for its disk.
+        let is_in = |it: &&VolumeReport| {
+            overlaps(&it.devices) || it.devices.iter().any(|on| storage.devices.contains(on))
+        };
+        let volumes = known.iter().filter(is_in).cloned().collect();
         Self { point: None, storage: Some(storage), mounted_at, volumes }
     }
 

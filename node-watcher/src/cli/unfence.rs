@@ -1,13 +1,14 @@
 //! `unfence`
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::check::Checker;
 use super::client::{Client, ClientError};
 use super::output::Output;
 use super::target::Target;
 use crate::config::Config;
-use crate::daemon::protocol::Question;
+use crate::daemon::protocol::{Question, Reply};
+use crate::model::storage::VolumeId;
 use crate::text::Text;
 
 pub fn run(client: &Client, config: &Config, name: &Text, out: Output) -> Result<()> {
@@ -30,7 +31,17 @@ pub fn run(client: &Client, config: &Config, name: &Text, out: Output) -> Result
         volumes.push(volume);
     }
     for volume in volumes {
-        ensure!(!client.volume(Question::Unfence(volume))?.fenced, "the fence is still there");
+        put_back(client, volume)?;
     }
     out.done(&format!("{name} is not fenced"))
+}
+
+/// Returns once the fence is down, and the mappings that were closed beneath the volume are open.
+pub fn put_back(client: &Client, volume: VolumeId) -> Result<()> {
+    match client.ask(Question::Unfence(volume))? {
+        Reply::Volume(volume) => ensure!(!volume.fenced, "the fence is still there"),
+        Reply::Done(warning) => eprintln!("node-watcher: {warning}"),
+        _ => bail!(ClientError::Garbled),
+    }
+    Ok(())
 }

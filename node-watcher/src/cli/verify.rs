@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
@@ -12,7 +12,7 @@ use serde_json::json;
 use super::output::Output;
 use crate::config::Config;
 use crate::facts::verify::{Enrolled, enrolled, verify};
-use crate::facts::{self, Record};
+use crate::facts::{self, Contents, Record};
 
 #[derive(Args)]
 pub struct Options {
@@ -30,24 +30,29 @@ pub struct Options {
     since: u64,
 }
 
+/// Reads facts from a file, or with "-" from standard input.
+pub fn read(file: &Path) -> Result<Contents> {
+    let mut bytes = Vec::new();
+    let read = match file.as_os_str() == "-" {
+        true => io::stdin().read_to_end(&mut bytes),
+        false => File::open(file).and_then(|mut it| it.read_to_end(&mut bytes)),
+    };
+    let contents = read.map_err(|error| error.to_string()).and_then(|_| facts::decode_any(&bytes));
+    contents.map_err(|error| anyhow!("{}: {error}", file.display()))
+}
+
+pub fn flaws(contents: &Contents, keys: &Enrolled, since: u64) -> Vec<String> {
+    let flaws = verify(&contents.facts, keys, since).into_iter().map(|it| it.to_string());
+    contents.damage().into_iter().chain(flaws).collect()
+}
+
 pub fn run(config: &Config, options: &Options, out: Output) -> Result<ExitCode> {
     let contents = match &options.file {
         None => facts::read(&config.state_dir)?,
-        Some(file) => {
-            let mut bytes = Vec::new();
-            let read = match file.as_os_str() == "-" {
-                true => io::stdin().read_to_end(&mut bytes),
-                false => File::open(file).and_then(|mut it| it.read_to_end(&mut bytes)),
-            };
-            let contents =
-                read.map_err(|error| error.to_string()).and_then(|_| facts::decode_any(&bytes));
-            contents.map_err(|error| anyhow!("{}: {error}", file.display()))?
-        }
+        Some(file) => read(file)?,
     };
     let first = contents.facts.first().filter(|it| it.is_signed());
-    let keys = keys(options, first)?;
-    let flaws = verify(&contents.facts, &keys, options.since).into_iter().map(|it| it.to_string());
-    let flaws: Vec<String> = contents.damage().into_iter().chain(flaws).collect();
+    let flaws = flaws(&contents, &keys(options, first)?, options.since);
 
     let (count, last) = (contents.facts.len(), contents.facts.last().map_or(0, |fact| fact.seq));
     let is_enrolled = options.keys.is_some();

@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 
 use super::protocol::{ProcessList, Question, Reply};
-use super::waiters::{Waiter, Wish};
+use super::waiters::{Awaited, FreshProof, Waiter, Wish};
 use super::{Daemon, Input};
 use crate::host::clock;
 use crate::host::mounts::Detail;
@@ -13,8 +13,8 @@ use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
 use crate::model::role::selects;
 use crate::model::settings::Mode;
-use crate::model::storage::VolumeId;
-use crate::model::task::Survey;
+use crate::model::storage::{Storage, VolumeId};
+use crate::model::task::{Subject, Survey};
 use crate::model::time::seconds;
 use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
 use crate::text::{Text, one_line};
@@ -23,7 +23,7 @@ impl Daemon {
     pub(super) fn answer(&mut self, question: Question, answer: oneshot::Sender<Reply>) {
         self.model.world.now = clock::now();
         let mut wait = |volume: VolumeId, wish: Wish, answer: oneshot::Sender<Reply>| {
-            self.waiters.push(Waiter { volume, wish, answer })
+            self.waiters.push(Waiter { request: Awaited::Volume(volume, wish), answer })
         };
         let reply = match question {
             Question::Status => Reply::Status(Box::new(self.status())),
@@ -34,7 +34,7 @@ impl Daemon {
             Question::Check { volume, fence } => {
                 return wait(
                     volume,
-                    Wish::Proof { asked: self.model.world.now, fence, begun: false },
+                    Wish::Proof(FreshProof::new(self.model.world.now, fence)),
                     answer,
                 );
             }
@@ -45,8 +45,16 @@ impl Daemon {
                 }
             }
             Question::Unfence(volume) => {
-                self.model.world.unfence(&volume);
+                self.model.world.put_back(&volume);
                 return wait(volume, Wish::Unfence, answer);
+            }
+            Question::ReleaseDisks(volume) => match self.model.begin_release(&volume) {
+                Ok(()) => return wait(volume, Wish::Disks, answer),
+                Err(refusal) => Reply::Refused(refusal.to_string()),
+            },
+            Question::Review(volumes) => {
+                self.model.world.review(&volumes);
+                return self.waiters.push(Waiter { request: Awaited::Review(volumes), answer });
             }
             Question::Adopt(storage) => {
                 let (world, id) = (&mut self.model.world, storage.id.clone());
@@ -112,7 +120,14 @@ impl Daemon {
         let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
         let cluster = self.performer.cluster.clone().filter(|_| manner != Some(Manner::InPlace));
         let survey = async move {
+            let is_layered =
+                |it: &&Subject| it.managed && !it.points.is_empty() && it.storage.is_layered();
+            let layered: Vec<Storage> =
+                subjects.iter().filter(is_layered).map(|it| it.storage.clone()).collect();
             let mut survey = host.survey(subjects).await?;
+            if !layered.is_empty() {
+                survey.stacks = host.workers.run(Job::Stacks(layered)).await?;
+            }
             if let Some(cluster) = cluster {
                 survey.forecast = cluster.forecast().await?;
             }

@@ -70,6 +70,9 @@ async fn converse(stream: UnixStream, daemon: Handle) -> Result<()> {
             Ok(Request::Ask(question)) => send(&mut output, &daemon.ask(question).await?).await,
             Ok(Request::Events { all }) => events(&mut output, all, &daemon).await,
             Ok(Request::Facts { since, follow }) => facts(&mut output, since, follow, daemon).await,
+            Ok(Request::MayDetach(subject)) => {
+                send(&mut output, &Reply::Decision(daemon.may_detach(&subject).await)).await
+            }
             Err(error) => {
                 let refusal = format!("the daemon does not understand the request: {error}");
                 send(&mut output, &Reply::Refused(refusal)).await

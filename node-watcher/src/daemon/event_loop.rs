@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
+use crate::host::disks::watch::{DiskWatch, WriteWatch};
 use crate::host::mounts::Detail;
 use crate::host::network::NetworkWatch;
 use crate::host::worker::Job;
@@ -61,6 +62,10 @@ impl Daemon {
         let mut told = String::new();
         let network =
             self.note_failure(Topic::Network, "storage paths are not watched", NetworkWatch::new());
+        let disks = DiskWatch::new().and_then(|disks| Ok((disks, WriteWatch::new()?)));
+        let what = "a disk that comes back, or is written under its fence, is noticed late";
+        let (disks, writes) = self.note_failure(Topic::Disks, what, disks).unzip();
+        self.writes = writes;
         self.turn(None);
         memory::give_back();
         loop {
@@ -73,6 +78,8 @@ impl Daemon {
                 input = inputs.recv() => input,
                 () = self.mounts.changed() => None,
                 Some(()) = OptionFuture::from(network.as_ref().map(NetworkWatch::changed)) => Some(Input::Network),
+                Some(()) = OptionFuture::from(disks.as_ref().map(DiskWatch::changed)) => Some(Input::Disks),
+                Some(written) = OptionFuture::from(self.writes.as_ref().map(WriteWatch::written)) => Some(Input::Written(written)),
                 () = clock::sleep_until(wake) => None,
                 () = processes => {
                     gather_until = clock::now() + if self.needs_processes() { GATHER.0 } else { GATHER.1 };
@@ -140,6 +147,12 @@ impl Daemon {
                 self.model.observe(Observation::Sleep(sleeping), clock::now())
             }
             Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
+            Some(Input::Disks) => self.model.observe(Observation::DisksChanged, clock::now()),
+            Some(Input::Written(devices)) => {
+                for device in devices {
+                    self.model.observe(Observation::DeviceWritten(device), clock::now());
+                }
+            }
             Some(Input::HoldersGone(id)) => {
                 self.model.observe(Observation::HoldersGone(id), clock::now())
             }
@@ -184,6 +197,9 @@ impl Daemon {
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
         self.keep_vigil();
+        if let Some(writes) = &mut self.writes {
+            writes.keep(self.model.world.fenced_devices());
+        }
         self.chronicler.note(self.model.drain.as_ref(), &self.model.world);
         let unwritten = self.chronicler.failure();
         self.note(

@@ -31,14 +31,16 @@ use tokio::task::AbortHandle;
 pub use start::run;
 
 use crate::config::Config;
+use crate::facts::detach::{self, Decision, NodeState};
 use crate::facts::{PreviousShutdown, Shelf};
+use crate::host::disks::watch::WriteWatch;
 use crate::host::mounts::MountWatch;
 use crate::host::processes::ProcessFeed;
 use crate::model::Model;
 use crate::model::cluster::{Focus, News, Standing};
 use crate::model::drain::{Manner, Trigger};
 use crate::model::event::{Event, EventKind};
-use crate::model::storage::VolumeId;
+use crate::model::storage::{BlockDevice, VolumeId};
 use crate::model::task::{Done, Survey, Ticket};
 use crate::report::status::Status;
 use crate::report::{journal, wall::Crier};
@@ -46,10 +48,15 @@ use crate::text::Text;
 use crate::timeline::Chronicler;
 use protocol::{Question, Reply};
 
+/// An HTTP connection has 10 s in all.
+const REVIEW_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(8);
+
 enum Input {
     Question(Question, oneshot::Sender<Reply>),
     Bus(bus::News),
     Network,
+    Disks,
+    Written(Vec<BlockDevice>),
     HoldersGone(VolumeId),
     Cluster(News),
     Sleep(bool),
@@ -86,6 +93,7 @@ struct Daemon {
     problems: problems::Problems,
     waiters: Vec<waiters::Waiter>,
     vigils: BTreeMap<VolumeId, vigil::Vigil>,
+    writes: Option<WriteWatch>,
     crier: Crier,
     event_counts: BTreeMap<EventKind, u64>,
     previous_shutdown: Option<PreviousShutdown>,
@@ -114,6 +122,29 @@ impl Handle {
         match self.ask(Question::Status).await? {
             Reply::Status(status) => Ok(*status),
             other => bail!("an unexpected answer: {other:?}"),
+        }
+    }
+
+    /// The detach rule over this node's log. Before a yes, its volumes are proven once more.
+    pub async fn may_detach(&self, subject: &detach::Subject) -> Decision {
+        let decide = || {
+            let shelf = self.facts.borrow();
+            match shelf.damage.as_ref().or(shelf.failure.as_ref()) {
+                Some(trouble) => Decision::unknown(trouble),
+                None => detach::decide(&shelf.facts, subject, NodeState::MayBeRunning),
+            }
+        };
+        let first = decide();
+        if !first.may_detach {
+            return first;
+        }
+        let review =
+            tokio::time::timeout(REVIEW_TIMEOUT, self.ask(Question::Review(first.volumes)));
+        match (review.await, decide()) {
+            (Ok(Ok(Reply::Done(_))), second) => second,
+            (_, second) if !second.may_detach => second,
+            (Ok(Ok(Reply::Refused(reason))), _) => Decision::unknown(reason),
+            _ => Decision::unknown("its facts could not be checked against the machine in time"),
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::Input;
 use crate::config::Hooks;
 use crate::facts::{Outbox, Recorder};
-use crate::host::ebpf::OpenerCounter;
+use crate::host::ebpf::KernelReader;
 use crate::host::signals;
 use crate::host::systemd::Systemd;
 use crate::host::worker::{Job, Workers};
@@ -44,7 +44,7 @@ pub struct Performer {
     pub hooks: Hooks,
     pub recorder: Recorder,
     pub outbox: Outbox,
-    pub counter: Option<OpenerCounter>,
+    pub reader: Option<KernelReader>,
     pub running: BTreeMap<Ticket, AbortHandle>,
 }
 
@@ -77,7 +77,7 @@ impl Performer {
     }
 
     fn work(&self, task: Task) -> BoxFuture<'static, Result<Done>> {
-        let (host, external, counter) = (self.standalone(), self.external.clone(), self.counter);
+        let (host, external, reader) = (self.standalone(), self.external.clone(), self.reader);
         let mut outbox = self.outbox.clone();
         // Only the end of a resume starts the agent, so waiting for it could be for ever.
         if self.agent_stopped && self.cluster.as_ref().is_some_and(Cluster::needs_agent) {
@@ -193,11 +193,20 @@ impl Performer {
             Task::SignalProcess { process, kill, .. } => {
                 async move { Ok(signals::send(process, kill).map(finished)?) }.boxed()
             }
-            Task::Unmount { steps, .. } => self.job(Job::Unmount(steps), Done::Unmounted),
+            Task::Unmount { steps, .. } => self.job(Job::Unmount(steps, reader), Done::Unmounted),
+            Task::ListDisks => self.job(Job::ListDisks, Done::Disks),
+            Task::InspectStack(storage) => self.job(Job::Stacks(vec![storage]), Done::Stacks),
+            Task::CloseMappings { stack, .. } => {
+                let stop_phase = self.stop_phase;
+                self.job(Job::CloseMappings { stack, reader, stop_phase }, Done::Closed)
+            }
+            Task::OpenMappings { mappings, disks, .. } => {
+                self.job(Job::OpenMappings(mappings, disks), finished)
+            }
             Task::Learn { subject, .. } => self.job(Job::Learn(Box::new(subject)), Done::Learnt),
             Task::Reach(peers) => self.job(Job::Reach(peers), Done::Reached),
             Task::Prove { subject, fence, .. } => {
-                self.job(Job::Prove { subject: Box::new(subject), counter, fence }, Done::Judged)
+                self.job(Job::Prove { subject: Box::new(subject), reader, fence }, Done::Judged)
             }
             Task::Unfence { fence, .. } => {
                 let told = outbox.acknowledged(self.recorder.shelf.borrow().last_seq());

@@ -23,6 +23,7 @@ pub enum Topic {
     NewKey,
     Delivery,
     Network,
+    Disks,
     Recall,
     Remember,
     MountTable,

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::doctor::Finding;
-use crate::facts::Record;
+use crate::facts::{Record, detach};
 use crate::model::Command;
 use crate::model::drain::{Manner, Plan};
 use crate::model::event::Event;
@@ -22,6 +22,7 @@ pub enum Request {
     Ask(Question),
     Events { all: bool },
     Facts { since: u64, follow: bool },
+    MayDetach(detach::Subject),
 }
 
 /// A request that the event loop answers, once.
@@ -43,7 +44,11 @@ pub enum Question {
     },
     /// Who keeps a mounted volume busy.
     Holders(VolumeId),
+    /// Close what is stacked on the disks beneath a volume, and prove and fence them.
+    ReleaseDisks(VolumeId),
     Unfence(VolumeId),
+    /// Check the authorising facts about these volumes against the machine.
+    Review(Vec<VolumeId>),
     History {
         volume: Option<VolumeId>,
         device: Option<DeviceNumber>,
@@ -62,6 +67,8 @@ pub enum Reply {
     Status(Box<Status>),
     Processes(ProcessList),
     Volume(Box<VolumeReport>),
+    /// The volume that stands for released disks, and why their mappings were not all closed.
+    Disks(Box<VolumeReport>, Option<String>),
     Holders(Vec<Holder>),
     History(History),
     Plan(Plan),
@@ -70,6 +77,7 @@ pub enum Reply {
     Refused(String),
     Event(Event),
     Fact(Box<Record>),
+    Decision(detach::Decision),
     /// A stream is complete. Without this, it was cut off.
     End {
         damage: Option<String>,

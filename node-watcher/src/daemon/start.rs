@@ -101,7 +101,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         hooks: config.hooks.clone(),
         outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
         recorder,
-        counter: probes.openers.clone().ok(),
+        reader: probes.openers.clone().ok(),
         running: Default::default(),
     };
     let chronicler = Chronicler::start(&config.state_dir, node.clone(), runtime.boot_id.clone());
@@ -129,6 +129,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         problems: Default::default(),
         waiters: Vec::new(),
         vigils: Default::default(),
+        writes: None,
         crier: Default::default(),
         event_counts: Default::default(),
         previous_shutdown: None,
@@ -213,7 +214,7 @@ impl Daemon {
             ),
             (
                 Topic::OpenerProbe,
-                "no opener probe, so /proc is scanned instead",
+                "no opener probe, so no block volume can be proven free",
                 probes.openers.clone().map(drop),
             ),
         ];

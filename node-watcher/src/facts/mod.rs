@@ -1,6 +1,7 @@
 //! Facts: their envelope and signature, the log that holds them, and their delivery.
 
 mod compaction;
+pub mod detach;
 pub mod files;
 mod format;
 mod keys;
@@ -15,7 +16,7 @@ mod tests;
 pub mod verify;
 mod writer;
 
-pub use format::decode_any;
+pub use format::{Contents, decode_any};
 pub use log::read;
 pub use outbox::Outbox;
 pub use previous::PreviousShutdown;

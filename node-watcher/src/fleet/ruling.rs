@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::dossier::Dossier;
 use super::platform::{Level, Member, Remains};
 use crate::facts::Record;
+use crate::facts::detach::{self, NodeState};
 use crate::model::claim::Claim;
 use crate::model::drain::{Manner, Outcome, ShutdownKind, Trigger};
 use crate::model::fact::{Statement, Summary};
@@ -66,7 +67,7 @@ pub fn judge(member: &Member, dossier: &Dossier, remains: &Remains, overdue: boo
         ruling(ShutDown, ShutDown, "it was powered down in place, so nothing is to move")
     } else if !summary.detach && !overdue {
         ruling(ShutDown, ShutDown, "it has shut down, and asks for no detach")
-    } else if !is_clean(summary) || !in_use.all(|claim| is_gone(summary, claim)) {
+    } else if !is_clean(summary) || !in_use.all(|claim| is_gone(fact, claim)) {
         ruling(ShutDown, Freed, "it has shut down with work or volumes that were not proven gone")
     } else if summary.detach {
         ruling(Freed, Freed, "its final fact asks for a detach")
@@ -84,6 +85,7 @@ fn is_clean(summary: &Summary) -> bool {
 }
 
 /// Of a volume that a fact does not list, it promises nothing.
-fn is_gone(summary: &Summary, claim: &Claim) -> bool {
-    summary.volumes.iter().flat_map(|volume| &volume.claims).any(|it| it.is(claim))
+fn is_gone(fact: &Record, claim: &Claim) -> bool {
+    let subject = detach::Subject::Claim(claim.clone());
+    detach::decide(std::slice::from_ref(fact), &subject, NodeState::Down).may_detach
 }

@@ -29,7 +29,8 @@ pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn at(dir: &Path) -> Option<BlockDevice> {
+/// The device whose directory in sysfs this is, or leads to.
+pub fn at(dir: &Path) -> Option<BlockDevice> {
     let dir = fs::canonicalize(dir).ok()?;
     // sysfs writes "!" where the node's name has a "/".
     let name = dir.file_name()?.to_str()?.replace('!', "/");
@@ -77,7 +78,25 @@ pub fn exists(device: &BlockDevice) -> io::Result<bool> {
     if now.diskseq.is_some() != device.diskseq.is_some() {
         return Err(unreadable());
     }
-    Ok(now == *device)
+    // An array that has been stopped can stay in sysfs for a while.
+    let is_stopped =
+        attribute(&sysfs(device.number), "md/array_state").is_some_and(|it| it == "clear");
+    Ok(now == *device && !is_stopped)
+}
+
+/// Every block device, partitions included.
+pub fn all() -> impl Iterator<Item = BlockDevice> {
+    entries(Path::new("/sys/class/block")).filter_map(|dir| at(&dir))
+}
+
+/// The files and devices that are in use as swap.
+pub fn swaps() -> Vec<Text> {
+    let table = fs::read("/proc/swaps").unwrap_or_default();
+    let lines = table.split(|byte| *byte == b'\n').skip(1).filter(|line| !line.is_empty());
+    lines
+        .filter_map(|line| line.split(u8::is_ascii_whitespace).next())
+        .map(super::mountinfo::unescape)
+        .collect()
 }
 
 /// The disk that a partition is on.
@@ -110,11 +129,6 @@ pub fn or_its_map(device: &BlockDevice) -> BlockDevice {
     stacked_on(device).into_iter().find(is_multipath).unwrap_or_else(|| device.clone())
 }
 
-/// A multipath map's paths. Any other device has none.
-pub fn paths(device: &BlockDevice) -> Vec<BlockDevice> {
-    if is_multipath(device) { stacked_under(device) } else { Vec::new() }
-}
-
 /// Each loop device that is set up, with the path of what backs it.
 pub fn loops() -> Vec<(BlockDevice, Text)> {
     let read = |dir: PathBuf| {
@@ -122,18 +136,6 @@ pub fn loops() -> Vec<(BlockDevice, Text)> {
         Some((at(&dir)?, Text::new(backing.strip_suffix(b"\n").unwrap_or(&backing))))
     };
     entries(Path::new("/sys/block")).filter_map(read).collect()
-}
-
-pub fn raw(device: BlockDevice) -> Storage {
-    let name = device.path.as_str().trim_start_matches("/dev/");
-    let id = device.diskseq.map_or_else(|| name.to_owned(), |diskseq| format!("{name}@{diskseq}"));
-    Storage {
-        id: VolumeId(Text::new(id)),
-        kind: StorageKind::Raw,
-        source: device.path.clone(),
-        devices: vec![device],
-        ..Storage::default()
-    }
 }
 
 pub fn filesystem_on(device: BlockDevice, fstype: &str) -> Storage {
@@ -145,7 +147,7 @@ pub fn filesystem_on(device: BlockDevice, fstype: &str) -> Storage {
         filesystem: Some(device.number),
         fstype: Some(fstype.into()),
         witness: witness.exists().then(|| witness.into()),
-        ..raw(device)
+        ..Storage::raw(device)
     }
 }
 

@@ -6,7 +6,6 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -49,11 +48,9 @@ pub fn stand(devices: &str) -> Result<()> {
     Ok(())
 }
 
-/// Any process can take the name, but not root's uid with it.
 pub fn identify(pid: Pid) -> Option<ProcessId> {
-    let process = procfs::sight(pid).ok()??;
-    let is_roots = procfs::dir(pid).metadata().is_ok_and(|dir| dir.uid() == 0);
-    (is_roots && process.name.as_bytes() == NAME.to_bytes()).then_some(process.id)
+    let is_fence = procfs::is_roots_and_named(pid, &[NAME.to_str().ok()?]);
+    Some(is_fence.then(|| procfs::sight(pid))?.ok()??.id)
 }
 
 /// Returns once the claims are closed.

@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod connections;
 pub mod devices;
+pub mod disks;
 pub mod ebpf;
 pub mod fdstore;
 pub mod fence;
@@ -25,3 +26,4 @@ mod sock_diag;
 pub mod systemctl;
 pub mod systemd;
 pub mod worker;
+mod writeback;

@@ -12,34 +12,31 @@ use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::AtFlags;
 
+use super::disks::identity;
+use super::ebpf::KernelReader;
 use super::inspect::locate_with;
 use super::pinned::Pinned;
+use super::writeback::Unmounting;
 use super::{devices, mountinfo, mounts};
-use crate::model::storage::{Mount, StorageKind};
+use crate::model::storage::{BlockDevice, Mount, StorageKind};
 use crate::model::task::Unmounted;
 use crate::model::teardown::Step;
-use crate::model::verdict::Writeback;
 use crate::text::{Text, one_line};
 
 /// Takes the mounts down in order. Never lazily and never by force: either would hide a holder.
-pub fn unmount(steps: &[Step]) -> Unmounted {
-    // An unmount that fails to write back still succeeds. Only a sync tells.
+pub fn unmount(steps: &[Step], reader: Option<KernelReader>) -> Unmounted {
     let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
     // Opening a FUSE mount needs its server's leave, and a file that is bound may be a pipe.
     let directory = |step: &Step| {
         let top = pin_top(&step.mount)?;
         File::options().read(true).custom_flags(OFlag::O_DIRECTORY.bits()).open(top.path()).ok()
     };
-    let synced = own
+    let unmounting = own
         .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
         .and_then(directory)
-        .map(nix::unistd::syncfs);
-    let writeback = match synced {
-        Some(Ok(())) => Writeback::Succeeded,
-        Some(Err(_)) => Writeback::Failed,
-        None => Writeback::Unknown,
-    };
-    Unmounted { writeback, error: take_down(steps).err().map(one_line) }
+        .map(Unmounting::begin);
+    let error = take_down(steps).err().map(one_line);
+    Unmounted { writeback: unmounting.map(|it| it.end(reader)).unwrap_or_default(), error }
 }
 
 fn take_down(steps: &[Step]) -> Result<()> {
@@ -103,21 +100,26 @@ fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
 pub fn remount(step: &Step) -> Result<()> {
     let Step { mount: wanted, storage } = step;
     let table = mountinfo::read(mounts::OWN_TABLE)?;
-    let same_filesystem = |other: &&Mount| match (storage, wanted.filesystem.major) {
-        (Some(storage), _) if !storage.devices.is_empty() => {
-            mounts::identify(other).is_some_and(|found| found.id == storage.id)
-        }
-        (_, 0) => (&other.fstype, &other.source) == (&wanted.fstype, &wanted.source),
-        _ => other.filesystem == wanted.filesystem,
-    };
-    let relatives: Vec<&Mount> = table.iter().filter(same_filesystem).collect();
     // It may be on another device now, if an operator has mounted a replacement.
     if table.iter().any(|it| (&it.point, &it.fstype) == (&wanted.point, &wanted.fstype)) {
         return Ok(());
     }
-    for device in storage.iter().flat_map(|storage| &storage.devices) {
-        ensure!(devices::exists(device)?, "{} is not the device that it was", device.path);
+    // A mapping that was closed and opened again is a new device, perhaps under another name.
+    let mut own: Vec<BlockDevice> = Vec::new();
+    for (device, disks) in storage.iter().flat_map(|it| it.devices.iter().map(|on| (on, &it.disks)))
+    {
+        let now = identity::successor(device, disks);
+        own.push(now.with_context(|| format!("{} is not the device that it was", device.path))?);
     }
+    let is_named = || devices::by_node(wanted.source.as_path()).is_some_and(|it| own.contains(&it));
+    let source = own.first().filter(|_| !is_named()).map_or(&wanted.source, |it| &it.path);
+    let same_filesystem = |other: &&Mount| match wanted.filesystem.major {
+        _ if !own.is_empty() => mounts::identify(other)
+            .is_some_and(|found| found.devices.iter().any(|it| own.contains(it))),
+        0 => (&other.fstype, &other.source) == (&wanted.fstype, &wanted.source),
+        _ => other.filesystem == wanted.filesystem,
+    };
+    let relatives: Vec<&Mount> = table.iter().filter(same_filesystem).collect();
 
     // Two tmpfs with one name are still two filesystems.
     let shares = |it: &&&Mount| storage.is_some() || it.filesystem == wanted.filesystem;
@@ -143,7 +145,7 @@ pub fn remount(step: &Step) -> Result<()> {
     let inside = target.path().join(".");
     let mut command = Command::new("mount");
     command.stdin(Stdio::null()).args(["--no-canonicalize", "-o"]).arg(OsStr::from_bytes(&options));
-    command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(wanted.source.as_path());
+    command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(source.as_path());
     let done = command.arg("--target").arg(inside).output().context("running mount")?;
     ensure!(done.status.success(), "{}", Text::new(done.stderr.trim_ascii()));
     Ok(())

@@ -59,6 +59,13 @@ pub fn sight(pid: Pid) -> io::Result<Option<Sighting>> {
     }
 }
 
+/// Any process can take a name, but not root's uid with it.
+pub fn is_roots_and_named(pid: Pid, names: &[&str]) -> bool {
+    let name = fs::read_to_string(dir(pid).join("comm")).unwrap_or_default();
+    names.contains(&name.trim_end_matches('\n'))
+        && dir(pid).metadata().is_ok_and(|it| it.uid() == 0)
+}
+
 pub fn started(pid: Pid) -> io::Result<u64> {
     Ok(Stat::read(&dir(pid))?.started)
 }

@@ -89,14 +89,18 @@ pub fn shutdown_kind(unit: &str) -> Option<ShutdownKind> {
 
 /// systemd's name for the mount at a path.
 pub fn mount_unit(point: &Text) -> Text {
-    let path = point.as_bytes().strip_prefix(b"/").unwrap_or(point.as_bytes());
+    Text::new(escape(point.as_bytes().strip_prefix(b"/").unwrap_or(point.as_bytes())) + ".mount")
+}
+
+/// As a part of a unit's name.
+pub fn escape(name: &[u8]) -> String {
     let escape = |(index, byte): (usize, &u8)| match byte {
         b'/' => "-".to_owned(),
         b'.' if index > 0 => ".".to_owned(),
         b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b':' | b'_' => char::from(*byte).to_string(),
         _ => format!("\\x{byte:02x}"),
     };
-    Text::new(path.iter().enumerate().map(escape).collect::<String>() + ".mount")
+    name.iter().enumerate().map(escape).collect()
 }
 
 impl Systemd {

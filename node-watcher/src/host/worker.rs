@@ -19,8 +19,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::ebpf::OpenerCounter;
+use super::disks::{mappings, stack, uuids};
+use super::ebpf::KernelReader;
 use super::{connections, fence, inspect, kubelet, mounting, network};
+use crate::model::disk::{Disk, Mapping, Stack};
 use crate::model::process::ProcessId;
 use crate::model::storage::Storage;
 use crate::model::task::Subject;
@@ -41,10 +43,18 @@ pub enum Job {
     DetachLoop(Text, Box<Storage>),
     Prove {
         subject: Box<Subject>,
-        counter: Option<OpenerCounter>,
+        reader: Option<KernelReader>,
         fence: bool,
     },
     Unfence(ProcessId),
+    ListDisks,
+    Stacks(Vec<Storage>),
+    CloseMappings {
+        stack: Stack,
+        reader: Option<KernelReader>,
+        stop_phase: bool,
+    },
+    OpenMappings(Vec<Mapping>, Vec<Disk>),
     /// Which of these storage servers cannot be reached.
     Reach(Vec<IpAddr>),
     /// Where these processes listen.
@@ -52,7 +62,7 @@ pub enum Job {
     Connections(Vec<ProcessId>, Option<Inquiry>),
     /// The devices that have a tag such as `UUID=...`.
     Find(Text),
-    Unmount(Vec<Step>),
+    Unmount(Vec<Step>, Option<KernelReader>),
     Remount(Box<Step>),
     /// A path with its symbolic links resolved.
     Resolve(Text),
@@ -64,7 +74,9 @@ impl Job {
     fn patience(&self) -> Duration {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
-            Self::Unmount(_) | Self::Remount(_) => 300,
+            Self::Unmount(..) | Self::Remount(_) => 300,
+            Self::CloseMappings { .. } | Self::OpenMappings(..) => 120,
+            Self::ListDisks | Self::Stacks(_) => 30,
             Self::Survey(_) | Self::Learn(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Claims(_) | Self::DetachLoop(..) => 30,
@@ -80,8 +92,8 @@ impl Job {
             Self::Claims(papers) => to_value(kubelet::claims(&papers)?)?,
             Self::DetachLoop(path, on) => to_value(kubelet::detach_loop(&path, &on)?)?,
             Self::Audit(subject) => to_value(inspect::audit(&subject)?)?,
-            Self::Prove { subject, counter, fence } => {
-                to_value(inspect::prove(&subject, counter, fence))?
+            Self::Prove { subject, reader, fence } => {
+                to_value(inspect::prove(&subject, reader, fence))?
             }
             Self::Unfence(process) => to_value(fence::lower(process)?)?,
             Self::Reach(peers) => to_value(network::unreachable(&peers)?)?,
@@ -90,7 +102,13 @@ impl Job {
                 to_value(connections::sample(&processes, inquiry.as_ref())?)?
             }
             Self::Find(tag) => to_value(inspect::tagged(&tag)?)?,
-            Self::Unmount(steps) => to_value(mounting::unmount(&steps))?,
+            Self::ListDisks => to_value(uuids::attached())?,
+            Self::Stacks(volumes) => to_value(stack::stacks(&volumes))?,
+            Self::CloseMappings { stack, reader, stop_phase } => {
+                to_value(mappings::close(&stack, reader, stop_phase))?
+            }
+            Self::OpenMappings(closed, disks) => to_value(mappings::open(&closed, &disks)?)?,
+            Self::Unmount(steps, reader) => to_value(mounting::unmount(&steps, reader))?,
             Self::Remount(step) => to_value(mounting::remount(&step)?)?,
             Self::Resolve(path) => to_value(Text::from(Path::canonicalize(path.as_path())?))?,
             Self::Wall(notice) => to_value(crate::report::wall::broadcast(&notice)?)?,

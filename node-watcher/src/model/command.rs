@@ -125,6 +125,17 @@ impl Model {
         Ok(())
     }
 
+    /// Has the stack beneath a volume read afresh, for `close_for_release`.
+    pub fn begin_release(&mut self, id: &VolumeId) -> Result<(), Refusal> {
+        let world = &mut self.world;
+        if world.settings.mode == Mode::Observe {
+            return Err(Refusal::Observing);
+        }
+        world.forget_stack(id);
+        world.tasks.clear(&Key::Stack);
+        Ok(())
+    }
+
     fn start_drain(&mut self, request: Request) -> Result<String, Refusal> {
         let world = &mut self.world;
         let kind = world.settings.orchestrator;
@@ -175,9 +186,8 @@ impl Model {
             return Err(Refusal::ShuttingDown);
         }
         let bypassed = self.bypass.take().is_some();
-        let fenced = self.world.volumes.iter().filter(|it| it.fence.is_some());
-        let fenced: Vec<VolumeId> = fenced.map(|it| it.storage.id.clone()).collect();
-        fenced.iter().for_each(|id| self.world.unfence(id));
+        let fenced = self.world.volumes.ids(|it| it.fence.is_some() || !it.closed.is_empty());
+        fenced.iter().for_each(|id| self.world.put_back(id));
         let message = match &mut self.drain {
             Some(drain) => {
                 drain.resume(&mut self.world);

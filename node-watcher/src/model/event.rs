@@ -22,6 +22,9 @@ words! {
         /// Any mount at all. These reach `events --all`, never the journal.
         MountAdded = "mount-added",
         MountRemoved = "mount-removed",
+        MappingsClosed = "mappings-closed",
+        MappingsOpened = "mappings-opened",
+        MappingsLeftClosed = "mappings-left-closed",
         PathLost = "storage-path-lost",
         PathRestored = "storage-path-restored",
         FreedWhileHeld = "freed-while-held",

@@ -60,7 +60,7 @@ pub struct Summary {
     /// A whole number, because JSON tools do not agree on how to write any other.
     pub milliseconds: u64,
     pub volumes: Vec<VolumeReport>,
-    /// Resident and excluded volumes. They are still in use.
+    /// Volumes that are still in use and, with `detach`, those that could be mounted again.
     pub exceptions: Vec<VolumeReport>,
     pub unfinished: Vec<Gate>,
 }
@@ -114,9 +114,13 @@ impl Statement {
                     "{trigger} ends as {outcome}: {gone} of {} volumes gone, {detach}",
                     volumes.len()
                 );
-                if !summary.exceptions.is_empty() {
-                    let names = summary.exceptions.iter().map(VolumeReport::name);
-                    sentence += &format!("; still in use: {}", listed(names));
+                for (is_gone, words) in [(false, "still in use"), (true, "not fenced")] {
+                    let such =
+                        summary.exceptions.iter().filter(|it| it.verdict.is_gone() == is_gone);
+                    let names = listed(such.map(VolumeReport::name));
+                    if !names.is_empty() {
+                        sentence += &format!("; {words}: {names}");
+                    }
                 }
                 sentence
             }

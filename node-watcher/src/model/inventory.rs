@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::disk::Stack;
 use super::found::Found;
 use super::history::History;
 use super::role::{Role, Selection};
@@ -11,7 +12,7 @@ use super::storage::{
     BlockDevice, DeviceNumber, Mount, MountTable, Storage, StorageKind, VolumeId,
 };
 use super::time::BootTime;
-use super::verdict::Verdict;
+use super::verdict::{Proof, Verdict};
 use super::volume::{Epoch, Volume};
 use crate::text::Text;
 
@@ -48,6 +49,10 @@ impl Volumes {
 
     pub fn get_mut(&mut self, id: &VolumeId) -> Option<&mut Volume> {
         self.known.get_mut(id)
+    }
+
+    pub fn ids(&self, which: impl Fn(&&Volume) -> bool) -> Vec<VolumeId> {
+        self.iter().filter(which).map(|volume| volume.storage.id.clone()).collect()
     }
 
     pub fn on(&self, filesystem: DeviceNumber) -> impl Iterator<Item = &Volume> {
@@ -104,6 +109,7 @@ impl Volumes {
             let before = self.known.get(&id);
             volume.said_gone = before.is_some_and(|before| before.said_gone);
             volume.said_fenced = before.is_some_and(|before| before.said_fenced);
+            volume.said_removed = before.is_some_and(|before| before.said_removed);
             let leads = volume.points.first().is_some_and(|first| selection.sign(first).is_some());
             volume.take_signs(signs, leads, before.filter(|before| before.is_mounted()));
             if let Some(before) = before.filter(|before| before.is_mounted()) {
@@ -170,6 +176,8 @@ impl Volumes {
             // The role is worked out again, because a restart may have changed the configuration.
             self.known.retain(|_, it| {
                 it.is_mounted()
+                    || it.is_disks
+                    || it.may_authorise()
                     || it.role == Role::Managed
                         && selection.role(&it.storage, &it.points) == Role::Managed
             });
@@ -190,9 +198,88 @@ impl Volumes {
         }
     }
 
-    /// For volumes that an earlier daemon knew: they may have been mounted up to this moment.
-    pub fn seen_until(&mut self, now: BootTime) {
-        self.known.values_mut().for_each(|volume| volume.last_seen = now);
+    /// Makes a volume of a stack's disks, unless there is one. It has the first disk's name.
+    pub fn adopt_disks(&mut self, stack: &Stack) -> Option<VolumeId> {
+        let storage = Storage {
+            devices: stack.paths().cloned().collect(),
+            disks: stack.disks.clone(),
+            ..Storage::raw(stack.paths().next()?.clone())
+        };
+        let id = storage.id.clone();
+        let before = self.known.get(&id).cloned();
+        if before.as_ref().is_some_and(|it| it.is_disks && it.storage.devices == storage.devices) {
+            return Some(id);
+        }
+        let verdict = Verdict::unknown("what lies on it is not yet proven closed");
+        let mut volume = Volume::new(storage, Role::Managed, Vec::new(), verdict);
+        (volume.is_disks, volume.epoch) = (true, self.next_epoch());
+        if let Some(before) = before {
+            (volume.said_gone, volume.said_fenced) = (before.said_gone, before.said_fenced);
+            (volume.fence, volume.closed) = (before.fence, before.closed);
+        }
+        self.known.insert(id.clone(), volume);
+        Some(id)
+    }
+
+    /// Replaces the verdict of an unmounted volume, and voids any proof of it that is under way.
+    pub fn overrule(&mut self, id: &VolumeId, verdict: Verdict) {
+        let epoch = self.next_epoch();
+        if let Some(volume) = self.get_mut(id).filter(|it| !it.is_mounted()) {
+            (volume.verdict, volume.epoch) = (verdict, epoch);
+        }
+    }
+
+    /// Whether its orchestrator has the same volume mounted from another device.
+    pub fn has_claim_mounted(&self, volume: &Volume) -> bool {
+        let has_it = |other: &Volume| {
+            other.claims.iter().any(|claim| volume.claims.iter().any(|it| it.is(claim)))
+        };
+        !volume.claims.is_empty() && self.iter().any(|other| other.is_mounted() && has_it(other))
+    }
+
+    /// Drops the chosen volumes that are not mounted. One of which the log says something untrue
+    /// stays until that has been taken back, and so does one that it calls removed: nothing would
+    /// notice if that came back.
+    pub fn forget(&mut self, which: impl Fn(&Volume) -> bool) {
+        for id in self.ids(|it| !it.is_mounted() && which(it)) {
+            let volume = &self.known[&id];
+            if volume.said_removed && volume.verdict.is_gone() {
+                self.overrule(&id, Verdict::unknown("another device has taken its place"));
+            } else if !volume.may_authorise() && (!volume.said_gone || volume.verdict.is_gone()) {
+                self.known.remove(&id);
+            }
+        }
+    }
+
+    /// Drops the volumes whose devices have ceased to exist, and whose storage is mounted from new
+    /// ones. The volumes on those answer for them.
+    pub fn forget_replaced(&mut self) {
+        let replaces = |new: &Storage, old: &Storage| {
+            let by_disk = new
+                .disks
+                .iter()
+                .any(|it| old.disks.iter().any(|before| before.is(it) && !before.shares_path(it)));
+            let mappings = || new.devices.iter().filter(|it| it.is_dm_or_md() && it.wwid.is_some());
+            let by_mapping = mappings().any(|it| {
+                old.devices.iter().any(|on| on.wwid == it.wwid && on.diskseq != it.diskseq)
+            });
+            by_disk || by_mapping
+        };
+        let replaced = self.ids(|old| {
+            !old.is_mounted()
+                && self.iter().any(|new| new.is_mounted() && replaces(&new.storage, &old.storage))
+        });
+        self.forget(|volume| replaced.contains(&volume.storage.id));
+    }
+
+    /// Takes over the volumes that an earlier daemon knew.
+    pub fn take_over(&mut self, now: BootTime) {
+        for volume in self.known.values_mut() {
+            // It may have been mounted up to this moment.
+            volume.last_seen = now;
+            // Version 0.1.0 did not store this.
+            volume.said_removed |= volume.verdict == Verdict::Gone { proof: Proof::DeviceRemoved };
+        }
     }
 
     pub fn events_lost(&mut self) {
@@ -239,12 +326,8 @@ impl Volumes {
 
     /// A mount ends the `gone` of any other volume on the same device, or on its whole disk.
     fn take_up_overlapping(&mut self, mounted: &Volume) {
-        let carries = |old: &BlockDevice| {
-            let same_disk = |new: &BlockDevice| {
-                new.diskseq == old.diskseq && new.path.as_bytes().starts_with(old.path.as_bytes())
-            };
-            mounted.storage.devices.iter().any(same_disk)
-        };
+        let carries =
+            |old: &BlockDevice| mounted.storage.devices.iter().any(|it| it.is_part_of(old));
         for volume in self.known.values_mut().filter(|it| it.said_gone && !it.is_mounted()) {
             if volume.storage.id != mounted.storage.id && volume.storage.devices.iter().any(carries)
             {
@@ -258,11 +341,9 @@ impl Volumes {
     /// list as short as the list of device names.
     fn forget_predecessors(&mut self, storage: &Storage) {
         let reused = |old: &BlockDevice| storage.devices.iter().any(|new| new.path == old.path);
-        self.known.retain(|_, volume| {
+        self.forget(|volume| {
             let devices = &volume.storage.devices;
-            // One of which the log says something untrue stays until that has been taken back.
-            let untrue = volume.said_fenced || volume.said_gone && !volume.verdict.is_gone();
-            volume.is_mounted() || untrue || devices.is_empty() || !devices.iter().all(reused)
+            volume.storage.id != storage.id && !devices.is_empty() && devices.iter().all(reused)
         });
     }
 }

@@ -1,8 +1,10 @@
 //! The daemon's reasoning: (state, observation, now) -> actions. It does no I/O and reads no clock.
 
 pub mod claim;
+mod closing;
 pub mod cluster;
 mod command;
+pub mod disk;
 pub mod drain;
 pub mod event;
 pub mod fact;
@@ -13,6 +15,7 @@ pub mod membership;
 pub mod process;
 mod proving;
 mod results;
+mod review;
 pub mod role;
 pub mod roll;
 pub mod settings;
@@ -43,7 +46,7 @@ use history::Deed;
 use inventory::Volumes;
 use membership::Membership;
 use settings::{Mode, Settings};
-use storage::{DeviceNumber, MountTable, VolumeId};
+use storage::{BlockDevice, DeviceNumber, MountTable, VolumeId};
 use task::{Done, Key, Survey, Task, Ticket};
 use time::{BootTime, spoken};
 use world::World;
@@ -68,6 +71,10 @@ pub enum Observation {
     /// The processes that were found to hold a volume have all exited.
     HoldersGone(VolumeId),
     NetworkChanged,
+    /// A block device has been added or changed.
+    DisksChanged,
+    /// Someone has written to a fenced device, or has had it open for writing.
+    DeviceWritten(BlockDevice),
     Cluster(News),
     /// logind is waiting for the delay locks, for `limit` at most. `held` says if ours is one.
     ShutdownBegan {
@@ -122,7 +129,7 @@ impl Model {
             cluster = Membership::default();
         }
         settings.selection.root.clone_from(&cluster.root);
-        volumes.seen_until(now);
+        volumes.take_over(now);
         let (processes, tasks, actions) = Default::default();
         let world = World {
             settings,
@@ -132,6 +139,8 @@ impl Model {
             tasks,
             now,
             network_changed: true,
+            disks_changed: true,
+            stacks: Vec::new(),
             actions,
         };
         Self { world, drain, bypass: None, touched: true, has_stop_unit: false, job_seen: false }
@@ -161,6 +170,8 @@ impl Model {
             }
             Observation::HoldersGone(id) => self.world.prove_without_delay(id),
             Observation::NetworkChanged => self.world.network_changed = true,
+            Observation::DisksChanged => self.world.disks_changed = true,
+            Observation::DeviceWritten(device) => self.world.device_written(&device),
             Observation::Cluster(news) => self.world.take_news(news),
             Observation::ShutdownBegan { kind, held, limit } => {
                 self.shutdown_began(kind, held.then_some(limit));
@@ -185,12 +196,17 @@ impl Model {
     /// What to do, given everything observed so far.
     pub fn actions(&mut self, now: BootTime) -> Vec<Action> {
         self.world.now = now;
+        self.world.retire_disks_in_use();
+        self.world.keep_reviewing();
         self.world.keep_facts_true();
         self.world.keep_informed();
         self.world.keep_custody();
         if let Some(drain) = &mut self.drain {
             drain.advance(&mut self.world);
+            // It may have asked for a fence to be dropped.
+            self.world.keep_facts_true();
         }
+        self.world.keep_reopening();
         if self.drain.take_if(|drain| drain.is_undone(&self.world)).is_some() {
             let message = "The drain is undone: this node is back in service";
             self.world.report(Event::new(EventKind::Resumed, message));
@@ -212,7 +228,11 @@ impl Model {
     pub fn next_wake(&self) -> Option<BootTime> {
         let now = self.world.now;
         let budget = self.drain.as_ref().and_then(|drain| drain.next_moment(now));
-        let others = [self.world.tasks.next_retry(now), self.world.next_custody_moment()];
+        let others = [
+            self.world.tasks.next_retry(now),
+            self.world.next_custody_moment(),
+            self.world.next_review(),
+        ];
         others.into_iter().flatten().chain(budget).min()
     }
 

@@ -2,7 +2,7 @@
 
 use super::Action;
 use super::fact::Statement;
-use super::storage::{StorageKind, VolumeId};
+use super::storage::VolumeId;
 use super::task::{Judgement, Key, Task};
 use super::time::BootTime;
 use super::verdict::{Proof, Verdict, Writeback};
@@ -18,11 +18,15 @@ impl World {
 
     pub fn prove(&mut self, id: &VolumeId, fence: bool) {
         // An unmount's result has to be in first: it says whether write-back succeeded.
-        let busy = self.is_proving(id) || self.tasks.is_running(&Key::Unmount(id.clone()));
+        let busy = self.is_proving(id)
+            || self.is_closing(id)
+            || self.tasks.is_running(&Key::Unmount(id.clone()));
         let ready = |volume: &&Volume| !volume.is_mounted() && !volume.unfencing && !busy;
         if let Some(volume) = self.volumes.get(id).filter(ready) {
             let (subject, epoch) = (volume.subject(), volume.epoch);
-            self.start(Task::Prove { subject, epoch, began: self.now, fence });
+            if self.try_start(Task::Prove { subject, epoch, began: self.now, fence }) {
+                self.volumes.get_mut(id).into_iter().for_each(|it| it.is_in_doubt = false);
+            }
         }
     }
 
@@ -43,10 +47,15 @@ impl World {
         began: BootTime,
         judgement: Judgement,
     ) {
+        let Judgement { mut verdict, fence, storage, flushed, damaged, lives } = judgement;
+        // A fence stands, whatever has become of the verdict.
+        if let Some(volume) = self.volumes.get_mut(id).filter(|_| fence.is_some()) {
+            volume.fence = fence;
+        }
+        let is_back = self.volumes.get(id).is_some_and(|it| self.volumes.has_claim_mounted(it));
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
-        let Judgement { mut verdict, fence, storage, damaged, lives } = judgement;
-        volume.judged_at = began;
-        volume.fence = fence.or(volume.fence);
+        (volume.judged_at, volume.flushed) = (began, flushed.or(volume.flushed));
+        let before = volume.report();
         if let Some(storage) = storage {
             volume.storage = storage;
         }
@@ -56,24 +65,31 @@ impl World {
         } else if lives && volume.writeback == Writeback::Succeeded {
             volume.writeback = Writeback::Unknown;
         }
-        // Raw devices are what loop devices and virtual machines open, out of a scan's sight.
-        let scan_only = verdict == Verdict::Gone { proof: Proof::ExclusiveOpenAndScan };
-        if scan_only && volume.storage.kind == StorageKind::Raw {
-            verdict =
-                Verdict::unknowable("a raw volume needs the kernel's count of all its openers");
+        // A device without an identity shows no twin, but its orchestrator's name for it does.
+        if is_back && verdict == (Verdict::Gone { proof: Proof::DeviceRemoved }) {
+            verdict = Verdict::Gone { proof: Proof::SuperblockEnded };
         }
         if !verdict.is_gone() || volume.unfencing {
             volume.verdict = if verdict.is_gone() { unfenced() } else { verdict };
+            if volume.is_disks {
+                self.forget_stack(id);
+            }
             return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
         }
         self.tasks.clear(&Key::Prove(id.clone()));
-        let fenced = fence.is_some();
-        if volume.verdict != verdict || volume.said_fenced != fenced {
+        let now = volume.report_as(verdict, fence.is_some());
+        let is_news = (&now.verdict, now.fenced) != (&before.verdict, before.fenced)
+            || volume.may_authorise()
+                && (&now.disks, &now.same_uuid) != (&before.disks, &before.same_uuid);
+        if is_news {
             // Nobody is told before the log has it.
             volume.verdict = Verdict::unknown("its proof is being recorded");
             volume.said_gone = true;
-            volume.said_fenced |= fenced;
-            let volume = VolumeReport { verdict, fenced, ..volume.report() };
+            volume.said_fenced |= now.fenced;
+            volume.said_removed |= now.is_removed();
+            // A twin may have been attached since the proof looked.
+            self.disks_changed = true;
+            let volume = now.for_fact(false);
             self.tasks.clear(&Key::VolumeFact(id.clone()));
             self.start(Task::Record {
                 statement: Statement::Volume { volume: Box::new(volume) },
@@ -88,9 +104,14 @@ impl World {
         epoch: Epoch,
         error: Option<String>,
     ) {
+        if error.is_none() && !said.verdict.is_gone() {
+            self.doubt_disks_beneath(&said);
+        }
+        let removed = said.is_removed();
         let VolumeReport { id, verdict, fenced, .. } = said;
         if let Some(volume) = self.volumes.get_mut(&id).filter(|_| error.is_none()) {
             (volume.said_gone, volume.said_fenced) = (verdict.is_gone(), fenced);
+            volume.said_removed = removed;
         }
         if !verdict.is_gone() {
             if error.is_some() {
@@ -121,9 +142,7 @@ impl World {
 
     /// Follows each `gone` in the log that has stopped being true with a fact that says so.
     pub(super) fn keep_facts_true(&mut self) {
-        let claimed = |volume: &&Volume| volume.said_gone || volume.fence.is_some();
-        let ids: Vec<VolumeId> =
-            self.volumes.iter().filter(claimed).map(|it| it.storage.id.clone()).collect();
+        let ids = self.volumes.ids(|volume| volume.said_gone || volume.fence.is_some());
         for id in ids {
             let busy = self.is_proving(&id) || self.tasks.is_running(&Key::Unfence(id.clone()));
             let Some(volume) = self.volumes.get_mut(&id).filter(|_| !busy) else { continue };
@@ -135,8 +154,8 @@ impl World {
                 volume.verdict = unfenced();
             }
             let in_use = matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. });
-            if volume.said_gone && in_use || volume.said_fenced && !fence_holds {
-                let volume = Box::new(volume.report());
+            if volume.said_gone && in_use || volume.may_authorise() && !volume.verdict.is_gone() {
+                let volume = Box::new(volume.report().for_fact(false));
                 self.record(Statement::Volume { volume });
             } else if let Some(fence) = volume.fence.filter(|_| volume.unfencing)
                 && !self.volumes.iter().any(|it| it.fence == Some(fence) && it.said_fenced)

@@ -4,7 +4,7 @@ use super::Model;
 use super::drain::{Drain, Phase};
 use super::event::{Event, EventKind};
 use super::fact::Statement;
-use super::task::{Done, Key, Task, Ticket, Unmounted};
+use super::task::{Closing, Done, Key, Task, Ticket, Unmounted};
 use super::verdict::{Verdict, Writeback};
 use super::volume::Epoch;
 
@@ -103,6 +103,38 @@ impl Model {
             (Task::Errand { errand, .. }, result, _) => {
                 if let Some(drain) = &mut self.drain {
                     drain.errand_run(errand, result.err(), world);
+                }
+            }
+            (Task::ListDisks, Ok(Done::Disks(attached)), _) => {
+                world.tasks.clear(&key);
+                world.take_disks(&attached);
+            }
+            (Task::InspectStack(storage), Ok(Done::Stacks(stacks)), _)
+                if stacks.iter().any(|it| it.carries(&storage)) =>
+            {
+                world.tasks.clear(&key);
+                world.stacks.extend(stacks);
+            }
+            (Task::ListDisks | Task::InspectStack(_), other, _) => {
+                world.disks_changed |= key == Key::Disks;
+                world.tasks.set_back(key, Some(failure(other)), world.now);
+            }
+            (Task::CloseMappings { volume, stack }, result, _) => {
+                let closing = match result {
+                    Ok(Done::Closed(closing)) => closing,
+                    other => Closing { error: Some(failure(other)), ..Closing::default() },
+                };
+                world.mappings_closed(&volume, &stack, closing);
+            }
+            (Task::OpenMappings { volume, .. }, result, _) => {
+                let is_needed = self.drain.as_ref().is_some_and(|drain| drain.has_closed(&volume));
+                world.mappings_opened(
+                    &volume,
+                    result.as_ref().err().map(String::as_str),
+                    is_needed,
+                );
+                if let (Err(error), true) = (result, is_needed) {
+                    self.restored(Some(error));
                 }
             }
             (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::disk::Disk;
 use super::process::ProcessId;
 use super::time::BootTime;
 use super::word::words;
@@ -45,6 +46,34 @@ pub struct BlockDevice {
     pub wwid: Option<Text>,
     /// How it is mapped from another machine. Being free does not unmap it.
     pub mapped: Option<Transport>,
+    /// Its number in its disk's partition table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<u32>,
+    /// Its name in /dev/mapper.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<Text>,
+}
+
+impl BlockDevice {
+    /// Such as `vdb@12`: a name that no other device has in this boot.
+    pub fn instance(&self) -> Text {
+        let name = self.path.as_str().trim_start_matches("/dev/");
+        Text::new(self.diskseq.map_or_else(|| name.to_owned(), |it| format!("{name}@{it}")))
+    }
+
+    /// Whether it is that whole device, or one of its partitions.
+    pub fn is_part_of(&self, whole: &Self) -> bool {
+        self.diskseq == whole.diskseq && self.path.as_bytes().starts_with(whole.path.as_bytes())
+    }
+
+    pub fn is_crypt(&self) -> bool {
+        self.wwid.as_ref().is_some_and(|uuid| uuid.as_bytes().starts_with(b"CRYPT-"))
+    }
+
+    /// Whether it is a device-mapper or md device. The kernel removes neither while it is open.
+    pub fn is_dm_or_md(&self) -> bool {
+        ["/dev/dm-", "/dev/md"].iter().any(|prefix| self.path.as_str().starts_with(prefix))
+    }
 }
 
 /// The same instance, however much has been learnt about it.
@@ -144,6 +173,47 @@ pub struct Storage {
     /// The servers that its data is on.
     pub peers: Vec<IpAddr>,
     pub servers: Vec<Server>,
+    /// The disks at the bottom of its devices.
+    #[serde(default)]
+    pub disks: Vec<Disk>,
+    /// The instance names of other disks that have a filesystem with its UUID.
+    #[serde(default)]
+    pub same_uuid: Vec<Text>,
+    /// The links in /dev to a mapping, which go when it is closed.
+    #[serde(default)]
+    pub aliases: Vec<Text>,
+}
+
+impl Storage {
+    /// A block device that is used without a filesystem.
+    pub fn raw(device: BlockDevice) -> Self {
+        Self {
+            id: VolumeId(device.instance()),
+            kind: StorageKind::Raw,
+            source: device.path.clone(),
+            devices: vec![device],
+            ..Self::default()
+        }
+    }
+
+    /// Whether it is on a partition or a mapping, so that proving it does not prove its disks.
+    pub fn is_layered(&self) -> bool {
+        let is_path = |device| self.disks.iter().any(|disk| disk.paths.contains(device));
+        !self.disks.is_empty() && !self.devices.iter().all(is_path)
+    }
+
+    pub fn lies_on(&self, disks: &[Disk]) -> bool {
+        disks.iter().any(|disk| {
+            self.disks.iter().any(|it| it.shares_path(disk))
+                || self.devices.iter().any(|it| disk.has(it))
+        })
+    }
+
+    /// Where its disks were never read, each device has to stand for one.
+    pub fn disks_or_devices(&self) -> Vec<Disk> {
+        let devices = self.devices.iter().filter(|it| self.disks.is_empty() && !it.is_dm_or_md());
+        self.disks.iter().cloned().chain(devices.cloned().map(Disk::of)).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default)]

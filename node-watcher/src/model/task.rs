@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::claim::Claim;
 use super::cluster::{Eviction, Forecast};
+use super::disk::{AttachedDisk, Disk, Mapping, Stack};
 use super::drain::{Errand, Manner, Trigger, Undo};
 use super::fact::Statement;
 use super::process::{Pid, ProcessId};
-use super::storage::{MountId, Storage, VolumeId};
+use super::storage::{BlockDevice, MountId, Storage, VolumeId};
 use super::teardown::Step;
 use super::time::BootTime;
 use super::traffic::{Care, Sample, Target, Withdrawal};
@@ -132,6 +133,20 @@ pub enum Task {
         volume: VolumeId,
         fence: ProcessId,
     },
+    /// List the disks that are attached now.
+    ListDisks,
+    /// Find all that lies on the disks beneath a volume.
+    InspectStack(Storage),
+    /// Close a stack's mappings, if nothing uses any of it. `volume` stands for its disks.
+    CloseMappings {
+        volume: VolumeId,
+        stack: Stack,
+    },
+    OpenMappings {
+        volume: VolumeId,
+        mappings: Vec<Mapping>,
+        disks: Vec<Disk>,
+    },
     /// Append to the fact log. `epoch` is that of the volume, for a fact about one.
     Record {
         statement: Statement,
@@ -155,6 +170,12 @@ pub struct Subject {
     pub superblock_ended: bool,
     /// If the superblock ends, `superblock_ended` will say so.
     pub watched: bool,
+    /// It stands for whole disks, so all that lies on them holds it.
+    pub is_disks: bool,
+    /// The fence that it is known to have.
+    pub fence: Option<ProcessId>,
+    /// As the last [`Judgement`] gave it.
+    pub flushed: Option<u64>,
     /// Its device is not opened while any of these files exists.
     pub papers: Vec<Text>,
 }
@@ -169,6 +190,9 @@ impl Subject {
             managed: true,
             superblock_ended: false,
             watched: false,
+            is_disks: false,
+            fence: None,
+            flushed: None,
             papers: Vec::new(),
         }
     }
@@ -180,6 +204,9 @@ pub enum Done {
     Inspected(Unit),
     Judged(Box<Judgement>),
     Learnt(Box<Storage>),
+    Disks(Vec<AttachedDisk>),
+    Stacks(Vec<Stack>),
+    Closed(Closing),
     Reached(BTreeMap<IpAddr, String>),
     Unmounted(Unmounted),
     Evicted(Eviction),
@@ -200,7 +227,9 @@ pub struct Judgement {
     pub fence: Option<ProcessId>,
     /// The volume's storage, with all that was learnt about it.
     pub storage: Option<Storage>,
-    /// Its superblock shows that it was not shut down cleanly.
+    /// How many sectors had been written to its devices when the proof flushed them.
+    pub flushed: Option<u64>,
+    /// Its superblock shows that it was not shut down cleanly, or its devices could not be flushed.
     pub damaged: bool,
     /// Its filesystem may still be taking writes.
     pub lives: bool,
@@ -208,13 +237,20 @@ pub struct Judgement {
 
 impl From<Verdict> for Judgement {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, fence: None, storage: None, damaged: false, lives: false }
+        Self { verdict, fence: None, storage: None, flushed: None, damaged: false, lives: false }
     }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Unmounted {
     pub writeback: Writeback,
+    pub error: Option<String>,
+}
+
+/// What has come of closing a stack's mappings.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Closing {
+    pub still_open: Vec<BlockDevice>,
     pub error: Option<String>,
 }
 
@@ -231,6 +267,8 @@ pub struct Survey {
     pub containers: BTreeMap<Text, Text>,
     /// Made only for a dry run.
     pub forecast: Forecast,
+    /// So are these: the stacks of the managed volumes.
+    pub stacks: Vec<Stack>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -272,6 +310,10 @@ pub enum Key {
     Reach,
     Prove(VolumeId),
     Unfence(VolumeId),
+    Disks,
+    Stack,
+    /// Opening them too, so that the two cannot cross.
+    Mappings(VolumeId),
     VolumeFact(VolumeId),
     NodeFact(&'static str),
     Restore,
@@ -307,6 +349,11 @@ impl Task {
             Self::SignalProcess { process, kill, .. } => Key::Process(process.pid, *kill),
             Self::Learn { subject, .. } => Key::Learn(subject.storage.id.clone()),
             Self::Reach(_) => Key::Reach,
+            Self::ListDisks => Key::Disks,
+            Self::InspectStack(_) => Key::Stack,
+            Self::CloseMappings { volume, .. } | Self::OpenMappings { volume, .. } => {
+                Key::Mappings(volume.clone())
+            }
             Self::Unfence { volume, .. } => Key::Unfence(volume.clone()),
             Self::Prove { subject, .. } => Key::Prove(subject.storage.id.clone()),
             Self::Record { statement: Statement::Volume { volume }, .. } => {

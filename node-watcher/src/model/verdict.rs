@@ -30,14 +30,16 @@ pub enum Verdict {
 
 words! {
     Proof {
-        /// The device no longer exists, and its superblock has ended.
+        /// No device leads to its disks any more, and its superblock has ended.
         DeviceRemoved = "device-removed",
+        /// Its filesystem has ended, and it has no device that could be claimed: it never had one,
+        /// or that is closed or offline.
         SuperblockEnded = "superblock-ended",
         /// The superblock has ended, and so has the FUSE server.
         ServerExited = "superblock-ended-and-server-exited",
         /// An exclusive open was granted, and the kernel counted no other opener.
         ExclusiveOpen = "exclusive-open",
-        /// An exclusive open was granted, and a scan of /proc found no other opener.
+        /// Only in the facts of version 0.1.0, which took a scan of /proc for the kernel's count.
         ExclusiveOpenAndScan = "exclusive-open-and-scan",
     }
 }
@@ -139,6 +141,17 @@ impl Verdict {
 
     pub fn is_gone(&self) -> bool {
         matches!(self, Self::Gone { .. })
+    }
+
+    /// udev opens a device for a moment after every change, and so does another inspection.
+    pub fn is_fleeting(&self) -> bool {
+        let passing = |holder: &Holder| {
+            let name = holder.name.as_ref().map(Text::as_str).unwrap_or_default();
+            holder.suspected
+                || name.contains("udev")
+                || ["node-watcher", "blkid", "losetup"].contains(&name)
+        };
+        matches!(self, Self::Held { holders } if holders.iter().all(passing))
     }
 
     pub fn word(&self) -> &'static str {

@@ -6,13 +6,14 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::claim::Claim;
+use super::disk::{Disk, Mapping};
 use super::membership::Custody;
 use super::process::ProcessId;
 use super::role::Role;
 use super::storage::{BlockDevice, Storage, StorageKind, VolumeId};
 use super::task::Subject;
 use super::time::BootTime;
-use super::verdict::{Verdict, Writeback};
+use super::verdict::{Proof, Verdict, Writeback};
 use crate::text::{Text, listed};
 
 /// Counts a volume's mounts and unmounts. A proof holds only for the epoch it was begun in.
@@ -34,6 +35,24 @@ pub struct Volume {
     pub said_gone: bool,
     /// ... and may call it fenced.
     pub said_fenced: bool,
+    /// ... or removed.
+    #[serde(default)]
+    pub said_removed: bool,
+    /// It has to be proven again, because what the log says of it may have stopped being true.
+    #[serde(skip)]
+    pub is_in_doubt: bool,
+    /// How many sectors had been written to its devices when they were last flushed.
+    #[serde(default)]
+    pub flushed: Option<u64>,
+    /// It stands for the disks beneath other volumes.
+    #[serde(default)]
+    pub is_disks: bool,
+    /// The mappings that the daemon has closed on those disks, stored before the act.
+    #[serde(default)]
+    pub closed: Vec<Mapping>,
+    /// They are to be opened again.
+    #[serde(default)]
+    pub reopening: bool,
     pub fence: Option<ProcessId>,
     /// The fence is to be dropped.
     pub unfencing: bool,
@@ -86,7 +105,17 @@ pub struct VolumeReport {
     pub fstype: Option<Text>,
     pub source: Text,
     pub devices: Vec<BlockDevice>,
+    /// The disks that it lies on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disks: Vec<Disk>,
+    /// The mappings that the daemon has closed on them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub closed: Vec<Text>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aliases: Vec<Text>,
     pub uuid: Option<Text>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub same_uuid: Vec<Text>,
     pub mount_points: Vec<Text>,
     /// Where it has been unmounted while it stays mounted elsewhere.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -118,6 +147,12 @@ impl Volume {
             epoch: Epoch::default(),
             said_gone: false,
             said_fenced: false,
+            said_removed: false,
+            is_in_doubt: false,
+            flushed: None,
+            is_disks: false,
+            closed: Vec::new(),
+            reopening: false,
             fence: None,
             unfencing: false,
             writeback: Writeback::Unknown,
@@ -141,8 +176,30 @@ impl Volume {
         self.verdict == Verdict::Mounted
     }
 
+    /// Whether the fact log's latest word on it may authorise a detach.
+    pub fn may_authorise(&self) -> bool {
+        self.said_fenced || self.said_removed
+    }
+
     pub fn report(&self) -> VolumeReport {
-        let Storage { id, kind, fstype, source, devices, uuid, peers, .. } = self.storage.clone();
+        self.report_as(self.verdict.clone(), self.said_fenced)
+    }
+
+    pub fn report_as(&self, verdict: Verdict, fenced: bool) -> VolumeReport {
+        let Storage {
+            id,
+            kind,
+            fstype,
+            source,
+            devices,
+            uuid,
+            peers,
+            mut disks,
+            same_uuid,
+            aliases,
+            ..
+        } = self.storage.clone();
+        disks.iter_mut().for_each(|disk| disk.free &= verdict.is_gone());
         let now: BTreeSet<&Text> = self.points.iter().collect();
         VolumeReport {
             id,
@@ -151,7 +208,11 @@ impl Volume {
             fstype,
             source,
             devices,
+            disks,
+            closed: self.closed.iter().map(Mapping::name).collect(),
+            aliases,
             uuid,
+            same_uuid,
             peers,
             mount_points: self.points.clone(),
             former_mount_points: self
@@ -161,11 +222,11 @@ impl Volume {
                 .cloned()
                 .collect(),
             claims: self.claims.clone(),
-            freed_while_held: self.custody == Custody::FreedWhileHeld && !self.verdict.is_gone(),
+            freed_while_held: self.custody == Custody::FreedWhileHeld && !verdict.is_gone(),
             path_lost: self.path_lost.clone(),
-            fenced: self.verdict.is_gone() && self.said_fenced,
+            fenced: verdict.is_gone() && fenced,
             writeback: self.writeback,
-            verdict: self.verdict.clone(),
+            verdict,
         }
     }
 
@@ -176,6 +237,9 @@ impl Volume {
             managed: self.role == Role::Managed,
             superblock_ended: self.superblock_ended,
             watched: self.watched,
+            is_disks: self.is_disks,
+            fence: self.fence,
+            flushed: self.flushed,
             papers: self.papers.iter().filter(|_| self.awaits_papers).cloned().collect(),
             ..Subject::unmounted(self.storage.clone())
         }
@@ -190,6 +254,24 @@ impl Volume {
 impl VolumeReport {
     pub fn name(&self) -> &Text {
         self.mount_points.first().unwrap_or(&self.source)
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.verdict == Verdict::Gone { proof: Proof::DeviceRemoved }
+    }
+
+    /// As a fact states it. Readers detach by the serial or WWID of a device in an authorising
+    /// fact, so there a device has only those that name nothing beyond what is proven.
+    pub fn for_fact(mut self, in_authorising_final: bool) -> Self {
+        self.aliases.clear();
+        if self.fenced || self.is_removed() || in_authorising_final {
+            for device in &mut self.devices {
+                let Some(disk) = self.disks.iter().find(|disk| disk.has(device)) else { continue };
+                device.wwid.take_if(|_| !disk.free);
+                device.serial.take_if(|_| !disk.free || !disk.same_serial.is_empty());
+            }
+        }
+        self
     }
 
     /// The verdict, with whatever else someone who means to detach it should know.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::Action;
+use super::disk::Stack;
 use super::event::{Event, EventKind};
 use super::fact::Statement;
 use super::inventory::Volumes;
@@ -29,14 +30,23 @@ pub struct World {
     pub now: BootTime,
     /// A link, an address, a route or a volume's list of peers has changed.
     pub(super) network_changed: bool,
+    /// The attached disks may have changed since they were last listed.
+    pub(super) disks_changed: bool,
+    /// The stacks that a drain or `release` has had read.
+    pub(super) stacks: Vec<Stack>,
     pub(super) actions: Vec<Action>,
 }
 
 impl World {
     pub fn start(&mut self, task: Task) {
-        if let Some(ticket) = self.tasks.start(&task, self.now) {
-            self.actions.push(Action::Start(ticket, Box::new(task)));
-        }
+        self.try_start(task);
+    }
+
+    /// False if the task is running already, or is waiting for its retry.
+    pub(super) fn try_start(&mut self, task: Task) -> bool {
+        let Some(ticket) = self.tasks.start(&task, self.now) else { return false };
+        self.actions.push(Action::Start(ticket, Box::new(task)));
+        true
     }
 
     pub fn abandon(&mut self, which: impl Fn(&Key) -> bool) {
@@ -86,6 +96,8 @@ impl World {
     pub(super) fn take_mounts(&mut self, table: MountTable) {
         for volume in self.volumes.update(table, &self.settings.selection) {
             let report = volume.report();
+            // Its device may be a disk that has come back, or a clone.
+            self.disks_changed |= volume.is_mounted();
             let event = if volume.is_mounted() {
                 let message = format!("The {report} is mounted, and {}", report.role);
                 Event::new(EventKind::VolumeMounted, message)
@@ -158,7 +170,7 @@ impl World {
     /// The volumes that a power cut now would leave without a clean unmount.
     pub fn in_use(&self) -> Vec<VolumeReport> {
         let ended = |it: &Volume| it.verdict.is_gone() || it.said_gone || it.superblock_ended;
-        let managed = self.volumes.iter().filter(|it| it.role == Role::Managed);
+        let managed = self.volumes.iter().filter(|it| it.role == Role::Managed && !it.is_disks);
         managed.filter(|it| it.is_mounted() || !ended(it)).map(Volume::report).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Read-only HTTP: /metrics, /healthz, /v1/status and /v1/facts.
+//! Read-only HTTP: /metrics, /healthz, /v1/status, /v1/facts and /v1/may-detach.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
-use hyper::header::{ALLOW, CONTENT_TYPE, HeaderValue};
+use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
@@ -19,6 +19,7 @@ use tokio::time::timeout;
 
 use super::metrics;
 use crate::daemon::Handle;
+use crate::facts::detach::{Answer, Subject};
 
 const MOST_CONNECTIONS: usize = 64;
 /// A connection carries one request, and has this long for all of it, besides a long poll.
@@ -88,7 +89,11 @@ async fn route(
             Ok(page(StatusCode::OK, prometheus::TEXT_FORMAT, metrics::render(&status)?))
         }),
         "/v1/facts" => facts(request.uri().query().unwrap_or_default(), daemon, waited).await,
-        _ => Ok(text(StatusCode::NOT_FOUND, "try /metrics, /healthz, /v1/status or /v1/facts")),
+        "/v1/may-detach" => may_detach(request.uri().query().unwrap_or_default(), daemon).await,
+        _ => Ok(text(
+            StatusCode::NOT_FOUND,
+            "try /metrics, /healthz, /v1/status, /v1/facts or /v1/may-detach",
+        )),
     };
     Ok(page.unwrap_or_else(|error| text(StatusCode::SERVICE_UNAVAILABLE, &error.to_string())))
 }
@@ -136,6 +141,31 @@ async fn facts(query: &str, daemon: &Handle, waited: &AtomicBool) -> anyhow::Res
     let facts: Vec<_> = shelf.after(since).iter().take(FACTS_PER_PAGE).collect();
     let next = facts.last().map_or(since, |fact| fact.seq);
     json(&serde_json::json!({ "facts": facts, "next": next }))
+}
+
+/// Only a yes has a status of success, so that `curl --fail` can be acted on.
+async fn may_detach(query: &str, daemon: &Handle) -> anyhow::Result<Page> {
+    let subject =
+        query.split_once('=').filter(|_| !query.contains('&')).and_then(|(kind, name)| {
+            let name: Vec<u8> =
+                percent_encoding::percent_decode_str(&name.replace('+', " ")).collect();
+            Subject::parse(kind, &name)
+        });
+    let Some(subject) = subject else {
+        return Ok(text(
+            StatusCode::BAD_REQUEST,
+            "give one of serial=, wwid=, uuid= and handle=, with a value",
+        ));
+    };
+    let decision = daemon.may_detach(&subject).await;
+    let mut page = json(&decision)?;
+    *page.status_mut() = match decision.answer {
+        Answer::Yes => StatusCode::OK,
+        Answer::No => StatusCode::CONFLICT,
+        Answer::Unknown => StatusCode::NOT_FOUND,
+    };
+    page.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    Ok(page)
 }
 
 fn json(value: &impl Serialize) -> anyhow::Result<Page> {

@@ -65,7 +65,7 @@ pub fn write(event: &Event) {
     match event.event {
         DrainUnfinished | ResumeFailed | FactLost | FreedWhileHeld => at!(Level::ERROR),
         Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled
-        | TrafficCut => {
+        | TrafficCut | MappingsLeftClosed => {
             at!(Level::WARN)
         }
         _ => at!(Level::INFO),
@@ -87,6 +87,9 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::PreviousShutdown => "a41eef1160a84b2aa033ecf9f42706d9",
         EventKind::VolumeMounted => "5c376582e5b94c909f0fb6bdbd9773d1",
         EventKind::VolumeUnmounted => "73c9ba98d09447d892bf8d12efe0a737",
+        EventKind::MappingsClosed => "3d6e0c51b8f24a7f9c1e52a7d94b60e8",
+        EventKind::MappingsOpened => "a85f27c94e0d4b13b7a6c3e1f8025d79",
+        EventKind::MappingsLeftClosed => "f04b9d6a17c84e52a3d8716e5cb2904f",
         EventKind::PathLost => "83cdb8a98f884798957e910ee6d8ede5",
         EventKind::PathRestored => "925c63661223495db9e9b513723d448e",
         EventKind::FreedWhileHeld => "e2b1c6f04a7d4f6c8b35d19a70c4e85f",

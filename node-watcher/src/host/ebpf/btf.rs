@@ -1,6 +1,6 @@
 //! Reads field offsets from the kernel's BTF, which aya parses but does not expose.
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BtfError {
     #[error("the kernel's BTF is malformed")]
     Malformed,

@@ -59,19 +59,16 @@ pub struct TaskOffsets {
     pub signal_live: u32,
 }
 
-/// Byte offsets along the way from a task to the block device behind one of its descriptors.
+/// The way from the running task to a 32-bit field, as byte offsets.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct OpenerOffsets {
-    pub task_files: u32,
-    pub files_fdt: u32,
-    pub fdt_fd: u32,
-    pub file_mapping: u32,
-    pub mapping_host: u32,
-    /// `bdev_inode.vfs_inode`
-    pub inode_in_wrapper: u32,
-    /// `bdev_inode.bdev`
-    pub device_in_wrapper: u32,
-    pub device_number: u32,
-    pub device_openers: u32,
+#[derive(Clone, Copy, Debug)]
+pub struct FieldPath {
+    /// Each is that of a pointer, within the object that the one before has led to.
+    pub pointers: [i64; 7],
+    pub field: i64,
+}
+
+impl FieldPath {
+    /// Fills up `pointers`.
+    pub const UNUSED: i64 = i64::MIN;
 }

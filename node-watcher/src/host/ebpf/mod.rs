@@ -2,7 +2,7 @@
 
 mod btf;
 mod layout;
-pub mod openers;
+mod reader;
 mod ring;
 
 use anyhow::{Context, Result, ensure};
@@ -11,8 +11,8 @@ use aya::{Ebpf, EbpfLoader, Endianness};
 use bytemuck::Zeroable;
 
 use btf::{Btf, BtfError};
-use layout::{OpenerOffsets, TaskOffsets};
-pub use openers::OpenerCounter;
+use layout::TaskOffsets;
+pub use reader::KernelReader;
 pub use ring::{Ring, Signal};
 
 use crate::text::one_line;
@@ -35,7 +35,7 @@ pub struct Probes {
     pub superblocks: Result<(), String>,
     /// Who mounts, and who unmounts lazily.
     pub mounts: Result<(), String>,
-    pub openers: Result<OpenerCounter, String>,
+    pub openers: Result<KernelReader, String>,
     pub ring: Option<Ring>,
     /// Dropping this detaches them.
     _loaded: Option<Ebpf>,
@@ -58,12 +58,12 @@ impl Probes {
         Self::try_attach().unwrap_or_else(|error| Self::none(&explain(error)))
     }
 
-    /// Loads only the opener counter, which attaches to nothing.
-    pub fn counter_only() -> Self {
+    /// Loads only the opener probe, which attaches to nothing.
+    pub fn reader_only() -> Self {
         let unused = Self::none("not loaded");
         match Object::load() {
             Ok(mut object) => {
-                let openers = object.load_counter().map_err(explain);
+                let openers = object.load_reader().map_err(explain);
                 Self { openers, _loaded: Some(object.ebpf), ..unused }
             }
             Err(_) => unused,
@@ -77,7 +77,7 @@ impl Probes {
             processes: object.attach_processes().map_err(explain),
             superblocks: object.attach_superblocks().map_err(explain),
             mounts: object.attach_mounts().map_err(explain),
-            openers: object.load_counter().map_err(explain),
+            openers: object.load_reader().map_err(explain),
             ring: Some(ring),
             _loaded: Some(object.ebpf),
         })
@@ -95,7 +95,7 @@ struct Object {
     /// Whether each probe's offsets were found.
     task: Result<(), String>,
     superblock: Result<(), String>,
-    opener: Result<(), String>,
+    reader: Result<reader::Offsets, BtfError>,
 }
 
 impl Object {
@@ -103,7 +103,7 @@ impl Object {
         let bytes = std::fs::read(KERNEL_BTF).with_context(|| format!("reading {KERNEL_BTF}"))?;
         let fields = Btf::parse(&bytes)?;
         let (task, task_found) = or_zeros(task_offsets(&fields));
-        let (opener, opener_found) = or_zeros(opener_offsets(&fields));
+        let reader = reader::Offsets::find(&fields);
         let superblock = fields
             .offset("super_block", "s_dev")
             .and_then(|device| Ok([device, fields.offset("vfsmount", "mnt_sb")?]));
@@ -112,12 +112,11 @@ impl Object {
         let ebpf = EbpfLoader::new()
             .btf(Some(&btf))
             .override_global("TASK", bytemuck::bytes_of(&task), true)
-            .override_global("OPENER", bytemuck::bytes_of(&opener), true)
             .override_global("SUPERBLOCK_DEVICE", &device, true)
             .override_global("MOUNT_SUPERBLOCK", &of_mount, true)
             .load(OBJECT)
             .context("loading the probes")?;
-        Ok(Self { ebpf, btf, task: task_found, superblock: device_found, opener: opener_found })
+        Ok(Self { ebpf, btf, task: task_found, superblock: device_found, reader })
     }
 
     fn attach_processes(&mut self) -> Result<()> {
@@ -160,11 +159,11 @@ impl Object {
         Ok(())
     }
 
-    fn load_counter(&mut self) -> Result<OpenerCounter> {
-        self.opener.clone().map_err(anyhow::Error::msg)?;
-        let program: &mut RawTracePoint = program(&mut self.ebpf, "count_openers")?.try_into()?;
-        program.load().context("loading the opener counter")?;
-        Ok(OpenerCounter::new(program.info()?.id()))
+    fn load_reader(&mut self) -> Result<KernelReader> {
+        let offsets = self.reader.clone()?;
+        let program: &mut RawTracePoint = program(&mut self.ebpf, "read_field")?.try_into()?;
+        program.load().context("loading the opener probe")?;
+        Ok(KernelReader::new(program.info()?.id(), offsets))
     }
 }
 
@@ -191,19 +190,5 @@ fn task_offsets(btf: &Btf) -> Result<TaskOffsets, BtfError> {
         cgroups: task("cgroups")?,
         signal: task("signal")?,
         signal_live: btf.offset("signal_struct", "live")?,
-    })
-}
-
-fn opener_offsets(btf: &Btf) -> Result<OpenerOffsets, BtfError> {
-    Ok(OpenerOffsets {
-        task_files: btf.offset("task_struct", "files")?,
-        files_fdt: btf.offset("files_struct", "fdt")?,
-        fdt_fd: btf.offset("fdtable", "fd")?,
-        file_mapping: btf.offset("file", "f_mapping")?,
-        mapping_host: btf.offset("address_space", "host")?,
-        inode_in_wrapper: btf.offset("bdev_inode", "vfs_inode")?,
-        device_in_wrapper: btf.offset("bdev_inode", "bdev")?,
-        device_number: btf.offset("block_device", "bd_dev")?,
-        device_openers: btf.offset("block_device", "bd_openers")?,
     })
 }

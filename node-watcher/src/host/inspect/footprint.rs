@@ -4,29 +4,53 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::grips::Place;
+use super::openers::Ways;
 use super::scan::Scan;
+use crate::host::disks::{identity, layers};
 use crate::host::{devices, mounts};
-use crate::model::storage::{BlockDevice, DeviceNumber, Mount, MountId};
+use crate::model::storage::{BlockDevice, DeviceNumber, Mount, MountId, Storage};
 use crate::model::task::Subject;
 
 pub struct Footprint {
-    /// Its devices, and their partitions.
+    /// Its devices, and their partitions. Of whole disks, also all that is stacked on them.
     pub inner: Vec<BlockDevice>,
-    /// Those, the disks that they are partitions of, and a multipath map's paths: a raw open of
-    /// any of them reaches the volume.
+    /// What those lie on.
+    pub lower: Vec<BlockDevice>,
+    /// A raw open of any of these reaches the volume.
     raw: BTreeSet<DeviceNumber>,
+    generic: BTreeSet<DeviceNumber>,
     filesystems: BTreeSet<DeviceNumber>,
     mounts: BTreeSet<MountId>,
 }
 
+/// The devices that a volume is proven on.
+pub fn devices_of(subject: &Subject) -> Vec<BlockDevice> {
+    let Storage { devices, disks, .. } = &subject.storage;
+    let mut own: Vec<BlockDevice> = Vec::new();
+    for device in devices.iter().flat_map(|it| identity::instances(it, disks)) {
+        let device = if subject.is_disks { device } else { devices::or_its_map(&device) };
+        if !own.contains(&device) {
+            own.push(device);
+        }
+    }
+    own
+}
+
 impl Footprint {
     pub fn of(subject: &Subject, scan: &Scan) -> Self {
-        let own: Vec<BlockDevice> =
-            subject.storage.devices.iter().map(devices::or_its_map).collect();
-        let inner: Vec<BlockDevice> =
-            own.iter().cloned().chain(own.iter().flat_map(devices::partitions)).collect();
-        let outer =
-            own.iter().filter_map(devices::disk_of).chain(own.iter().flat_map(devices::paths));
+        // While it is mounted, whoever uses a twin is no reason for its unmount to fail.
+        let Storage { devices: recorded, disks, .. } = &subject.storage;
+        let ways = match subject.points.is_empty() {
+            true => Ways::to(devices_of(subject), disks),
+            false => Ways::to(recorded.iter().map(devices::or_its_map).collect(), &[]),
+        };
+        let mut inner = match subject.is_disks {
+            true => layers::upwards(&ways.own),
+            false => layers::closure(&ways.own, devices::partitions),
+        };
+        // A filesystem outlives its device, and keeps its number from being given to another.
+        inner.extend(recorded.iter().filter(|it| !devices::sysfs(it.number).exists()).cloned());
+        let outer = ways.lower.iter();
         let numbers = || inner.iter().map(|device| device.number);
         // An anonymous number is given to the next filesystem as soon as this one has ended.
         let witness = subject.storage.witness.as_ref();
@@ -35,14 +59,17 @@ impl Footprint {
         let anonymous = subject.storage.filesystem.filter(|_| lives || !subject.points.is_empty());
         Self {
             raw: numbers().chain(outer.map(|device| device.number)).collect(),
+            generic: ways.generic_nodes().iter().map(|node| node.number).collect(),
             filesystems: numbers().chain(anonymous).chain(btrfs_numbers(&inner, scan)).collect(),
             mounts: subject.mounts.iter().copied().collect(),
             inner,
+            lower: ways.lower,
         }
     }
 
     pub fn has_device(&self, place: &Place) -> bool {
         place.device.is_some_and(|device| self.raw.contains(&device))
+            || place.generic.is_some_and(|node| self.generic.contains(&node))
     }
 
     pub fn has_file(&self, place: &Place) -> bool {

@@ -27,6 +27,14 @@ pub struct Place {
     pub mount: Option<MountId>,
     /// The device that it stands for, if it is a block device node.
     pub device: Option<DeviceNumber>,
+    /// The same for a character device that may lead to a disk.
+    pub generic: Option<DeviceNumber>,
+}
+
+impl Place {
+    pub fn on(filesystem: DeviceNumber) -> Self {
+        Self { filesystem, mount: None, device: None, generic: None }
+    }
 }
 
 pub struct Touch {
@@ -72,14 +80,24 @@ pub fn locate_with(
     flags: AtFlags,
 ) -> io::Result<Place> {
     let file = statx(dir, name, flags | CACHED, StatxFlags::empty())?;
-    let is_device = FileType::from_raw_mode(file.stx_mode.into()) == FileType::BlockDevice;
+    let kind = FileType::from_raw_mode(file.stx_mode.into());
+    let node = DeviceNumber { major: file.stx_rdev_major, minor: file.stx_rdev_minor };
+    // Nearly every process has /dev/null or a terminal open.
+    let is_common = matches!(node.major, 0..=10 | 136..=143);
     let has_mount = file.stx_mask & StatxFlags::MNT_ID.bits() != 0;
     Ok(Place {
         filesystem: DeviceNumber { major: file.stx_dev_major, minor: file.stx_dev_minor },
         mount: has_mount.then_some(MountId(file.stx_mnt_id)),
-        device: is_device
-            .then_some(DeviceNumber { major: file.stx_rdev_major, minor: file.stx_rdev_minor }),
+        device: (kind == FileType::BlockDevice).then_some(node),
+        generic: (kind == FileType::CharacterDevice && !is_common).then_some(node),
     })
+}
+
+/// The block devices that a process has descriptors of, each once.
+pub fn open_devices(pid: Pid) -> Vec<DeviceNumber> {
+    let links = crate::host::devices::entries(&procfs::dir(pid).join("fd"));
+    let found: BTreeSet<DeviceNumber> = links.filter_map(|it| locate(&it).ok()?.device).collect();
+    found.into_iter().collect()
 }
 
 /// Of every process but this one, in order of pid.
@@ -180,13 +198,12 @@ impl Grips {
             mountinfo::lines(&fs::read(dir.join("maps"))?).filter_map(mapping)
         {
             let link = || dir.join(format!("map_files/{start:x}-{end:x}"));
-            let mut place = Place { filesystem, mount: None, device: None };
+            let mut place = Place::on(filesystem);
             // A mapping outlives the descriptor of a raw device too.
             if filesystem == special.nodes && nodes.insert(inode) {
                 place = locate(&link()).unwrap_or(place);
             }
-            if !self.seen.iter().any(|it| (it.filesystem, it.device) == (filesystem, place.device))
-            {
+            if !self.seen.iter().any(|it| Place { mount: place.mount, ..*it } == place) {
                 self.touch(Grip::Mapping, Ok(place), link, special);
             }
         }

@@ -6,8 +6,9 @@ use std::os::unix::fs::MetadataExt;
 
 use super::footprint::Footprint;
 use super::grips::{Place, locate};
+use super::openers::MONITORS;
 use super::scan::{Anchor, Namespace, Scan};
-use crate::host::{devices, fence, loops, mountinfo, procfs};
+use crate::host::{devices, fence, loops, procfs};
 use crate::model::process::{Pid, Sighting};
 use crate::model::storage::{BlockDevice, Mount};
 use crate::model::task::Subject;
@@ -31,12 +32,18 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
             holders.extend(process(touch.pid, how, what, scan));
         }
     }
-    // multipathd keeps every path open, to test it. It writes nothing.
-    holders.retain(|it| it.how != Grip::RawDevice || it.name != Some("multipathd".into()));
+    let is_monitor =
+        |it: &Holder| it.name.as_ref().is_some_and(|it| MONITORS.contains(&it.as_str()));
+    holders.retain(|it| it.how != Grip::RawDevice || !is_monitor(it));
     // While the host has it mounted, most copies are ones that go when the host's mount does.
     if subject.points.is_empty() {
-        for namespace in scan.namespaces.values() {
-            let mount = namespace.mounts.iter().find(|mount| footprint.has_mount(mount));
+        // The host has a twin mounted, or a volume that lies on these disks. Its copies follow it.
+        let is_hosts = scan.own.mounts.iter().any(|mount| footprint.has_mount(mount));
+        for namespace in [&scan.own].into_iter().chain(scan.namespaces.values()) {
+            let counts =
+                |it: &&Mount| !is_hosts || !it.follows || namespace.inode == scan.own.inode;
+            let mount =
+                namespace.mounts.iter().filter(counts).find(|mount| footprint.has_mount(mount));
             holders.extend(mount.and_then(|it| mounted_in(namespace, Grip::Namespace, it, scan)));
         }
     }
@@ -47,12 +54,15 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let reaches = |place: Place| footprint.has_device(&place) || footprint.has_file(&place);
     let at = |path: &Text| locate(path.as_path()).is_ok_and(reaches);
     holders.extend(footprint.inner.iter().flat_map(devices::stacked_on).map(|it| stacked(&it)));
-    for other in scan.loops().iter().filter(|it| !footprint.inner.contains(&it.device)) {
+    let is_layer = |device: &BlockDevice| {
+        footprint.lower.contains(device) || !subject.is_disks && footprint.inner.contains(device)
+    };
+    for other in scan.loops().iter().filter(|it| !is_layer(&it.device)) {
         if other.places().iter().copied().any(reaches) {
             holders.push(loop_device(other.device.clone()));
         }
     }
-    holders.extend(swaps().into_iter().filter(at).map(swap));
+    holders.extend(devices::swaps().into_iter().filter(at).map(swap));
     holders
 }
 
@@ -79,7 +89,7 @@ pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let orphans =
         devices::loops().into_iter().filter(|(device, path)| dangles(path) && anonymous(device));
     suspects.extend(orphans.map(|(device, _)| loop_device(device)));
-    suspects.extend(swaps().into_iter().filter(dangles).map(|path| {
+    suspects.extend(devices::swaps().into_iter().filter(dangles).map(|path| {
         // swapoff takes only a path, so the volume has to be mounted once more to give it one.
         let (source, file) = (subject.storage.source.quoted(), path.quoted());
         let remedy =
@@ -141,7 +151,10 @@ fn overlays(scan: &Scan, is_layer: impl Fn(&Text) -> bool) -> Vec<Holder> {
 fn stacked(device: &BlockDevice) -> Holder {
     let read = |name: &str| devices::attribute(&devices::sysfs(device.number), name);
     let Some(name) = read("dm/name").map(Text::new) else {
-        let remedy = format!("mdadm --stop {}", device.path.quoted());
+        let remedy = match device.path.as_str().strip_prefix("/dev/bcache") {
+            Some(number) => format!("echo 1 >/sys/block/bcache{number}/bcache/stop"),
+            None => format!("mdadm --stop {}", device.path.quoted()),
+        };
         return Holder::new(Grip::StackedDevice, device.path.clone(), remedy);
     };
     let path = Text::new([b"/dev/mapper/", name.as_bytes()].concat());
@@ -161,13 +174,4 @@ fn loop_device(device: BlockDevice) -> Holder {
 fn swap(path: Text) -> Holder {
     let remedy = format!("swapoff {}", path.quoted());
     Holder::new(Grip::Swap, path, remedy)
-}
-
-fn swaps() -> Vec<Text> {
-    let table = fs::read("/proc/swaps").unwrap_or_default();
-    let lines = table.split(|byte| *byte == b'\n').skip(1).filter(|line| !line.is_empty());
-    lines
-        .filter_map(|line| line.split(u8::is_ascii_whitespace).next())
-        .map(mountinfo::unescape)
-        .collect()
 }

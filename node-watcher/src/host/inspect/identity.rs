@@ -1,15 +1,15 @@
 //! What a volume is beyond its device's name: UUID, serial, WWID, and where its data really is.
 
-use std::fs::{self, File};
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
 use super::fuse;
 use crate::host::devices::{self, attribute, entries};
+use crate::host::disks::{generic, identity, layers, uuids};
 use crate::model::storage::{BlockDevice, Storage, StorageKind, Transport};
 use crate::model::task::Subject;
 use crate::text::Text;
@@ -19,34 +19,35 @@ const NBD_PORT: u16 = 10809;
 /// Opens no device. What cannot be read any more stays as it was.
 pub fn learn(subject: &Subject) -> Storage {
     let mut storage = subject.storage.clone();
-    for device in storage.devices.iter_mut().filter(|it| devices::exists(it).unwrap_or(false)) {
-        let disk = devices::sysfs(devices::disk_of(device).map_or(device.number, |it| it.number));
-        let first = |names: &[&str]| {
-            names
-                .iter()
-                .filter_map(|name| attribute(&disk, name))
-                .find(|it| !it.is_empty())
-                .map(Text::new)
-        };
-        device.serial = first(&["serial", "device/serial"]).or_else(|| udev(device, "ID_SERIAL"));
-        device.wwid = first(&["wwid", "device/wwid", "dm/uuid", "md/uuid"]);
+    for device in storage.devices.iter_mut().filter(|it| identity::is_present(it)) {
+        *device = identity::describe(device);
         for (transport, peer) in remotes(device) {
             device.mapped = Some(transport);
             storage.peers.extend(peer);
         }
-        storage.uuid = storage.uuid.or_else(|| udev(device, "ID_FS_UUID"));
+        if !subject.is_disks {
+            storage.uuid = uuids::recorded(device).or(storage.uuid);
+        }
+        if !layers::beneath(device).is_empty() {
+            let links = identity::udev(device, "S:").into_iter().chain(mapper_link(device));
+            storage
+                .aliases
+                .extend(links.map(|it| Text::from(Path::new("/dev").join(it.as_path()))));
+        }
     }
+    storage.disks = identity::disks_of(&storage);
     storage.peers.sort();
     storage.peers.dedup();
+    storage.aliases.sort();
+    storage.aliases.dedup();
     if storage.kind == StorageKind::Fuse && !subject.points.is_empty() {
         storage.servers = fuse::servers(subject);
     }
     storage
 }
 
-fn udev(device: &BlockDevice, property: &str) -> Option<Text> {
-    let record = fs::read_to_string(format!("/run/udev/data/b{}", device.number)).ok()?;
-    record.lines().find_map(|line| line.strip_prefix(&format!("E:{property}="))).map(Text::new)
+fn mapper_link(device: &BlockDevice) -> Option<Text> {
+    Some(Path::new("mapper").join(device.name.as_ref()?.as_path()).into())
 }
 
 /// How the device, or those that it is stacked on, are mapped from another machine.
@@ -56,7 +57,10 @@ fn remotes(device: &BlockDevice) -> Vec<(Transport, Vec<IpAddr>)> {
     let session = |it: &&Path| {
         it.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"session"))
     };
-    let fabric = attribute(&dir, "device/address").filter(|address| address.contains("traddr="));
+    let addresses_of =
+        |dir: PathBuf| attribute(&dir, "address").filter(|it| it.contains("traddr="));
+    let fabrics: Vec<String> =
+        generic::nvme_controllers(&disk).into_iter().filter_map(addresses_of).collect();
     if let Some(session) = dir.ancestors().find(session) {
         let connections = entries(session).flat_map(|it| entries(&it.join("iscsi_connection")));
         let peers = connections.filter_map(|it| attribute(&it, "persistent_address")?.parse().ok());
@@ -69,11 +73,12 @@ fn remotes(device: &BlockDevice) -> Vec<(Transport, Vec<IpAddr>)> {
             Transport::Rbd,
             addresses(monitors.unwrap_or_default().split(' ').next().unwrap_or_default()),
         )]
-    } else if let Some(address) = fabric {
-        let peers = address.split(',').filter_map(|it| it.strip_prefix("traddr=")?.parse().ok());
+    } else if !fabrics.is_empty() {
+        let fields = fabrics.iter().flat_map(|address| address.split(','));
+        let peers = fields.filter_map(|it| it.strip_prefix("traddr=")?.parse().ok());
         vec![(Transport::NvmeFabric, peers.collect())]
     } else {
-        devices::stacked_under(&disk).iter().flat_map(remotes).collect()
+        layers::beneath(&disk).iter().flat_map(remotes).collect()
     }
 }
 
@@ -117,30 +122,6 @@ fn connection(line: &str) -> Option<(IpAddr, u16, &str)> {
         Err(_) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
     };
     Some((peer, u16::from_str_radix(port, 16).ok()?, fields.get(9)?))
-}
-
-/// What a free device's own superblock says.
-pub struct Superblock {
-    pub uuid: Text,
-    /// The filesystem was not shut down cleanly, or has recorded errors. Known only for ext4.
-    pub damaged: bool,
-}
-
-pub fn superblock(device: &File) -> Option<Superblock> {
-    let mut start = vec![0; 0x1_0050];
-    device.read_exact_at(&mut start, 0).ok()?;
-    let (uuid, damaged) = if start.starts_with(b"XFSB") {
-        (32, false)
-    } else if start[0x1_0040..].starts_with(b"_BHRfS_M") {
-        (0x1_0020, false)
-    } else if start[0x438..].starts_with(&[0x53, 0xef]) {
-        let (state, needs_recovery) = (start[0x43a], start[0x460] & 0x4 != 0);
-        (0x468, state & 0x3 != 0x1 || needs_recovery)
-    } else {
-        return None;
-    };
-    let groups = [0..4, 4..6, 6..8, 8..10, 10..16].map(|group| hex::encode(&start[uuid..][group]));
-    Some(Superblock { uuid: Text::new(groups.join("-")), damaged })
 }
 
 /// Every device that matches `UUID=...`, `LABEL=...` or the like. udev's links would show only

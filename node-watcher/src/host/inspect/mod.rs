@@ -1,16 +1,19 @@
 //! Finding a volume's holders, and proving that it has none. All of it can block in the kernel,
 //! so it runs only in a worker.
 
+mod claims;
 mod footprint;
 mod fuse;
 mod grips;
 mod holders;
 mod identity;
+mod openers;
 mod proof;
 mod scan;
 mod survey;
 
 pub use grips::locate_with;
 pub use identity::{addresses, learn, tagged};
+pub use openers::ensure_idle;
 pub use proof::prove;
 pub use survey::{audit, survey};

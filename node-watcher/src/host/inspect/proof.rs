@@ -1,65 +1,63 @@
 //! The only place where a `gone` verdict comes from.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use nix::fcntl::OFlag;
+use anyhow::Result;
+use nix::errno::Errno;
 
+use super::claims::{Claims, Fence};
 use super::holders::{self, holders, suspects};
+use super::openers::{NO_PROBE, Ways};
 use super::scan::Scan;
-use super::{fuse, identity};
-use crate::host::ebpf::OpenerCounter;
+use super::{footprint, fuse, identity};
+use crate::host::disks::identity::present_paths;
+use crate::host::disks::uuids;
+use crate::host::ebpf::KernelReader;
 use crate::host::{devices, fence};
-use crate::model::process::{Pid, ProcessId};
-use crate::model::storage::{BlockDevice, DeviceNumber, Mount, StorageKind};
+use crate::model::disk::Disk;
+use crate::model::process::Pid;
+use crate::model::storage::{BlockDevice, DeviceNumber, Mount, Storage, StorageKind};
 use crate::model::task::{Judgement, Subject};
-use crate::model::verdict::{Grip, Proof, Verdict};
+use crate::model::verdict::{Grip, Holder, Proof, Verdict};
 use crate::text::one_line;
+
+/// How long an opener gets to go away, as udev's do: usually, and where it would make the daemon
+/// take an authorising fact back.
+const OPENER_TIMEOUT: (Duration, Duration) =
+    (Duration::from_millis(30), Duration::from_millis(1500));
 
 struct Inquiry<'a> {
     subject: &'a Subject,
-    counter: Option<OpenerCounter>,
-    /// Kept to the end, so that nothing can mount the volume while it is looked at.
-    claims: Vec<File>,
-    /// The fence of each claimed device that has one.
-    fences: Vec<ProcessId>,
-    /// One that was made to look for a fence serves to name the holders too. It proves nothing.
-    scan: Option<Scan>,
+    reader: Option<KernelReader>,
+    claims: Claims,
 }
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
-pub fn prove(subject: &Subject, counter: Option<OpenerCounter>, fence: bool) -> Judgement {
-    let mut inquiry =
-        Inquiry { subject, counter, claims: Vec::new(), fences: Vec::new(), scan: None };
-    let mut storage = identity::learn(subject);
-    let mut verdict = inquiry.judge().unwrap_or_else(|error| Verdict::unknown(one_line(error)));
-    let mut damaged = false;
-    let whole = |first: &ProcessId| {
-        inquiry.fences.iter().filter(|it| *it == first).count() == inquiry.claims.len()
-    };
-    let mut standing = inquiry.fences.first().copied().filter(whole);
-    if verdict.is_gone() && !inquiry.claims.is_empty() {
-        if let Some(superblock) = identity::superblock(&inquiry.claims[0]) {
-            storage.uuid = Some(superblock.uuid);
-            damaged = superblock.damaged && storage.kind == StorageKind::Block;
-        }
-        if fence && standing.is_none() && !inquiry.fences.is_empty() {
-            verdict = Verdict::unknown("only a part of it is fenced; unfence that part first");
-        } else if fence && standing.is_none() {
-            match fence::raise(&inquiry.claims, &storage.devices) {
-                Ok(process) => standing = Some(process),
-                Err(error) => {
-                    verdict = Verdict::unknown(format!("cannot fence it: {}", one_line(error)))
-                }
-            }
-        }
+pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Judgement {
+    let subject = &Subject { storage: identity::learn(subject), ..subject.clone() };
+    let mut inquiry = Inquiry { subject, reader, claims: Claims::default() };
+    let mut storage = subject.storage.clone();
+    let mut judgement: Judgement = inquiry.judge().unwrap_or_else(unknown).into();
+    judgement.fence = inquiry.claims.standing();
+    if judgement.verdict.is_gone()
+        && let Err(error) = inquiry.conclude(&mut judgement, &mut storage, fence)
+    {
+        judgement.verdict = unknown(error);
     }
-    let held = matches!(verdict, Verdict::Held { .. });
+    let held = matches!(judgement.verdict, Verdict::Held { .. });
     let lives = held && storage.witness.as_ref().is_none_or(|witness| witness.as_path().exists());
-    Judgement { verdict, fence: standing, storage: Some(storage), damaged, lives }
+    Judgement { storage: Some(storage), lives, ..judgement }
+}
+
+/// A device that refuses to be opened will go on refusing.
+fn unknown(error: anyhow::Error) -> Verdict {
+    let cause = error.downcast_ref::<io::Error>().and_then(io::Error::raw_os_error);
+    let lasting = matches!(
+        cause.map(Errno::from_raw),
+        Some(Errno::EACCES | Errno::EPERM | Errno::EIO | Errno::ENOMEDIUM)
+    );
+    Verdict::Unknown { reason: one_line(error), lasting }
 }
 
 impl Inquiry<'_> {
@@ -79,14 +77,17 @@ impl Inquiry<'_> {
 
     /// That it is in use is certain already. The scan only explains.
     fn held(&mut self) -> Verdict {
-        self.claims.clear();
+        self.claims.files.clear();
         let explain = |scan: Scan| {
             Some(holders(self.subject, &scan))
                 .filter(|it| !it.is_empty())
                 .unwrap_or_else(|| suspects(self.subject, &scan))
         };
-        let scan = self.scan.take().map_or_else(Scan::run, Ok);
-        Verdict::Held { holders: scan.map(explain).unwrap_or_default() }
+        let mut holders = Scan::run().map(explain).unwrap_or_default();
+        if self.claims.standing().is_some() {
+            holders.retain(|holder| holder.how != Grip::Fence);
+        }
+        Verdict::Held { holders }
     }
 
     fn by_superblock(&mut self, proof: Proof) -> Result<Verdict> {
@@ -148,96 +149,133 @@ impl Inquiry<'_> {
     }
 
     fn by_devices(&mut self) -> Result<Verdict> {
-        let storage = &self.subject.storage;
+        let Subject { storage, fence, .. } = self.subject;
         if storage.devices.is_empty() {
             return Ok(Verdict::unknowable("its block devices could not be identified"));
         }
-        let mut present = Vec::new();
+        let mut is_removed = false;
         for device in &storage.devices {
-            if devices::exists(device)? {
-                present.push(devices::or_its_map(device));
-            }
+            is_removed |= !devices::exists(device)? && !self.was_closed(device);
         }
-        if present.len() < storage.devices.len() {
+        if is_removed {
             // Whatever had a device open outlives its removal, and so does a filesystem.
             let removed = match storage.kind {
                 StorageKind::Block => self.by_superblock(Proof::DeviceRemoved)?,
                 _ => self.by_remains()?,
             };
-            if !removed.is_gone() || present.is_empty() {
+            if !removed.is_gone() {
                 return Ok(removed);
             }
         }
-        present.dedup();
-        let mut counted = true;
-        for device in &present {
-            let Some((claim, ours)) = self.claim(device)? else { return Ok(self.held()) };
-            match self.counter.map(|counter| counter.count(claim.as_fd(), device.number)) {
-                Some(Ok(count)) if count == ours => {}
-                Some(Ok(_)) => {
-                    drop(claim);
-                    return Ok(self.held());
-                }
-                Some(Err(_)) | None => counted = false,
+        let own = footprint::devices_of(self.subject);
+        if own.is_empty() {
+            return Ok(self.without_devices());
+        }
+        if let Some(known) = fence.and_then(|it| Fence::of(it.pid).filter(|now| now.process == it))
+        {
+            // This proof may be one that nobody has asked for, and must not fail anyone's mount.
+            if let Some(new) = own.iter().find(|device| !known.covers(device)) {
+                return Ok(Verdict::unknown(format!("its fence does not cover {}", new.path)));
             }
-            let mut ways_round = devices::disk_of(device).into_iter().chain(devices::paths(device));
-            counted &= ways_round.all(|other| self.is_otherwise_idle(&other));
-            self.claims.push(claim);
+            self.claims.fences.push(known);
         }
-        if counted {
-            return Ok(Verdict::Gone { proof: Proof::ExclusiveOpen });
+        if !self.claims.take(&own)? {
+            return Ok(self.held());
         }
-        let scan = Scan::run()?;
-        let mut holders = holders(self.subject, &scan);
-        // Nothing can be mounted on it, so an overlay that names its old path is on something else.
-        holders.retain(|holder| !matches!(holder.how, Grip::Fence | Grip::Overlay));
-        Ok(match scan.gap {
-            _ if !holders.is_empty() => Verdict::Held { holders },
-            Some(gap) => Verdict::unknown(format!("other openers cannot be ruled out: {gap}")),
-            None => Verdict::Gone { proof: Proof::ExclusiveOpenAndScan },
+        let Some(reader) = self.reader else {
+            return Ok(match self.held() {
+                Verdict::Held { holders } if holders.iter().any(is_certain) => {
+                    Verdict::Held { holders }
+                }
+                _ => Verdict::unknowable(NO_PROBE),
+            });
+        };
+        let timeout =
+            if self.claims.fences.is_empty() { OPENER_TIMEOUT.0 } else { OPENER_TIMEOUT.1 };
+        let ways = Ways::to(own, &storage.disks);
+        Ok(match ways.find_opener(&self.claims.ours(), reader, timeout)? {
+            Some(_) => self.held(),
+            None if self.claims.has_offline => Verdict::Gone { proof: Proof::SuperblockEnded },
+            None => Verdict::Gone { proof: Proof::ExclusiveOpen },
         })
     }
 
-    /// The device, claimed by us or by our fence, and how many of its openers are ours. None if a
-    /// filesystem, a stacked device, swap or another exclusive opener has it.
-    fn claim(&mut self, device: &BlockDevice) -> Result<Option<(File, u32)>> {
-        if let Some(file) = open(device, OFlag::O_EXCL)? {
-            return Ok(Some((file, 1)));
-        }
-        let disk = devices::disk_of(device).map(|disk| disk.number);
-        let scan = self.scan.insert(Scan::run()?);
-        let fences = scan.touches.iter().filter_map(|it| Some((it.place.device?, it.pid)));
-        let mut fences = fences.filter(|(held, _)| *held == device.number || Some(*held) == disk);
-        let Some((held, fence)) =
-            fences.find_map(|(held, pid)| Some((held, fence::identify(pid)?)))
-        else {
-            return Ok(None);
-        };
-        self.fences.push(fence);
-        Ok(open(device, OFlag::empty())?.map(|file| (file, 1 + u32::from(held == device.number))))
+    /// Whether a device that no longer exists can only have gone after its last close.
+    fn was_closed(&self, device: &BlockDevice) -> bool {
+        let is_layer = !self.subject.storage.disks.iter().any(|disk| disk.has(device));
+        device.is_dm_or_md() || is_layer && device.path.as_str().starts_with("/dev/loop")
     }
 
-    /// A partition's count leaves out those who have its whole disk open, and a multipath map's
-    /// those who have a path open. Each of these is open once for the device, and once by us.
-    fn is_otherwise_idle(&self, other: &BlockDevice) -> bool {
-        let file = open(other, OFlag::empty()).ok().flatten();
-        let count = file.zip(self.counter).map(|(file, it)| it.count(file.as_fd(), other.number));
-        matches!(count, Some(Ok(2)))
+    /// No device leads to the volume now. Its disks may still be there, and be fenced.
+    fn without_devices(&mut self) -> Verdict {
+        let disks = &self.subject.storage.disks;
+        let paths = present_paths(disks);
+        if paths.is_empty() && !disks.is_empty() {
+            return Verdict::Gone { proof: Proof::DeviceRemoved };
+        }
+        let known = self.subject.fence.and_then(|it| Fence::of(it.pid));
+        let fence = known.or_else(|| Fence::over(paths.first()?));
+        self.claims.fences.extend(fence.filter(|it| paths.iter().all(|path| it.covers(path))));
+        Verdict::Gone { proof: Proof::SuperblockEnded }
+    }
+
+    /// For a volume that is gone: flushes it, raises its fence, and says what the proof covers.
+    fn conclude(
+        &self,
+        judgement: &mut Judgement,
+        storage: &mut Storage,
+        fence: bool,
+    ) -> Result<()> {
+        let claims = &self.claims;
+        let is_raising = fence && !claims.files.is_empty() && !claims.has_offline;
+        let flush = claims.flush(is_raising || judgement.fence.is_some(), self.subject.flushed)?;
+        (judgement.flushed, judgement.damaged) = (flush.sectors, flush.failed);
+        let first = claims.files.first().filter(|_| !self.subject.is_disks);
+        if let Some(superblock) = first.and_then(uuids::superblock) {
+            storage.uuid = Some(superblock.uuid);
+            judgement.damaged |= superblock.damaged && storage.kind == StorageKind::Block;
+        }
+        if is_raising && !claims.fences.is_empty() {
+            judgement.verdict =
+                Verdict::unknown("only a part of it is fenced; unfence that part first");
+        } else if is_raising && claims.claimed.iter().any(ends_at_last_close) {
+            // A fence would keep it, and its file, from going. The next proof finds it removed.
+            judgement.verdict = Verdict::Held { holders: Vec::new() };
+        } else if is_raising {
+            match fence::raise(&claims.files, &claims.claimed) {
+                Ok(process) => judgement.fence = Some(process),
+                Err(error) => {
+                    judgement.verdict =
+                        Verdict::unknowable(format!("cannot fence it: {}", one_line(error)));
+                }
+            }
+        }
+        let is_removed = judgement.verdict == Verdict::Gone { proof: Proof::DeviceRemoved };
+        for disk in &mut storage.disks {
+            let is_covered =
+                |path: &BlockDevice| claims.claimed.contains(path) || claims.fenced.contains(path);
+            let paths = present_paths(std::slice::from_ref(disk));
+            disk.free = judgement.verdict.is_gone() && paths.iter().all(is_covered);
+        }
+        if is_removed || judgement.fence.is_some() {
+            storage.same_uuid = uuids::clones_of(storage);
+        }
+        // A disk without an identity shows that it is back only by its filesystem's UUID.
+        if is_removed
+            && !storage.same_uuid.is_empty()
+            && !storage.disks.iter().all(Disk::has_identity)
+        {
+            judgement.verdict = Verdict::Gone { proof: Proof::SuperblockEnded };
+        }
+        Ok(())
     }
 }
 
-/// None if the device is busy.
-fn open(device: &BlockDevice, flags: OFlag) -> Result<Option<File>> {
-    let flags = flags | OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-    let path = &device.path;
-    let file = match File::options().read(true).custom_flags(flags.bits()).open(path.as_path()) {
-        Ok(file) => file,
-        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => return Ok(None),
-        Err(error) => anyhow::bail!("cannot open {path}: {error}"),
-    };
-    // While it is open its number cannot be reused, so sysfs now speaks of this descriptor.
-    let node = file.metadata()?;
-    let same = node.file_type().is_block_device() && devices::number(node.rdev()) == device.number;
-    ensure!(same && devices::exists(device)?, "{path} is no longer the same device");
-    Ok(Some(file))
+/// Nothing can be mounted on a claimed device, so an overlay that names its old path is on something else.
+fn is_certain(holder: &Holder) -> bool {
+    !holder.suspected && !matches!(holder.how, Grip::Fence | Grip::Overlay)
+}
+
+fn ends_at_last_close(device: &BlockDevice) -> bool {
+    devices::attribute(&devices::sysfs(device.number), "loop/autoclear").is_some_and(|it| it == "1")
 }

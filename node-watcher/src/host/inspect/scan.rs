@@ -37,7 +37,7 @@ impl Loop {
     /// Where its path leads, and where the kernel says that its file is.
     pub fn places(&self) -> &[Place] {
         self.places.get_or_init(|| {
-            let place = |(filesystem, device)| Place { filesystem, mount: None, device };
+            let place = |(filesystem, device)| Place { device, ..Place::on(filesystem) };
             let by_path = locate(self.path.as_path()).ok();
             by_path.into_iter().chain(loops::backing(&self.device).map(place)).collect()
         })

@@ -5,6 +5,7 @@ use std::io;
 
 use super::holders::{holders, pins};
 use super::scan::{Anchor, Namespace, Scan};
+use crate::host::disks::generic;
 use crate::host::{devices, fence, mounts, procfs};
 use crate::model::storage::{BlockDevice, DeviceNumber, Storage, StorageKind};
 use crate::model::task::{Subject, Survey};
@@ -73,7 +74,10 @@ fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
     }
 
     for touch in &scan.touches {
-        let Some(device) = touch.place.device.and_then(devices::by_number) else { continue };
+        let behind = || generic::disk_behind(touch.place.generic?);
+        let Some(device) = touch.place.device.and_then(devices::by_number).or_else(behind) else {
+            continue;
+        };
         // udev and the storage daemons open devices that are nobody's volume.
         let workload = procfs::sight(touch.pid).ok().flatten().and_then(|it| it.workload);
         let fenced = fence::identify(touch.pid).is_some();
@@ -81,7 +85,7 @@ fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
             && stands_alone(&device, &known)
         {
             known.insert(device.number);
-            strays.push(devices::raw(device));
+            strays.push(Storage::raw(device));
         }
     }
     strays

@@ -96,7 +96,7 @@ fn bound_device(mount: &Mount) -> Option<(Text, Storage)> {
         .ok()
         .filter(|_| mount.fstype.as_str() == "devtmpfs")?;
     let device = devices::by_node(&Path::new("/dev").join(node))?;
-    Some((mount.point.clone(), devices::raw(device)))
+    Some((mount.point.clone(), Storage::raw(device)))
 }
 
 /// Reads only sysfs and /dev: touching the mount itself could hang, or make an unmount fail.

@@ -133,6 +133,7 @@ impl Drain {
             matches!(volume.verdict, Verdict::Mounted | Verdict::Held { .. })
                 && volume.role == Role::Managed
                 && !volume.orchestrated
+                && !volume.is_disks
                 && !include.iter().any(|entry| selects(entry, &volume.storage, &volume.points))
         };
         let stays =

@@ -74,6 +74,7 @@ impl Drain {
             // An early volume may have been taken up again, out of sight, while a late one was
             // waited for. Looking again proves the early ones afresh.
             self.closing_since = Some(world.now);
+            self.disks.is_fencing = self.authorises_detach() && !gates.iter().any(Gate::blocks);
             gates = self.look(world);
         }
         let outcome = if self.migration.aborted {
@@ -113,9 +114,16 @@ impl Drain {
     }
 
     fn look(&mut self, world: &mut World) -> Vec<Gate> {
-        if world.settings.orchestrator.is_cluster() {
-            return self.look_in_cluster(world);
-        }
+        self.take_up_disks(world);
+        let mut gates = match world.settings.orchestrator.is_cluster() {
+            true => self.look_in_cluster(world),
+            false => self.look_alone(world),
+        };
+        self.add_gates_left_in_use(&mut gates);
+        gates
+    }
+
+    fn look_alone(&mut self, world: &mut World) -> Vec<Gate> {
         self.migration.wake = None;
         let traffic = self.unit_traffic_gates(world);
         let mut gates = vec![Gate::new("cordon", self.cordon(world))];
@@ -170,7 +178,7 @@ impl Drain {
         }
         match world.tasks.error(&Key::Survey).filter(|_| given_up) {
             Some(error) => failed(format!("cannot look for the volumes' users: {error}")),
-            None => passed(match self.volumes(world).count() {
+            None => passed(match self.volumes(world).filter(|it| !it.is_disks).count() {
                 1 => "1 volume to free".to_owned(),
                 count => format!("{count} volumes to free"),
             }),

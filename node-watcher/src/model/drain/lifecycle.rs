@@ -43,6 +43,7 @@ impl Drain {
             epilogue: Default::default(),
             restored: false,
             traffic: Default::default(),
+            disks: Default::default(),
             unmounts: Default::default(),
         }
     }
@@ -60,6 +61,7 @@ impl Drain {
                 || matches!(key, Key::Evict(_) | Key::Errand)
                 || key.is_traffic()
         });
+        world.stacks.clear();
         world.cluster.resuming = false;
         world.cluster.read_afresh();
         drain.take_shutdown_rules(earlier.as_ref(), world);
@@ -94,6 +96,9 @@ impl Drain {
         if let Some(reason) = self.retract.clone() {
             world.record(Statement::Retraction { reason });
         }
+        if !self.is_shutdown() && !self.detach_authorised && !self.undo.fenced.is_empty() {
+            self.drop_fences(world);
+        }
         if self.is_draining()
             && let Some(outcome) = self.pass_gates(world)
         {
@@ -104,10 +109,12 @@ impl Drain {
             Phase::Resuming => {
                 let busy = world.tasks.any_running(|key| {
                     matches!(key, Key::Unmount(_) | Key::Prove(_) | Key::Cordon | Key::Agent)
+                        || matches!(key, Key::Mappings(_))
                 });
                 // Someone may be detaching a disk on the strength of the final fact.
                 let unfencing = world.volumes.iter().any(|volume| volume.unfencing);
-                if !self.detach_authorised && !busy && !unfencing && !self.restored {
+                let is_ready = !self.detach_authorised && !busy && !unfencing && !self.restored;
+                if is_ready && self.reopen_stacks(world) {
                     world.start(Task::Restore(self.undo.clone()));
                 }
             }
@@ -240,11 +247,17 @@ impl Drain {
         if self.retract.is_some() || world.tasks.is_running(&Key::NodeFact("final")) {
             return;
         }
-        let (volumes, exceptions) = self.reports(world);
-        let detach = self.is_shutdown()
-            && !self.is_in_place()
+        let detach = self.authorises_detach()
             && outcome == Outcome::Drained
-            && volumes.iter().all(|volume| volume.verdict.is_gone());
+            && self.volumes(world).all(|volume| volume.verdict.is_gone());
+        let (mut volumes, mut exceptions) = (Vec::new(), Vec::new());
+        for volume in world.volumes.iter() {
+            let report = self.report(volume);
+            match report.role == Role::Managed && (!detach || self.stays_gone(volume, world)) {
+                true => volumes.push(report.for_fact(detach)),
+                false => exceptions.push(report.for_fact(false)),
+            }
+        }
         self.detach_authorised |= detach;
         world.record(Statement::Final(Summary {
             trigger: self.trigger,

@@ -5,6 +5,7 @@
 
 mod budget;
 mod cluster;
+mod disks;
 mod epilogue;
 mod gates;
 mod handover;
@@ -118,6 +119,12 @@ pub struct Undo {
     /// The cluster's agent, if it may have been stopped.
     #[serde(default)]
     pub agent: Option<Text>,
+    /// The volumes that a shutdown may have fenced.
+    #[serde(default)]
+    pub fenced: BTreeSet<VolumeId>,
+    /// The volumes that stand for disks on which mappings may have been closed.
+    #[serde(default)]
+    pub closed: BTreeSet<VolumeId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -176,6 +183,8 @@ pub struct Drain {
     restored: bool,
     #[serde(default)]
     traffic: traffic::Traffic,
+    #[serde(default)]
+    disks: disks::Disks,
     /// When each unmount that is under way began.
     #[serde(skip)]
     unmounts: BTreeMap<VolumeId, BootTime>,

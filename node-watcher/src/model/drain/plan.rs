@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Budget, Drain, Manner, Trigger};
 use crate::model::cluster::Forecast;
+use crate::model::disk::Mapping;
 use crate::model::settings::OrchestratorKind;
 use crate::model::task::Survey;
 use crate::model::verdict::Holder;
@@ -19,6 +20,9 @@ pub struct Plan {
     /// The units that would be stopped.
     pub stop: Vec<Text>,
     pub volumes: Vec<VolumeReport>,
+    /// The mappings that would be closed, to free the disks beneath them.
+    #[serde(default)]
+    pub close: Vec<Text>,
     pub exceptions: Vec<VolumeReport>,
     /// Holders that the drain would not stop, and so would wait for.
     pub blockers: Vec<Holder>,
@@ -41,12 +45,21 @@ impl Plan {
         if drain.goes_on() {
             forecast.refusals.clear();
         }
+        let stacks = std::mem::take(&mut survey.stacks);
         drain.take_survey(survey, world);
+        let mut close = Vec::new();
+        for stack in stacks.iter().filter(|it| drain.stays_on(it, world).is_none()) {
+            match drain.stays_open(stack) {
+                Some(reason) => forecast.caveats.push(reason),
+                None => close.extend(stack.mappings.iter().map(Mapping::name)),
+            }
+        }
         let (volumes, exceptions) = drain.reports(world);
         let mut plan = Self {
             orchestrator: world.settings.orchestrator,
             stop: Vec::new(),
             volumes,
+            close,
             exceptions,
             blockers: Vec::new(),
             forecast,

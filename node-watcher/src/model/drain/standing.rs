@@ -36,7 +36,7 @@ impl Drain {
         let counts = |it: &&Volume| {
             it.orchestrated
                 || self.role(it) == Role::Managed
-                || it.role == Role::Managed && !it.is_mounted()
+                || it.role == Role::Managed && !it.is_mounted() && !it.is_disks
         };
         let left = world.volumes.iter().filter(counts).filter(|it| !it.verdict.is_gone());
         let left = listed(left.map(|it| format!("{} is {}", it.report(), it.verdict.word())));

@@ -2,7 +2,7 @@
 
 use super::gates::{passed, waiting};
 use super::{Drain, Gate, GateState, Manner, Progress};
-use crate::model::role::selects;
+use crate::model::role::{Role, selects};
 use crate::model::storage::VolumeId;
 use crate::model::task::{Key, Survey, Task, Unit};
 use crate::model::verdict::{Grip, Holder};
@@ -16,8 +16,7 @@ impl Drain {
             world.volumes.adopt(stray, &world.settings.selection);
         }
         self.take_cluster_survey(&mut survey.pins, std::mem::take(&mut survey.containers), world);
-        let ids: Vec<VolumeId> = self.volumes(world).map(|it| it.storage.id.clone()).collect();
-        for id in ids {
+        for id in world.volumes.ids(|it| self.role(it) == Role::Managed && !it.is_disks) {
             let mut holders = survey.holders.remove(&id).unwrap_or_default();
             world.attribute(&mut holders);
             if is_orchestrated(&id, world) {
@@ -45,6 +44,9 @@ impl Drain {
 
     /// Marks the units behind `holders` to be stopped, again if they have come back.
     pub fn take_holders(&mut self, id: &VolumeId, holders: Vec<Holder>, world: &World) {
+        if self.gives_up_on(id, &holders, world) {
+            return;
+        }
         let alive =
             |holder: &&Holder| holder.pid.is_some_and(|pid| world.processes.get(pid).is_some());
         for workload in holders

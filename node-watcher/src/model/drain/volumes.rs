@@ -27,7 +27,10 @@ impl Drain {
 
     pub(super) fn role(&self, volume: &Volume) -> Role {
         let id = &volume.storage.id;
-        if self.resident.contains(id) || self.migration.spared.contains(id) {
+        if self.resident.contains(id)
+            || self.migration.spared.contains(id)
+            || self.disks.left_in_use.contains_key(id)
+        {
             Role::Resident
         } else {
             volume.role
@@ -84,6 +87,9 @@ impl Drain {
     }
 
     fn free(&mut self, volume: &Volume, plan: Teardown, world: &mut World) -> (GateState, String) {
+        if volume.is_disks {
+            return self.free_disks(volume, world);
+        }
         let id = &volume.storage.id;
         let acts = if volume.orchestrated {
             self.unmounts_for_plugin(volume, world)
@@ -166,14 +172,25 @@ impl Drain {
         })
     }
 
-    fn prove(&self, volume: &Volume, world: &mut World) -> (GateState, String) {
+    pub(super) fn prove(&mut self, volume: &Volume, world: &mut World) -> (GateState, String) {
+        let id = &volume.storage.id;
         let current = volume.judged_at >= self.budget.started;
+        let covered = self.cover_of(volume, world).is_some();
         let fresh = self.closing_since.is_none_or(|since| volume.judged_at + FRESH >= since);
+        let fence = !covered && self.needs_fence(volume);
         let verdict = format!("is {}", VolumeReport { path_lost: None, ..volume.report() }.state());
         match &volume.verdict {
-            Verdict::Gone { .. } if current && fresh => return passed(verdict),
+            Verdict::Gone { .. } if current && self.disks.awaited.contains(id) => {
+                return waiting("is being proven free");
+            }
+            Verdict::Gone { .. } if current && (fresh || covered) && !fence => {
+                return passed(verdict);
+            }
             Verdict::Unknown { lasting: true, .. } if current => return failed(verdict),
-            _ => world.prove(&volume.storage.id, false),
+            _ => {
+                self.undo.fenced.extend(fence.then(|| id.clone()));
+                world.prove(id, fence);
+            }
         }
         match volume.verdict {
             Verdict::Gone { .. } => waiting("is being proven free once more"),
