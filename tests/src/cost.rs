@@ -67,7 +67,7 @@ fn said(journal: &Journal, words: &str) -> Result<f64> {
 }
 
 /// Read from the console, because the copy of the journal can end before systemd does.
-fn powered_down(console: &str) -> Result<f64> {
+pub(crate) fn powered_down(console: &str) -> Result<f64> {
     let (before, _) = console.rsplit_once("] reboot: Power down").context("no power-down")?;
     Ok(before.rsplit('[').next().unwrap_or_default().trim().parse()?)
 }

@@ -3,11 +3,12 @@
 use anyhow::{Result, ensure};
 
 use crate::guest::Guest;
+use crate::image::Debian;
 use crate::{Lab, Story, wait_for};
 
 pub fn demo(lab: &Lab) -> Result<()> {
     println!("Booting a throwaway Debian guest with node-watcher installed...");
-    lab.play("demo", Story::Alone(story))
+    lab.play("demo", Story::Alone(Debian::Twelve, story))
 }
 
 fn story(guest: &mut Guest) -> Result<()> {

@@ -7,30 +7,31 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::disk::Disk;
-use crate::image::Payload;
+use crate::image::{Debian, Image, Payload};
 use crate::journal::Journal;
-use crate::qemu::{Port, Qemu};
+use crate::qemu::{Machine, Port, Qemu};
+use crate::snapshot::Snapshot;
 use crate::{Lab, wait_for};
 
 pub struct Guest {
     /// For what is done to the machine from outside: its disk and its power.
     pub qemu: Qemu,
-    kernel: PathBuf,
-    dir: PathBuf,
-    port: Option<Port>,
+    machine: Machine,
+    snapshot: Option<Snapshot>,
     /// /dev/vda in the guest: ext4, and empty at first.
     pub disk: Disk,
 }
 
-impl Guest {
-    /// Starts a guest with `programs` in its /usr/local/bin, and does not wait for it to boot.
-    pub(crate) fn create(
-        lab: &Lab,
-        dir: &Path,
-        port: Option<Port>,
-        programs: &[PathBuf],
-    ) -> Result<Self> {
-        fs::create_dir_all(dir)?;
+/// All that goes into a guest before its first boot.
+pub(crate) struct Blueprint {
+    pub image: Image,
+    pub files: Vec<Payload>,
+    pub units: Vec<&'static str>,
+    pub machine: Machine,
+}
+
+impl Blueprint {
+    fn new(lab: &Lab, debian: Debian, dir: &Path, port: Option<Port>) -> Result<Self> {
         let shipped = |from: &str, to: &str| Payload {
             from: lab.checkout.join(from),
             to: format!("{to}/{}", from.rsplit('/').next().unwrap_or(from)),
@@ -55,19 +56,75 @@ impl Guest {
             files.push(shipped("tests/guest/lab-network.service", "/etc/systemd/system"));
             units.push("lab-network.service");
         }
-        files.extend(programs.iter().map(|from| Payload {
+        let image = Image::cached(&lab.checkout, &lab.cache, debian)?;
+        let [kernel, initrd] = image.kernel(&lab.kernel);
+        let machine =
+            Machine { dir: dir.to_owned(), kernel, initrd, debian, root_format: "raw", port };
+        Ok(Self { image, files, units, machine })
+    }
+
+    /// Makes the disks in `dir` and powers the guest on, without waiting for it to boot.
+    pub fn boot(&self, dir: &Path) -> Result<Guest> {
+        fs::create_dir_all(dir)?;
+        self.image.instantiate(&dir.join("root.img"), &self.files, &self.units)?;
+        let disk = Disk::format(dir.join("data.img"))?;
+        let machine = Machine { dir: dir.to_owned(), ..self.machine.clone() };
+        Ok(Guest { qemu: Qemu::start(&machine)?, machine, disk, snapshot: None })
+    }
+}
+
+impl Guest {
+    /// Starts a Debian 12 guest with `programs` in its /usr/local/bin, and does not wait for it to
+    /// boot.
+    pub(crate) fn create(
+        lab: &Lab,
+        dir: &Path,
+        port: Option<Port>,
+        programs: &[PathBuf],
+    ) -> Result<Self> {
+        let mut blueprint = Blueprint::new(lab, Debian::Twelve, dir, port)?;
+        blueprint.files.extend(programs.iter().map(|from| Payload {
             from: from.clone(),
             to: format!("/usr/local/bin/{}", from.file_name().unwrap_or_default().display()),
         }));
-        lab.image.instantiate(&dir.join("root.img"), &files, &units)?;
-        let disk = Disk::format(dir.join("data.img"))?;
-        let kernel = lab.image.kernel(&lab.kernel);
-        let qemu = Qemu::start(&kernel, dir, port.as_ref())?;
-        Ok(Self { qemu, kernel, dir: dir.to_owned(), port, disk })
+        blueprint.boot(dir)
+    }
+
+    /// Starts a guest with no network from the snapshot of one that has just booted.
+    pub(crate) fn restore(lab: &Lab, dir: &Path, debian: Debian) -> Result<Self> {
+        let blueprint = Blueprint::new(lab, debian, dir, None)?;
+        let snapshot = Snapshot::cached(&lab.cache, &blueprint)?;
+        Self::from_snapshot(snapshot, Machine { root_format: "qcow2", ..blueprint.machine })
+    }
+
+    fn from_snapshot(snapshot: Snapshot, machine: Machine) -> Result<Self> {
+        snapshot.copy_to(&machine.dir)?;
+        let qemu = Qemu::restore(&machine, &snapshot.state())?;
+        let disk = Disk { image: machine.dir.join("data.img") };
+        let mut guest = Self { qemu, machine, disk, snapshot: Some(snapshot) };
+        // Written now, so that a change to them needs no new snapshot.
+        if guest.machine.debian == Debian::Thirteen {
+            guest.write("/run/hold.py", include_str!("../guest/hold.py"))?;
+            guest.write("/run/lab-functions", include_str!("../guest/storage.sh"))?;
+        }
+        Ok(guest)
+    }
+
+    /// Throws away all that has happened to a lone guest, and starts it from its snapshot again.
+    pub fn rewind(&mut self) -> Result<()> {
+        let snapshot = self.snapshot.take().context("this guest has no snapshot")?;
+        self.qemu.cut_power()?;
+        *self = Self::from_snapshot(snapshot, self.machine.clone())?;
+        Ok(())
+    }
+
+    /// A path beside the guest's disks and logs.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.machine.dir.join(name)
     }
 
     pub fn address(&self) -> String {
-        self.port.as_ref().map(Port::address).unwrap_or_default()
+        self.machine.port.as_ref().map(Port::address).unwrap_or_default()
     }
 
     /// Runs a bash script, which must succeed.
@@ -137,11 +194,11 @@ impl Guest {
     }
 
     pub fn journal(&self) -> Journal {
-        Journal::read(&self.dir.join("journal.json"))
+        Journal::read(&self.machine.dir.join("journal.json"))
     }
 
     pub fn console(&self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&fs::read(self.dir.join("console.log"))?).into_owned())
+        Ok(String::from_utf8_lossy(&fs::read(self.machine.dir.join("console.log"))?).into_owned())
     }
 
     /// Waits until the journal has `count` node-watcher events of a kind.
@@ -172,9 +229,9 @@ impl Guest {
     /// Does not wait for it to boot.
     pub fn switch_on(&mut self) -> Result<()> {
         ensure!(self.is_off()?, "the guest is still running");
-        let boot = fs::read_dir(&self.dir)?.count();
-        fs::write(self.dir.join(format!("earlier-{boot}.txt")), self.journal().as_text())?;
-        self.qemu = Qemu::start(&self.kernel, &self.dir, self.port.as_ref())?;
+        let boot = fs::read_dir(&self.machine.dir)?.count();
+        fs::write(self.machine.dir.join(format!("earlier-{boot}.txt")), self.journal().as_text())?;
+        self.qemu = Qemu::start(&self.machine)?;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The Debian image that guests boot: built once, cached, and copied for each guest.
+//! The Debian images that guests boot: each is built once, cached, and copied for each guest.
 
 use std::fmt::Write;
 use std::fs;
@@ -10,9 +10,16 @@ use sha2::{Digest, Sha256};
 
 use crate::shell::{as_root, output, run, sbin};
 
-const RECIPE: &str = include_str!("../guest/build-image");
+#[derive(Clone, Copy, PartialEq)]
+pub enum Debian {
+    /// Cloud kernels, container runtimes and HAProxy.
+    Twelve,
+    /// The full kernel, systemd 257, and the storage tools of an ordinary server.
+    Thirteen,
+}
 
 pub struct Image {
+    pub debian: Debian,
     dir: PathBuf,
 }
 
@@ -23,21 +30,27 @@ pub struct Payload {
 }
 
 impl Image {
-    pub fn cached(checkout: &Path, cache: &Path) -> Result<Self> {
-        let name = format!("image-{:.12x}", Sha256::digest(RECIPE));
+    pub fn cached(checkout: &Path, cache: &Path, debian: Debian) -> Result<Self> {
+        let recipe = checkout.join(match debian {
+            Debian::Twelve => "tests/guest/build-image",
+            Debian::Thirteen => "tests/guest/build-image-13",
+        });
+        let name = format!("image-{:.12x}", Sha256::digest(fs::read(&recipe)?));
         let dir = cache.join(&name);
         if !dir.exists() {
             println!("Building a Debian guest image in {} (once; needs root)", dir.display());
             let partial = cache.join(format!("{name}.{}", std::process::id()));
             fs::create_dir_all(&partial)?;
-            run(as_root("bash").arg(checkout.join("tests/guest/build-image")).arg(&partial))?;
+            run(as_root("bash").arg(recipe).arg(&partial))?;
             fs::rename(&partial, &dir)?;
         }
-        Ok(Self { dir })
+        Ok(Self { debian, dir })
     }
 
-    pub fn kernel(&self, version: &str) -> PathBuf {
-        self.dir.join(format!("vmlinuz-{version}"))
+    /// A kernel and its initrd. Debian 13 has only one, whatever `version` asks for.
+    pub fn kernel(&self, version: &str) -> [PathBuf; 2] {
+        let version = if self.debian == Debian::Thirteen { "6.12" } else { version };
+        ["vmlinuz", "initrd"].map(|file| self.dir.join(format!("{file}-{version}")))
     }
 
     /// Makes a root disk with `files` in place and `units` enabled.

@@ -4,6 +4,7 @@ mod attacher;
 pub mod cost;
 mod demo;
 mod disk;
+mod drive;
 mod guest;
 mod haproxy;
 mod image;
@@ -17,6 +18,7 @@ mod roll;
 mod scenarios;
 pub mod shell;
 mod site;
+mod snapshot;
 mod tools;
 
 use std::fs;
@@ -27,7 +29,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use demo::demo;
 use guest::Guest;
-use image::Image;
+use image::{Debian, Image};
 use journal::Journal;
 pub use scenarios::SCENARIOS;
 use site::Site;
@@ -36,6 +38,7 @@ use tools::Tool;
 /// Debian packages that the lab and the tests on this kernel need.
 pub const HOST_PACKAGES: &[&str] = &[
     "qemu-system-x86",
+    "qemu-utils",
     "mmdebstrap",
     "debian-archive-keyring",
     "e2fsprogs",
@@ -61,8 +64,8 @@ pub struct Scenario {
 #[derive(Clone, Copy)]
 enum Story {
     /// One guest, with no network.
-    Alone(fn(&mut Guest) -> Result<()>),
-    /// The tools are installed first, while there is a route out.
+    Alone(Debian, fn(&mut Guest) -> Result<()>),
+    /// The image and the tools are installed first, while there is a route out.
     Cluster(&'static [Tool], fn(&Site) -> Result<()>),
 }
 
@@ -76,8 +79,7 @@ pub struct Lab {
     checkout: PathBuf,
     /// Where static builds of node-watcher, lab-csi and lab-web are.
     programs: PathBuf,
-    image: Image,
-    /// One of [`KERNELS`].
+    /// One of [`KERNELS`], for Debian 12 guests.
     pub kernel: String,
     cache: PathBuf,
 }
@@ -88,7 +90,6 @@ impl Lab {
         Ok(Self {
             checkout: checkout.to_owned(),
             programs: programs.to_owned(),
-            image: Image::cached(checkout, cache)?,
             kernel: KERNELS[0].to_owned(),
             cache: cache.to_owned(),
         })
@@ -103,12 +104,12 @@ impl Lab {
         let dir = self.cache.join(format!("runs/{name}-{}", std::process::id()));
         fs::create_dir_all(&dir)?;
         let played = match story {
-            Story::Alone(story) => Guest::create(self, &dir, None, &[]).and_then(|mut guest| {
-                guest.qemu.until_booted()?;
-                story(&mut guest)
-            }),
+            Story::Alone(debian, story) => {
+                Guest::restore(self, &dir, debian).and_then(|mut guest| story(&mut guest))
+            }
             // A thread of its own, because the thread is what enters the site's namespace.
             Story::Cluster(tools, story) => std::thread::scope(|scope| {
+                Image::cached(&self.checkout, &self.cache, Debian::Twelve)?;
                 tools.iter().try_for_each(|tool| tool.find(&self.cache).map(drop))?;
                 let thread = scope.spawn(|| story(&Site::enter(self, dir.clone())?));
                 thread.join().unwrap_or_else(|_| bail!("the scenario panicked"))

@@ -31,20 +31,23 @@ impl Monitor {
     }
 
     pub fn order(&self, commands: &[&str]) -> Result<()> {
-        let mut monitor = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.0)?)?;
-        let mut answers = BufReader::new(monitor.try_clone()?).lines();
-        let human = |line: &&str| json!({"execute": "human-monitor-command", "arguments": {"command-line": line}});
-        for request in
-            [json!({"execute": "qmp_capabilities"})].into_iter().chain(commands.iter().map(human))
-        {
-            writeln!(monitor, "{request}")?;
-            let is_answer =
-                |line: &String| line.starts_with("{\"return\"") || line.starts_with("{\"error\"");
-            let answer =
-                answers.by_ref().map_while(Result::ok).find(is_answer).context("QEMU is gone")?;
+        for command in commands {
+            let answer = self.ask(command)?;
             let failed = ["error", "failed"].iter().any(|it| answer.to_lowercase().contains(it));
-            ensure!(!failed, "{request} gave {answer}");
+            ensure!(!failed, "{command} gave {answer}");
         }
         Ok(())
+    }
+
+    /// Returns QEMU's answer as a line of JSON, even if that reports an error.
+    pub fn ask(&self, command: &str) -> Result<String> {
+        let mut monitor = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.0)?)?;
+        let request =
+            json!({"execute": "human-monitor-command", "arguments": {"command-line": command}});
+        writeln!(monitor, "{}\n{request}", json!({"execute": "qmp_capabilities"}))?;
+        let is_answer =
+            |line: &String| line.starts_with("{\"return\"") || line.starts_with("{\"error\"");
+        let lines = BufReader::new(monitor).lines().map_while(Result::ok);
+        lines.filter(is_answer).nth(1).context("QEMU is gone")
     }
 }

@@ -4,13 +4,15 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
+use crate::image::Debian;
 use crate::monitor::Monitor;
 use crate::shell::Process;
 use crate::wait_for;
@@ -22,6 +24,18 @@ pub struct Port {
     pub name: String,
     /// The last byte of its addresses.
     pub number: u8,
+}
+
+/// A guest's hardware. Its disks are `root.img` and `data.img` in `dir`; the second is /dev/vda.
+#[derive(Clone)]
+pub struct Machine {
+    pub dir: PathBuf,
+    pub kernel: PathBuf,
+    pub initrd: PathBuf,
+    pub debian: Debian,
+    /// "raw", or "qcow2" for an overlay on a snapshot's disk.
+    pub root_format: &'static str,
+    pub port: Option<Port>,
 }
 
 pub struct Qemu {
@@ -37,51 +51,112 @@ impl Port {
     }
 }
 
-impl Qemu {
-    /// Starts `dir/root.img` with `dir/data.img` as /dev/vda.
-    pub fn start(kernel: &Path, dir: &Path, port: Option<&Port>) -> Result<Self> {
-        let name = port.map_or(std::process::id().to_string(), |port| port.name.clone());
-        let (socket, monitor) = (format!("node-watcher-lab-{name}"), Monitor::of_guest(&name));
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&socket)?)?;
-        listener.set_nonblocking(true)?;
-        // The root disk is NVMe because Debian's cloud kernel can mount that without an initrd.
-        let mut boot =
-            "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 mitigations=off \
-                    tsc=reliable no_timer_check cryptomgr.notests systemd.show_status=yes"
-                .to_owned();
-        let (mut network, mut memory) = ("none".to_owned(), "1024");
-        if let Some(port @ Port { name, number }) = port {
-            boot += &format!(" apparmor=0 net.ifnames=0 systemd.hostname={name}");
+impl Machine {
+    /// QEMU's arguments for all that the guest can see. A saved state fits only the same ones.
+    pub fn hardware(&self) -> Vec<String> {
+        let mut boot = "rootwait rw console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable \
+                        no_timer_check cryptomgr.notests systemd.show_status=yes"
+            .to_owned();
+        let mut arguments = Vec::new();
+        let mut add = |words: &[&str]| arguments.extend(words.iter().map(|&it| it.to_owned()));
+        add(&accelerator());
+        add(&["-nodefaults", "-kernel", &self.kernel.to_string_lossy()]);
+        let data = ["-device", "virtio-blk-pci,id=data-disk,drive=data,serial=data"];
+        if let Some(port @ Port { name, number }) = &self.port {
+            boot += &format!(" root=/dev/nvme0n1 apparmor=0 net.ifnames=0 systemd.hostname={name}");
             boot += &format!(" systemd.setenv=LAB_ADDRESS={}", port.address());
-            network = format!(
+            let network = format!(
                 "tap,ifname={name},script=no,downscript=no,model=virtio-net-pci,\
                  mac=52:54:00:00:00:{number:02x}"
             );
-            memory = "2048";
+            // Debian's cloud kernel can mount an NVMe disk without an initrd.
+            add(&["-m", "2048", "-nic", &network, "-device", "nvme,drive=root,serial=root"]);
+            add(&data);
+        } else {
+            // QEMU cannot save the state of an NVMe controller, so this root disk is on virtio.
+            boot += " root=/dev/vdb";
+            add(&["-m", "1024", "-nic", "none", "-initrd", &self.initrd.to_string_lossy()]);
+            add(&data);
+            add(&["-device", "virtio-blk-pci,drive=root,serial=root"]);
         }
+        add(&["-device", "virtio-rng-pci", "-device", "virtio-serial-pci"]);
+        add(&["-device", "virtserialport,chardev=agent,name=agent"]);
+        add(&["-device", "virtserialport,chardev=journal,name=journal"]);
+        match self.debian {
+            Debian::Twelve => add(&["-smp", "2"]),
+            // One emulated processor starts programs faster than two, and these guests start many.
+            Debian::Thirteen => add(&["-smp", "1", "-device", "virtio-scsi-pci"]),
+        }
+        add(&["-append", &boot]);
+        arguments
+    }
+}
+
+impl Qemu {
+    /// Powers a machine on, and does not wait for it to boot.
+    pub fn start(machine: &Machine) -> Result<Self> {
+        for log in ["console.log", "journal.json"] {
+            File::create(machine.dir.join(log))?;
+        }
+        Self::spawn(machine, None)
+    }
+
+    /// Continues from a file that [`Self::save`] wrote. The disks must be as they were then.
+    pub fn restore(machine: &Machine, state: &Path) -> Result<Self> {
+        let qemu = Self::spawn(machine, Some(File::open(state)?))?;
+        qemu.until_migrated()?;
+        qemu.monitor.order(&["cont"])?;
+        Ok(Self { booted: true, ..qemu })
+    }
+
+    /// Writes the memory and the devices' state to `name` in the machine's directory, and ends.
+    pub fn save(mut self, name: &str) -> Result<()> {
+        let migrate = format!("migrate -d \"exec:cat >{name}\"");
+        self.monitor.order(&["stop", "migrate_set_parameter max-bandwidth 10G", &migrate])?;
+        self.until_migrated()?;
+        // Unlike a kill, an orderly exit waits for `cat`.
+        self.monitor.order(&["quit"]).ok();
+        ensure!(self.process.0.wait()?.success(), "QEMU failed after saving the guest");
+        Ok(())
+    }
+
+    fn until_migrated(&self) -> Result<()> {
+        wait_for("QEMU to copy the guest's state", || {
+            Ok(self.monitor.ask("info migrate")?.contains("status: completed").then_some(()))
+        })
+    }
+
+    fn spawn(machine: &Machine, state: Option<File>) -> Result<Self> {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let Machine { dir, port, root_format, .. } = machine;
+        let name = match port {
+            Some(port) => port.name.clone(),
+            None => format!("{}-{}", std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed)),
+        };
+        let (socket, monitor) = (format!("node-watcher-lab-{name}"), Monitor::of_guest(&name));
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&socket)?)?;
+        listener.set_nonblocking(true)?;
         // setpriv ends QEMU with the lab, however the lab ends.
         let child = Command::new("setpriv")
             .current_dir(dir)
-            .args(["--pdeathsig", "KILL", "qemu-system-x86_64"])
-            .args(accelerator())
-            .args(["-smp", "2", "-m", memory, "-nodefaults", "-no-reboot", "-display", "none"])
-            .args(["-nic", &network, "-serial", "file:console.log", "-append", &boot, "-kernel"])
-            .arg(kernel)
-            .args(["-drive", "file=root.img,format=raw,if=none,id=root,cache=unsafe"])
-            .args(["-device", "nvme,drive=root,serial=root"])
+            .args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-no-reboot", "-display", "none"])
+            .args(machine.hardware())
+            .args(state.iter().flat_map(|_| ["-incoming", "fd:0"]))
+            .args([
+                "-drive",
+                &format!("file=root.img,format={root_format},if=none,id=root,cache=unsafe"),
+            ])
             .args(["-drive", "file=data.img,format=raw,if=none,id=data"])
-            .args(["-device", "virtio-blk-pci,id=data-disk,drive=data,serial=data"])
             .args([
                 "-chardev",
                 &format!("socket,id=qmp,path={},abstract=on,server=on,wait=off", monitor.0),
             ])
             .args(["-mon", "chardev=qmp,mode=control"])
-            .args(["-device", "virtio-rng-pci", "-device", "virtio-serial-pci"])
             .args(["-chardev", &format!("socket,id=agent,path={socket},abstract=on")])
-            .args(["-device", "virtserialport,chardev=agent,name=agent"])
-            .args(["-chardev", "file,id=journal,path=journal.json"])
-            .args(["-device", "virtserialport,chardev=journal,name=journal"])
-            .stdin(Stdio::null())
+            .args(["-chardev", "file,id=journal,path=journal.json,append=on"])
+            .args(["-chardev", "file,id=console,path=console.log,append=on"])
+            .args(["-serial", "chardev:console"])
+            .stdin(state.map_or_else(Stdio::null, Stdio::from))
             .stderr(File::create(dir.join("qemu.log"))?)
             .spawn()
             .context("starting QEMU")?;

@@ -4,6 +4,7 @@
 mod cancelled;
 mod command;
 mod crashes;
+mod disks;
 mod exits;
 mod external;
 mod facts;
@@ -25,6 +26,7 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::guest::Guest;
+use crate::image::Debian;
 use crate::site::Site;
 use crate::tools::Tool;
 use crate::{Scenario, Story};
@@ -34,7 +36,15 @@ const fn scenario(
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story: Story::Alone(story) }
+    Scenario { name, shows, core: true, story: Story::Alone(Debian::Twelve, story) }
+}
+
+const fn on_debian_13(
+    name: &'static str,
+    story: fn(&mut Guest) -> Result<()>,
+    shows: &'static str,
+) -> Scenario {
+    Scenario { name, shows, core: true, story: Story::Alone(Debian::Thirteen, story) }
 }
 
 const fn cluster(
@@ -88,6 +98,29 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("detach-on-fact", facts::detach_on_fact, "50 disks pulled the instant the fact arrives are all whole")),
     longer(scenario("nfs-and-fuse", network::nfs_and_fuse, "network and FUSE verdicts, with and without the probe")),
     longer(scenario("path-lost", network::path_lost, "NFS, iSCSI and nbd volumes report the loss of their route")),
+    on_debian_13("generic-nodes", disks::ways::generic_nodes, "a disk is not free while its sg, bsg or ng node is open"),
+    on_debian_13("nvme-tcp-multipath", disks::ways::nvme_over_tcp, "nor while a service writes through the generic node of a namespace with two paths"),
+    on_debian_13("forking-holder", disks::ways::unseen_holders, "holders that a scan of /proc misses never make a partition gone"),
+    on_debian_13("no-probes", disks::ways::no_probes, "without the kernel's count of openers, a block volume is unknown"),
+    on_debian_13("sibling-partition", disks::ways::sibling_partition, "a partition's fact does not authorise the detach of its disk"),
+    on_debian_13("lower-layer", disks::ways::lower_layer, "an opener of any layer of a stack keeps its disk"),
+    on_debian_13("twin-paths", disks::identity::twin_paths, "two paths with one WWID are proven and fenced together"),
+    on_debian_13("shared-serial", disks::identity::shared_serial, "one NVMe namespace does not answer for another with its serial"),
+    on_debian_13("cloned-uuid", disks::identity::cloned_uuid, "nor a disk for its clone"),
+    on_debian_13("no-identity", disks::identity::none, "nor a disk with no serial for another"),
+    on_debian_13("reattached-disk", disks::identity::reattached, "the removal of an old instance does not authorise the detach of the new one"),
+    on_debian_13("disk-returns", disks::lasting::disk_returns, "a disk that comes back, or gains a path, is no longer authorised"),
+    on_debian_13("dirty-under-fence", disks::lasting::dirty_under_fence, "a write through a fence retracts, and is flushed before the next gone"),
+    on_debian_13("write-after-detach", disks::lasting::write_after_detach, "a shutdown's fences outlive the daemon, and do not delay the power-off"),
+    on_debian_13("unfenced-remotes", disks::lasting::unfenced_remotes, "NFS and FUSE are exceptions in a final fact that allows a detach"),
+    on_debian_13("thin-writeback", disks::lasting::thin_writeback, "a write error that another program has collected is not a success"),
+    on_debian_13("stacked-disk", disks::closing::stacked_disk, "LVM on LUKS is closed, its disk proven, and all put back, by a drain and by release"),
+    on_debian_13("every-mapping", disks::closing::every_mapping, "a drain closes LVM, thin, md, multipath, bcache and loop, and resume opens them"),
+    on_debian_13("typed-passphrase", disks::closing::typed_passphrase, "a plain drain leaves open, and names, what it could not open again"),
+    on_debian_13("resident-stack", disks::closing::resident_stack, "a stack that also carries something resident is not touched"),
+    on_debian_13("multipath-raw", disks::closing::multipath_raw, "a map that a service has open raw is freed, under multipathd"),
+    on_debian_13("offline-disk", disks::closing::offline_disk, "a disk that has gone offline does not use up the deadline"),
+    on_debian_13("random-stacks", disks::random::stacks, "a random stack's disk is authorised when it is free, and only then"),
     cluster(NOMAD, "nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
     longer(cluster(NOMAD, "nomad-stop-unit", nomad::poweroff::by_stop_unit, "the same when the shutdown skips logind")),
     longer(cluster(NOMAD, "nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),

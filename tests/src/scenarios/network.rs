@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::{gate_says, items, says};
 use crate::guest::Guest;
 
-const NFS_SERVER: &str = "mkdir -p /var/export/{a,b} /srv/{a,b,fuse}
+pub const NFS_SERVER: &str = "mkdir -p /var/export/{a,b} /srv/{a,b,fuse}
     echo '/var/export *(rw,insecure,no_root_squash,no_subtree_check,fsid=0)' >/etc/exports
     printf '[nfsd]\\ngrace-time=10\\nlease-time=10\\n' >/etc/nfs.conf
     systemctl start nfs-server";
