@@ -54,8 +54,11 @@ impl Port {
 impl Machine {
     /// QEMU's arguments for all that the guest can see. A saved state fits only the same ones.
     pub fn hardware(&self) -> Vec<String> {
+        // With `norandmaps`, QEMU can reuse the code that it translated for an earlier process,
+        // and a short program runs several times faster.
         let mut boot = "rootwait rw console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable \
-                        no_timer_check cryptomgr.notests systemd.show_status=yes"
+                        no_timer_check cryptomgr.notests norandmaps init_on_alloc=0 \
+                        systemd.show_status=yes"
             .to_owned();
         let mut arguments = Vec::new();
         let mut add = |words: &[&str]| arguments.extend(words.iter().map(|&it| it.to_owned()));
