@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::attacher::{Attacher, Move};
 use crate::guest::Guest;
+use crate::release::Version;
 use crate::shell::{Process, output};
 use crate::site::{ADDRESS, Site};
 use crate::tools::Tool;
@@ -26,6 +27,8 @@ pub const TOOLS: [Tool; 4] = [ETCD, KUBECTL, KUBELET, part("kube-apiserver", "ku
 pub struct Kubernetes<'a> {
     pub site: &'a Site<'a>,
     pub attacher: Attacher,
+    /// The version of the controllers that are started from now on.
+    pub operator: Version,
     kubectl: PathBuf,
     _plane: Vec<Process>,
 }
@@ -55,8 +58,13 @@ pub fn request(dir: &Path, path: &str, patch: Option<Value>) -> Result<Value> {
 impl<'a> Kubernetes<'a> {
     pub fn start(site: &'a Site<'a>) -> Result<Self> {
         let attacher = Attacher::start(site.dir.clone());
-        let mut cluster =
-            Self { site, attacher, kubectl: KUBECTL.find(&site.lab.cache)?, _plane: Vec::new() };
+        let mut cluster = Self {
+            site,
+            attacher,
+            operator: Version::Current,
+            kubectl: KUBECTL.find(&site.lab.cache)?,
+            _plane: Vec::new(),
+        };
         cluster.certify("admin", "/O=system:masters/CN=admin")?;
         cluster.serve(ETCD, "--data-dir=/mnt")?;
         cluster.serve(
@@ -195,7 +203,7 @@ impl<'a> Kubernetes<'a> {
             "orchestrator.kind = 'kubernetes'\nkubernetes.kubeconfig = '{}'\n{config}",
             kubeconfig.display()
         );
-        self.site.controller(name, &config, flags)
+        self.operator.controller(self.site, name, &config, flags)
     }
 }
 

@@ -13,6 +13,7 @@ mod load;
 mod monitor;
 mod nomad;
 mod qemu;
+pub mod release;
 mod roll;
 mod scenarios;
 pub mod shell;

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::disk::Disk;
 use crate::guest::Guest;
+use crate::release::Version;
 use crate::shell::Process;
 use crate::site::{ADDRESS, Site};
 use crate::tools::Tool;
@@ -154,6 +155,20 @@ impl<'a> Nomad<'a> {
             "nomad acl policy apply {name} policy.hcl >&2
              nomad acl token create -policy {name} -t '{{{{.SecretID}}}}'"
         ))
+    }
+
+    /// Starts a controller with the policy that is shipped. Its log is controller.log.
+    pub fn controller(&self, version: Version, extra: &str) -> Result<Process> {
+        let site = self.site;
+        let policy = site.lab.checkout.join("deploy/nomad-controller-policy.hcl");
+        let token = self.token_with("controller", &std::fs::read_to_string(policy)?)?;
+        site.write("controller.token", &token)?;
+        let config = format!(
+            "orchestrator.kind = 'nomad'\nnomad.address = 'http://{ADDRESS}:4646'\n\
+             nomad.token_file = '{}/controller.token'\n{extra}",
+            site.dir.display()
+        );
+        version.controller(site, "controller", &config, &[])
     }
 
     /// The node of this name, or null.

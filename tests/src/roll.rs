@@ -1,17 +1,20 @@
 //! `node-watcher roll` on an operator's machine, and the power of the guests that it reboots.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::guest::Guest;
+use crate::release::Version;
 use crate::shell::Process;
 use crate::site::Site;
 use crate::wait_for;
 
 pub struct Operator<'a> {
     site: &'a Site<'a>,
+    program: PathBuf,
 }
 
 /// What was seen while a roll ran.
@@ -26,12 +29,13 @@ pub struct Seen {
 }
 
 impl<'a> Operator<'a> {
-    pub fn new(site: &'a Site<'a>, config: &str) -> Result<Self> {
-        site.write("operator.toml", config).map(|()| Self { site })
+    pub fn new(site: &'a Site<'a>, version: Version, config: &str) -> Result<Self> {
+        site.write("operator.toml", config)?;
+        Ok(Self { site, program: version.program(site.lab)? })
     }
 
     fn line(&self, arguments: &str) -> String {
-        format!("'{}' --config operator.toml roll {arguments}", self.site.program("node-watcher"))
+        format!("'{}' --config operator.toml roll {arguments}", self.program.display())
     }
 
     /// Returns all that it printed.

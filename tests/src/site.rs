@@ -66,13 +66,6 @@ impl<'a> Site<'a> {
         Disk::format(self.dir.join(format!("{name}.img")))
     }
 
-    /// Starts `node-watcher controller`. Its log is NAME.log.
-    pub fn controller(&self, name: &str, config: &str, flags: &[&str]) -> Result<Process> {
-        let (program, file) = (self.program("node-watcher"), format!("{name}.toml"));
-        self.write(&file, config)?;
-        self.serve(name, &[&[&program, "--config", &file, "controller"], flags].concat())
-    }
-
     pub fn program(&self, name: &str) -> String {
         self.lab.programs.join(name).display().to_string()
     }

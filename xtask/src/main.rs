@@ -3,6 +3,7 @@
 mod bench;
 mod dist;
 mod ebpf;
+mod release;
 mod setup;
 
 use std::path::{Path, PathBuf};
@@ -151,6 +152,7 @@ fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
 
 fn prepare_lab() -> Result<lab::Lab> {
     setup::packages(lab::HOST_PACKAGES)?;
+    release::build(&setup::cache_dir()?)?;
     for program in ["node-watcher", "lab-csi", "lab-web"] {
         // Static, because this machine's C library may be newer than the guest's.
         run(cargo()

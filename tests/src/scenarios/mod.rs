@@ -3,6 +3,7 @@
 
 mod cancelled;
 mod command;
+mod compatibility;
 mod crashes;
 mod exits;
 mod external;
@@ -111,6 +112,14 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(NOMAD, "roll-asked", nomad::roll::asked_and_retired, "a node asks for a reboot in its window; another is retired")),
     longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
     longer(cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`")),
+    cluster(&[], "upgrade", compatibility::upgrade::story, "the release's package is upgraded during a held power-off, with a fence standing"),
+    cluster(&[], "pinned-offline", compatibility::offline::story, "the release's verbs, flags, config keys and events remain, and its log and timelines are read"),
+    cluster(&[], "pinned-node", compatibility::node::story, "a node's JSON, exit codes, routes, metrics, journal and hooks keep all that the release's had"),
+    longer(cluster(NOMAD, "pinned-fleet", compatibility::fleet::story, "the same for a roll, the controller, and a node under Nomad")),
+    longer(cluster(KUBERNETES, "old-nodes-controller", compatibility::mixed::old_nodes_controller, "the current controller frees a node of the release on its final fact")),
+    longer(cluster(KUBERNETES, "new-nodes-controller", compatibility::mixed::new_nodes_controller, "the release's controller frees a current node on its final fact")),
+    longer(cluster(NOMAD, "old-nodes-roll", compatibility::mixed::old_nodes_roll, "the current roll reboots nodes of the release")),
+    longer(cluster(NOMAD, "new-nodes-roll", compatibility::mixed::new_nodes_roll, "the release's roll reboots current nodes")),
     longer(scenario("reload-and-report", operating::reload_and_report, "a good and a bad reload keep the lock; the next boot draws the shutdown")),
     longer(scenario("doctor", operating::doctor, "each way to spoil the hold is found, and its fix mends it")),
     longer(cluster(&[monitoring::TOOL], "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),

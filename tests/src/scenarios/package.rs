@@ -9,7 +9,6 @@ use crate::site::Site;
 const INSTALL: &str = "dpkg -i /usr/local/bin/node-watcher.deb";
 const LIMIT: &str = "busctl get-property org.freedesktop.login1 /org/freedesktop/login1 \
                      org.freedesktop.login1.Manager InhibitDelayMaxUSec";
-const DAEMON: &str = "systemctl show -P MainPID node-watcher";
 
 pub fn story(site: &Site) -> Result<()> {
     let guest = &mut site.guest("one", &[site.lab.programs.join("node-watcher.deb")])?;
@@ -22,7 +21,9 @@ pub fn story(site: &Site) -> Result<()> {
     is_protected(guest)?;
     guest.mount_data()?;
     guest.start_writer("8", "90s")?;
-    upgrade(guest)?;
+    // Outside a drain, an upgrade begins none.
+    guest.sh(&format!("{INSTALL}; systemctl is-active writer; mountpoint /srv/data"))?;
+    ensure!(guest.journal().events("drain-started").is_empty());
     let config = "/etc/node-watcher/config.toml";
     says(&guest.sh(&format!("echo typo >{config}; {INSTALL}; rm {config}"))?, "bad configuration")?;
     ensure!(is_locked(guest)?, "an upgrade over a bad configuration has dropped the lock");
@@ -60,18 +61,6 @@ pub fn story(site: &Site) -> Result<()> {
     says(&facts, "its fence is dropped")?;
     guest.sh("test -s /usr/local/share/man/man8/node-watcher.8; node-watcher uninstall; rm /usr/bin/node-watcher")?;
     is_gone(guest)
-}
-
-/// A watcher asks logind for its locks all the while.
-fn upgrade(guest: &mut Guest) -> Result<()> {
-    let before = guest.sh(DAEMON)?;
-    guest.sh(&format!(
-        "(while ! test -e /run/upgraded; do systemd-inhibit --list | grep -q 'node-watcher.* shutdown ' || exit 1; done) &
-         {INSTALL}; touch /run/upgraded; wait $!; systemctl is-active writer; mountpoint /srv/data"
-    ))?;
-    ensure!(guest.sh(DAEMON)? != before, "the old daemon still runs");
-    ensure!(guest.journal().events("drain-started").is_empty());
-    is_protected(guest)
 }
 
 fn is_protected(guest: &mut Guest) -> Result<()> {

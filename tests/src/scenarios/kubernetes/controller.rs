@@ -3,18 +3,26 @@
 use anyhow::{Result, ensure};
 
 use super::super::says;
-use super::{guest, has_taint, start_db};
+use super::{guest_of, has_taint, start_db};
 use crate::kubernetes::Kubernetes;
+use crate::release::Versions;
 use crate::site::Site;
 
 pub fn story(site: &Site) -> Result<()> {
-    let mut one = guest(site, "one")?;
-    let cluster = Kubernetes::start(site)?;
+    story_with(site, Versions::CURRENT)
+}
+
+pub fn story_with(site: &Site, versions: Versions) -> Result<()> {
+    let mut one = guest_of(site, versions.nodes, "one")?;
+    let mut cluster = Kubernetes::start(site)?;
     let config = |port: u16, patience: &str| {
         format!("controller.return_timeout = '{patience}'\ncontroller.listen = '127.0.0.1:{port}'")
     };
+    // In a mixed fleet, the second leader takes over the records that the other version wrote.
+    cluster.operator = versions.nodes;
     let first = cluster.controller("first", &config(9001, "20s"), &[])?;
     site.until_logged("first", 0, "Leading")?;
+    cluster.operator = versions.operator;
     let _second = cluster.controller("second", &config(9002, "20s"), &[])?;
     // It says nothing of what the leader has already done, so it has to be quicker.
     let _dry = cluster.controller("dry", &config(9003, "1s"), &["--dry-run"])?;

@@ -15,10 +15,15 @@ use super::items;
 use crate::disk::Disk;
 use crate::guest::Guest;
 use crate::kubernetes::{KUBELET, Kubernetes};
+use crate::release::Version;
 use crate::site::Site;
 
 fn guest(site: &Site, name: &str) -> Result<Guest> {
-    site.guest(name, &[KUBELET.find(&site.lab.cache)?])
+    guest_of(site, Version::Current, name)
+}
+
+fn guest_of(site: &Site, version: Version, name: &str) -> Result<Guest> {
+    version.guest(site, name, &[KUBELET.find(&site.lab.cache)?])
 }
 
 /// Starts the StatefulSet `db` on the guest `one`, with `two`, if there is one, cordoned.

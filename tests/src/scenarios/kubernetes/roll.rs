@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::super::says;
 use super::guest;
 use crate::kubernetes::{Kubernetes, condition};
+use crate::release::Version;
 use crate::roll::{Operator, Seen, is_at};
 use crate::site::Site;
 
@@ -31,7 +32,7 @@ pub fn story(site: &Site) -> Result<()> {
         "orchestrator.kind = 'kubernetes'\nkubernetes.kubeconfig = '{}'",
         kubeconfig.display()
     );
-    let (operator, seen) = (Operator::new(site, &config)?, &mut Seen::default());
+    let (operator, seen) = (Operator::new(site, Version::Current, &config)?, &mut Seen::default());
     let healthy = &|| {
         let pods = [cluster.pods("app=web", "one")?, cluster.pods("app=web", "two")?].concat();
         let live = pods.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());

@@ -4,20 +4,13 @@ use anyhow::{Result, ensure};
 
 use super::{guest, until_well};
 use crate::nomad::Nomad;
-use crate::site::{ADDRESS, Site};
+use crate::release::Version;
+use crate::site::Site;
 
 pub fn story(site: &Site) -> Result<()> {
     let (mut one, mut two) = (guest(site, "one")?, guest(site, "two")?);
     let nomad = Nomad::start(site, false)?;
-    let policy =
-        std::fs::read_to_string(site.lab.checkout.join("deploy/nomad-controller-policy.hcl"))?;
-    site.write("token", &nomad.token_with("controller", &policy)?)?;
-    let config = format!(
-        "orchestrator.kind = 'nomad'\nnomad.address = 'http://{ADDRESS}:4646'\nnomad.token_file = '{}/token'\n{}",
-        site.dir.display(),
-        site.power_command()
-    );
-    let _controller = site.controller("controller", &config, &[])?;
+    let _controller = nomad.controller(Version::Current, &site.power_command())?;
     nomad.join(&mut one, "")?;
     nomad.join(&mut two, "")?;
     nomad.add_volume(2)?;

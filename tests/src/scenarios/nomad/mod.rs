@@ -14,10 +14,15 @@ use serde_json::Value;
 
 use crate::guest::Guest;
 use crate::nomad::TOOL;
+use crate::release::Version;
 use crate::site::Site;
 
 fn guest(site: &Site, name: &str) -> Result<Guest> {
-    site.guest(name, &[TOOL.find(&site.lab.cache)?])
+    guest_of(site, Version::Current, name)
+}
+
+pub fn guest_of(site: &Site, version: Version, name: &str) -> Result<Guest> {
+    version.guest(site, name, &[TOOL.find(&site.lab.cache)?])
 }
 
 fn id(allocation: &Value) -> &str {
@@ -25,7 +30,7 @@ fn id(allocation: &Value) -> &str {
 }
 
 /// Waits until the daemon has read Nomad and delivered its facts, with nothing to complain of.
-fn until_well(guest: &mut Guest) -> Result<Value> {
+pub fn until_well(guest: &mut Guest) -> Result<Value> {
     guest.until_status("the daemon to be well", |status| {
         status["problems"] == serde_json::json!([])
             && status["last_delivered"] == status["last_fact"]

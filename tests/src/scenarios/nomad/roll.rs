@@ -6,18 +6,25 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::super::says;
-use super::{guest, id};
+use super::{guest, guest_of, id};
 use crate::guest::Guest;
 use crate::nomad::Nomad;
+use crate::release::{Version, Versions};
 use crate::roll::{Operator, Seen, is_at};
 use crate::site::{ADDRESS, Site};
 
 const GUESTS: &str = "-l 'name in (one, two)' --min-healthy 3s";
 
 pub fn reboot(site: &Site) -> Result<()> {
-    let mut guests = [guest(site, "one")?, guest(site, "two")?];
+    reboot_with(site, Versions::CURRENT)
+}
+
+pub fn reboot_with(site: &Site, versions: Versions) -> Result<()> {
+    let guest = |name: &str| guest_of(site, versions.nodes, name);
+    let mut guests = [guest("one")?, guest("two")?];
     let nomad = Nomad::start(site, false)?;
-    let operator = put_to_work(&nomad, &mut guests, &["one", "two", "spare"], "")?;
+    put_to_work(&nomad, &mut guests, &["one", "two", "spare"], "")?;
+    let operator = operator(&nomad, versions.operator)?;
     let (healthy, seen) = (&|| serving(&nomad), &mut Seen::default());
 
     says(&operator.run(1, "reboot --all")?, "spare has not opted in")?;
@@ -55,7 +62,8 @@ pub fn reboot(site: &Site) -> Result<()> {
 pub fn abort(site: &Site) -> Result<()> {
     let mut guests = [guest(site, "one")?, guest(site, "two")?];
     let nomad = Nomad::start(site, false)?;
-    let operator = put_to_work(&nomad, &mut guests, &["one", "two"], "-var broken_on=spare")?;
+    put_to_work(&nomad, &mut guests, &["one", "two"], "-var broken_on=spare")?;
+    let operator = operator(&nomad, Version::Current)?;
     let (healthy, seen) = (&|| serving(&nomad), &mut Seen::default());
     let survivor = nomad.until_running("web", "two", 1)?;
 
@@ -79,7 +87,8 @@ pub fn abort(site: &Site) -> Result<()> {
 pub fn asked_and_retired(site: &Site) -> Result<()> {
     let mut guests = [guest(site, "one")?, guest(site, "two")?];
     let nomad = Nomad::start(site, false)?;
-    let operator = put_to_work(&nomad, &mut guests, &["one", "two"], "")?;
+    put_to_work(&nomad, &mut guests, &["one", "two"], "")?;
+    let operator = operator(&nomad, Version::Current)?;
     let (healthy, seen) = (&|| serving(&nomad), &mut Seen::default());
 
     // Both need a reboot, and only one is in its window.
@@ -110,13 +119,8 @@ pub fn asked_and_retired(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// Runs `web` once on each of `nodes`. The operator has the policy that is shipped.
-fn put_to_work<'a>(
-    nomad: &Nomad<'a>,
-    guests: &mut [Guest],
-    nodes: &[&str],
-    flags: &str,
-) -> Result<Operator<'a>> {
+/// Runs `web` once on each of `nodes`.
+pub fn put_to_work(nomad: &Nomad, guests: &mut [Guest], nodes: &[&str], flags: &str) -> Result<()> {
     for (guest, name) in guests.iter_mut().zip(nodes) {
         nomad.join(guest, "")?;
         nomad.configure(guest, "roll.obey = ['reboot', 'retire']")?;
@@ -125,13 +129,18 @@ fn put_to_work<'a>(
     nomad.only_on("one", nodes)?;
     nomad.run("web", "web", flags)?;
     nomad.spread("web", nodes)?;
-    nomad.set_eligible("spare", true)?;
+    nomad.set_eligible("spare", true)
+}
+
+/// An operator with the policy that is shipped.
+pub fn operator<'a>(nomad: &Nomad<'a>, version: Version) -> Result<Operator<'a>> {
     let site = nomad.site;
     let policy = std::fs::read_to_string(site.lab.checkout.join("deploy/nomad-roll-policy.hcl"))?;
     site.write("token", &nomad.token_with("roll", &policy)?)?;
     let token = site.dir.join("token");
     Operator::new(
         site,
+        version,
         &format!(
             "orchestrator.kind = 'nomad'\nnomad.address = 'http://{ADDRESS}:4646'\nnomad.token_file = '{}'",
             token.display()
