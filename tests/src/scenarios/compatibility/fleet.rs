@@ -35,19 +35,17 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
     let _driver = operator.start(
         "reboot -l name=one --min-healthy 3s --json --before 'env >before' --after 'env >after'",
     )?;
-    let state = "cat /run/node-watcher/state.json";
-    let draining = one.until(&format!("{state} | grep '\"phase\":\"draining\"'"))?;
-    recording.file("state-nomad.json", draining);
-    recording.file("nomad.json", one.until("cat /var/lib/node-watcher/nomad.json")?);
+    one.until("test -e /var/lib/node-watcher/nomad.json")?;
+    recording.node_files(&mut one, "nomad")?;
     one.until_off()?;
 
     // The node stays off until the controller has judged it.
     wait_for("the step go", || Ok(is_at(&operator.roll()?, "one", "go").then_some(())))?;
     roll(&mut recording, &operator, 0, "status")?;
     for (name, path) in [
-        ("roll-board.json", "node-watcher-roll/board".to_owned()),
-        ("roll-order.json", format!("node-watcher-roll/orders/{node}")),
-        ("roll-report.json", format!("node-watcher/reports/{node}")),
+        ("cluster/board.json", "node-watcher-roll/board".to_owned()),
+        ("cluster/order.json", format!("node-watcher-roll/orders/{node}")),
+        ("cluster/report.json", format!("node-watcher/reports/{node}")),
     ] {
         recording.file(name, stored(&nomad, &path)?);
     }
@@ -55,7 +53,8 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
         let text = stored(&nomad, &format!("node-watcher-controller/nodes/{node}"))?;
         Ok(serde_json::from_str::<Value>(&text)?["order"].is_object().then_some(text))
     })?;
-    recording.file("dossier.json", dossier);
+    recording.file("cluster/dossier.json", dossier);
+    recording.file("cluster/node-id", node.clone());
     recording.output("final fact", nomad.facts(&node)?.pop().context("no facts")?);
     recording.output("metrics", metrics(&site.sh("curl -fsS 127.0.0.1:9918/metrics")?));
     recording.output(
@@ -87,7 +86,7 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
 }
 
 /// Records the JSON of a verb of `roll`, which has to end with `exit`.
-fn roll(recording: &mut Recording, operator: &Operator, exit: i32, verb: &str) -> Result<()> {
+pub fn roll(recording: &mut Recording, operator: &Operator, exit: i32, verb: &str) -> Result<()> {
     let printed = operator.run(exit, &format!("{verb} --json"))?;
     let printed: Vec<&str> = printed.lines().filter(|line| line.starts_with('{')).collect();
     let output = json!({ "exit": exit, "json": lines(&printed.concat())? });
@@ -96,7 +95,7 @@ fn roll(recording: &mut Recording, operator: &Operator, exit: i32, verb: &str) -
 }
 
 /// The text of a Variable that has one item.
-fn stored(nomad: &Nomad, path: &str) -> Result<String> {
+pub fn stored(nomad: &Nomad, path: &str) -> Result<String> {
     let variable = nomad.get(&format!("var/{path}"))?;
     let item = variable["Items"].as_object().and_then(|items| items.values().next()?.as_str());
     Ok(item.with_context(|| format!("{path} has no item"))?.to_owned())

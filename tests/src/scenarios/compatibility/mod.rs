@@ -6,6 +6,8 @@ pub mod mixed;
 pub mod node;
 pub mod offline;
 mod recording;
+pub mod records;
+pub mod stored;
 pub mod upgrade;
 
 use anyhow::{Result, ensure};
@@ -19,6 +21,16 @@ use crate::site::Site;
 fn plug(site: &Site, guest: &mut Guest, serial: &str) -> Result<String> {
     guest.qemu.monitor.plug(serial, &site.disk(serial)?.image)?;
     guest.until(&format!("udevadm settle; realpath -e /dev/disk/by-id/virtio-{serial}"))
+}
+
+/// Installs /root/hook. `hook NAME` keeps its environment and its input in /root/hooks.
+fn install_hook(guest: &mut Guest) -> Result<()> {
+    guest.write(
+        "/root/hook",
+        "#!/bin/sh\ncd /root/hooks; call=$1-$NODE_WATCHER_EVENT
+         cat >$call.input; env >draft.$$; mv draft.$$ $call.env",
+    )?;
+    guest.sh("chmod +x /root/hook; mkdir /root/hooks").map(drop)
 }
 
 /// Starts writer.service on /srv/data. It does not stop before [`let_writer_stop`], so a drain

@@ -9,19 +9,13 @@ use serde_json::{Map, Value, json};
 use super::super::{facts::sleep_and_wake, items};
 use super::recording::{Recording, lines, metrics, pin, variables};
 use super::{
-    let_writer_stop, plug, release_verifies_log, start_blocked_writer, until_writer_blocks,
+    install_hook, let_writer_stop, plug, release_verifies_log, start_blocked_writer,
+    until_writer_blocks,
 };
 use crate::guest::Guest;
 use crate::journal::Journal;
 use crate::release::Version;
 use crate::site::Site;
-
-const STATE: &str = "/var/lib/node-watcher";
-const RUNTIME: &str = "/run/node-watcher";
-
-/// `hook NAME` keeps its environment and its input in /root/hooks.
-const HOOK: &str = r#"#!/bin/sh
-cd /root/hooks; cat >"$1-$NODE_WATCHER_EVENT.input"; env >draft.$$; mv draft.$$ "$1-$NODE_WATCHER_EVENT.env""#;
 
 /// web.service takes the facts, and is the workload that has traffic.
 const CONFIG: &str = "facts.webhook = 'http://127.0.0.1:8080/'
@@ -47,6 +41,7 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
     node.releases()?;
     node.shutdown()?;
     node.next_boot()?;
+    release_verifies_log(site, &mut node.guest)?;
     node.external_drain()?;
     release_verifies_log(site, &mut node.guest)?;
     Ok(node.recording)
@@ -54,8 +49,8 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
 
 impl Node<'_> {
     fn set_up(&mut self) -> Result<()> {
-        self.guest.write("/root/hook", HOOK)?;
-        self.guest.sh("chmod +x /root/hook; mkdir /root/hooks /srv/{whole,partition,removed}
+        install_hook(&mut self.guest)?;
+        self.guest.sh("mkdir /srv/{whole,partition,removed}
              systemctl start node-watcher multi-user.target; node-watcher facts key >/root/keys
              systemd-run --unit=web /usr/local/bin/lab-web 8080")?;
         self.guest.configure(CONFIG)?;
@@ -107,8 +102,7 @@ impl Node<'_> {
         until_writer_blocks(&mut self.guest)?;
         self.verbs("draining", &["status"])?;
         self.route("GET", "/metrics", "draining")?;
-        self.keep(RUNTIME, "state.json", "state-draining.json")?;
-        self.keep(STATE, "traffic.json", "traffic.json")?;
+        self.keep("draining")?;
         let_writer_stop(&mut self.guest)?;
         self.guest.until("test -e /root/hooks/on_drained-drained.env")?;
         self.verbs("drained", &["drain", "status", "resume"])?;
@@ -116,7 +110,7 @@ impl Node<'_> {
         self.hooks(&["on_drained-drained", "traffic-withdraw", "traffic-restore"])?;
 
         self.verbs("", &["bypass --reason maintenance"])?;
-        self.keep(RUNTIME, "bypass.json", "bypass.json")?;
+        self.keep("bypassed")?;
         self.verbs("bypassed", &["status", "resume"])
     }
 
@@ -156,7 +150,7 @@ impl Node<'_> {
         self.verbs("removed", &["check /srv/removed --wait 60s"])?;
         self.verbs("fenced", &["volumes", "check /srv/whole"])?;
         self.route("GET", "/metrics", "fenced")?;
-        self.keep(RUNTIME, "state.json", "state-fenced.json")
+        self.keep("fenced")
     }
 
     fn shutdown(&mut self) -> Result<()> {
@@ -167,11 +161,8 @@ impl Node<'_> {
         self.guest.sh("systemctl poweroff")?;
         until_writer_blocks(&mut self.guest)?;
         self.verbs("holding", &["status"])?;
-        self.keep(RUNTIME, "state.json", "state-shutdown.json")?;
-        for file in ["in-use.json", "outbox.json", "key.json"] {
-            self.keep(STATE, file, file)?;
-        }
-        self.keep("/root", "keys", "keys")?;
+        self.keep("holding")?;
+        self.recording.file("keys", self.guest.sh("cat /root/keys")? + "\n");
         let_writer_stop(&mut self.guest)?;
         let journal = self.guest.until_off()?;
         self.recording.output("journal", entries(&journal));
@@ -191,18 +182,15 @@ impl Node<'_> {
         self.recording.output("status.previous_shutdown", status["previous_shutdown"].clone());
         let facts = self.guest.ask("facts")?;
         self.recording.output("facts", distinct(items(&facts).to_vec()));
-        self.keep(STATE, "timelines/1.json", "timeline-command.json")?;
-        self.keep(STATE, "timelines/2.json", "timeline-shutdown.json")?;
-        self.keep(STATE, "facts.log", "facts.log")?;
-        let at_power_off = format!("sed '/\"kind\":\"boot-ended\"/,$d' {STATE}/facts.log");
-        self.recording.file("facts-at-power-off.log", self.guest.sh(&at_power_off)?);
-        Ok(())
+        let at_power_off = r#"sed '/"kind":"boot-ended"/,$d' /var/lib/node-watcher/facts.log"#;
+        self.recording.file("facts-at-power-off.log", self.guest.sh(at_power_off)? + "\n");
+        self.keep("next-boot")
     }
 
     fn external_drain(&mut self) -> Result<()> {
         self.guest.write(
             "/etc/node-watcher/config.toml",
-            "orchestrator.kind = 'external'\nexternal.command = ['/root/hook', 'external']",
+            "orchestrator.kind = 'external'\nexternal.command = ['/root/hook', 'external']\nfacts.keep = 10",
         )?;
         self.guest.mount_data()?;
         self.verbs("external", &["reload", "drain --detach"])?;
@@ -211,16 +199,16 @@ impl Node<'_> {
         self.hooks(&["external-drain", "external-resume"])?;
         self.recording
             .output("journal (next boot)", entries(&self.guest.until_events("resumed", 1)?));
-        Ok(())
+        self.guest.sh("node-watcher facts --json | grep '\"kind\":\"checkpoint\"'")?;
+        self.keep("trimmed")
     }
 
     fn verbs(&mut self, case: &str, verbs: &[&str]) -> Result<()> {
         verbs.iter().try_for_each(|verb| self.recording.verb(&mut self.guest, verb, case))
     }
 
-    fn keep(&mut self, dir: &str, file: &str, name: &str) -> Result<()> {
-        self.recording.file(name, self.guest.sh(&format!("cat {dir}/{file}"))?);
-        Ok(())
+    fn keep(&mut self, moment: &str) -> Result<()> {
+        self.recording.node_files(&mut self.guest, moment)
     }
 
     fn route(&mut self, method: &str, route: &str, case: &str) -> Result<()> {

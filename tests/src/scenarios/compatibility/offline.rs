@@ -54,11 +54,9 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
     }
 
     let configs = site.sh(&format!(
-        "from='{}'; mkdir -p state/timelines; : >empty.toml; echo 'shutdown.deadlien = 1' >typo.toml
+        "from='{}'; : >empty.toml; echo 'shutdown.deadlien = 1' >typo.toml
          printf 'daemon.state_dir = \"%s/state\"\\ndaemon.socket = \"/dev/null/socket\"' \"$PWD\" >stored.toml
-         cp \"$from\"/stored/keys \"$from\"/config/*.toml .; cp \"$from\"/stored/facts.log state
-         cp \"$from\"/stored/timeline-command.json state/timelines/1.json
-         cp \"$from\"/stored/timeline-shutdown.json state/timelines/2.json
+         cp \"$from\"/stored/keys \"$from\"/config/*.toml .; cp -r \"$from\"/stored/next-boot/state .
          sed 4d state/facts.log >gap.log; ls \"$from\"/config",
         fixtures(site).display()
     ))?;

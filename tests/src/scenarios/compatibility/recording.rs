@@ -6,6 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::compare::losses;
@@ -19,8 +20,8 @@ const RECORD: &str = "NODE_WATCHER_RECORD";
 #[derive(Default)]
 pub struct Recording {
     outputs: Map<String, Value>,
-    /// Stored files by their name among the fixtures. The product's unit tests open them.
-    files: BTreeMap<String, String>,
+    /// Stored files, by their path below `stored` among the fixtures.
+    files: BTreeMap<String, Vec<u8>>,
 }
 
 pub fn fixtures(site: &Site) -> PathBuf {
@@ -32,10 +33,10 @@ pub fn pin(site: &Site, name: &str, story: fn(&Site, Version) -> Result<Recordin
     let fixture = fixtures(site).join(format!("{name}.json"));
     if std::env::var_os(RECORD).is_some() {
         let recording = story(site, Version::Release)?;
-        let stored = fixtures(site).join("stored");
-        fs::create_dir_all(&stored)?;
         for (name, content) in &recording.files {
-            fs::write(stored.join(name), format!("{content}\n"))?;
+            let file = fixtures(site).join("stored").join(name);
+            fs::create_dir_all(file.parent().context("a file has no directory")?)?;
+            fs::write(file, content)?;
         }
         return Ok(fs::write(fixture, recording.to_text())?);
     }
@@ -54,7 +55,22 @@ impl Recording {
     }
 
     pub fn file(&mut self, name: &str, content: String) {
-        self.files.insert(name.to_owned(), content);
+        self.files.insert(name.to_owned(), content.into_bytes());
+    }
+
+    /// Keeps every file that the daemon has stored at this `moment`, with the configuration and the
+    /// identities that they belong to. The daemon is paused, so that the files agree.
+    pub fn node_files(&mut self, guest: &mut Guest, moment: &str) -> Result<()> {
+        let listing = guest.sh(
+            "cd $(mktemp -d); daemon=$(systemctl show -P MainPID node-watcher); kill -STOP $daemon
+             cp -r /var/lib/node-watcher state; cp -r /run/node-watcher runtime; kill -CONT $daemon
+             cp /etc/node-watcher/config.toml /etc/machine-id /proc/sys/kernel/random/boot_id .
+             find * -type f -size +0 | while read -r file; do echo $file $(base64 -w0 $file); done",
+        )?;
+        for (file, content) in listing.lines().filter_map(|line| line.split_once(' ')) {
+            self.files.insert(format!("{moment}/{file}"), BASE64_STANDARD.decode(content)?);
+        }
+        Ok(())
     }
 
     /// Runs a verb in the guest, and records its exit status and JSON. `case` tells apart the runs

@@ -3,14 +3,19 @@
 use anyhow::{Result, ensure};
 
 use super::super::says;
-use super::guest;
+use super::guest_of;
 use crate::kubernetes::{Kubernetes, condition};
-use crate::release::Version;
+use crate::release::Versions;
 use crate::roll::{Operator, Seen, is_at};
 use crate::site::Site;
 
 pub fn story(site: &Site) -> Result<()> {
-    let mut guests = [guest(site, "one")?, guest(site, "two")?];
+    story_with(site, Versions::CURRENT)
+}
+
+pub fn story_with(site: &Site, versions: Versions) -> Result<()> {
+    let guest = |name: &str| guest_of(site, versions.nodes, name);
+    let mut guests = [guest("one")?, guest("two")?];
     let cluster = Kubernetes::start(site)?;
     for (guest, name) in guests.iter_mut().zip(["one", "two"]) {
         cluster.join(guest, name, "")?;
@@ -32,7 +37,7 @@ pub fn story(site: &Site) -> Result<()> {
         "orchestrator.kind = 'kubernetes'\nkubernetes.kubeconfig = '{}'",
         kubeconfig.display()
     );
-    let (operator, seen) = (Operator::new(site, Version::Current, &config)?, &mut Seen::default());
+    let (operator, seen) = (Operator::new(site, versions.operator, &config)?, &mut Seen::default());
     let healthy = &|| {
         let pods = [cluster.pods("app=web", "one")?, cluster.pods("app=web", "two")?].concat();
         let live = pods.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_null());
