@@ -41,7 +41,7 @@ fn start_blocked_writer(guest: &mut Guest) -> Result<()> {
         "/run/systemd/system/writer.service.d/blocked.conf",
         "[Service]\nExecStop=/bin/sh -c 'until test -e /run/writer-may-stop; do sleep 0.5; done'",
     )?;
-    guest.start_writer("0", "10min")
+    guest.start_writer("0", "4min")
 }
 
 fn until_writer_blocks(guest: &mut Guest) -> Result<Value> {

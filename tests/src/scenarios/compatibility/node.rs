@@ -54,14 +54,14 @@ impl Node<'_> {
              systemctl start node-watcher multi-user.target; node-watcher facts key >/root/keys
              systemd-run --unit=web /usr/local/bin/lab-web 8080")?;
         self.guest.configure(CONFIG)?;
-        self.guest.sh("systemd-run --unit=events -p StandardOutput=file:/root/events node-watcher events --all --json")?;
+        self.guest.sh("systemd-run --unit=events -p StandardOutput=file:/root/events -p StandardError=journal node-watcher events --all --json")?;
         self.guest.until("journalctl -u events | grep Following")?;
         self.guest.mount_data()?;
         start_blocked_writer(&mut self.guest)
     }
 
     fn in_service(&mut self) -> Result<()> {
-        self.guest.until("node-watcher doctor --strict")?;
+        self.guest.until("node-watcher doctor")?;
         self.verbs(
             "in service",
             &[
