@@ -3,6 +3,7 @@
 
 mod cancelled;
 mod command;
+mod compatibility;
 mod crashes;
 mod disks;
 mod exits;
@@ -144,6 +145,19 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(NOMAD, "roll-asked", nomad::roll::asked_and_retired, "a node asks for a reboot in its window; another is retired")),
     longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
     longer(cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`")),
+    cluster(&[], "upgrade", compatibility::upgrade::story, "the release's package is upgraded during a held power-off, with a fence standing"),
+    cluster(&[], "pinned-offline", compatibility::offline::story, "the release's verbs, flags, config keys and events remain, and its log and timelines are read"),
+    cluster(&[], "pinned-node", compatibility::node::story, "a node's JSON, exit codes, routes, metrics, journal and hooks keep all that the release's had"),
+    cluster(&[], "pinned-files", compatibility::stored::story, "the daemon carries on from the files that the release stored"),
+    cluster(NOMAD, "pinned-records", compatibility::records::story, "a roll and the controller carry on from the release's records"),
+    longer(cluster(NOMAD, "pinned-fleet", compatibility::fleet::story, "the same for a roll, the controller, and a node under Nomad")),
+    longer(cluster(KUBERNETES, "old-nodes-controller", compatibility::mixed::old_nodes_controller, "the current controller frees a node of the release on its final fact")),
+    longer(cluster(KUBERNETES, "new-nodes-controller", compatibility::mixed::new_nodes_controller, "the release's controller frees a current node on its final fact")),
+    longer(cluster(NOMAD, "old-nodes-roll", compatibility::mixed::old_nodes_roll, "the current roll reboots nodes of the release")),
+    longer(cluster(NOMAD, "new-nodes-roll", compatibility::mixed::new_nodes_roll, "the release's roll reboots current nodes")),
+    longer(cluster(KUBERNETES, "old-nodes-kube-roll", compatibility::mixed::old_nodes_kube_roll, "the current roll reboots and retires Kubernetes nodes of the release")),
+    longer(cluster(KUBERNETES, "new-nodes-kube-roll", compatibility::mixed::new_nodes_kube_roll, "the release's roll reboots and retires current Kubernetes nodes")),
+    longer(cluster(&[], "new-nodes-facts", compatibility::mixed::new_nodes_facts, "the release parses a current node's facts about stacks, FUSE, holders and a disk that returns")),
     longer(scenario("reload-and-report", operating::reload_and_report, "a good and a bad reload keep the lock; the next boot draws the shutdown")),
     longer(scenario("doctor", operating::doctor, "each way to spoil the hold is found, and its fix mends it")),
     longer(cluster(&[monitoring::TOOL], "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),
