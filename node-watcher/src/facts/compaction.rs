@@ -10,7 +10,7 @@ use crate::model::verdict::{Proof, Verdict};
 /// matter: this boot's latest word on each volume and on the node, and every change of key.
 pub fn checkpoint(records: &[Record], keep: usize, boot_id: &str) -> Option<Statement> {
     let through = records.get(records.len().checked_sub(keep + 1)?)?.seq;
-    let mut covered = BTreeSet::new();
+    let (mut covered, mut ids) = (BTreeSet::new(), BTreeSet::new());
     let mut matters = |record: &Record| {
         let this_boot = record.boot_id == boot_id;
         match &record.statement {
@@ -19,7 +19,9 @@ pub fn checkpoint(records: &[Record], keep: usize, boot_id: &str) -> Option<Stat
             Statement::Volume { volume } => {
                 let name = if volume.devices.is_empty() { &volume.id.0 } else { &volume.source };
                 let removed = volume.verdict == Verdict::Gone { proof: Proof::DeviceRemoved };
-                this_boot && covered.insert(name.to_string()) && !removed
+                // An authorising fact must not outlast the one that takes it back under another name.
+                let is_last = ids.insert(volume.id.clone());
+                this_boot && covered.insert(name.to_string()) && is_last && !removed
             }
             Statement::Checkpoint { .. } => false,
             other => this_boot && covered.insert(format!(" {}", other.kind())),

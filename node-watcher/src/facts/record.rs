@@ -47,6 +47,12 @@ impl Record {
         serde_json::from_value(fields.into())
     }
 
+    #[cfg(test)]
+    pub fn unsigned(seq: u64, statement: Statement) -> Self {
+        let (time, node, boot_id, key, json) = Default::default();
+        Self { fact: Fact { seq, time, node, boot_id, key, statement }, json }
+    }
+
     pub fn is_signed(&self) -> bool {
         let fields: Map<String, Value> = serde_json::from_str(&self.json).unwrap_or_default();
         let signature = fields.get("signature").and_then(Value::as_str);

@@ -47,10 +47,13 @@ impl World {
         began: BootTime,
         judgement: Judgement,
     ) {
-        let Judgement { mut verdict, fence, storage, flushed, damaged, lives } = judgement;
+        let Judgement { mut verdict, fence, is_fence_partial, storage, flushed, damaged, lives } = judgement;
         // A fence stands, whatever has become of the verdict.
         if let Some(volume) = self.volumes.get_mut(id).filter(|_| fence.is_some()) {
             volume.fence = fence;
+        }
+        if is_fence_partial {
+            self.unfence(id);
         }
         let is_back = self.volumes.get(id).is_some_and(|it| self.volumes.has_claim_mounted(it));
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };

@@ -92,8 +92,11 @@ impl World {
             if !self.volumes.get(&id).is_some_and(is_comparable) {
                 continue;
             }
-            if let Some(twin) = others.iter().find(|it| own.iter().any(|disk| disk.is(&it.disk))) {
-                self.take_back(&id, &format!("its disk is attached again, as {}", paths(twin)));
+            let same = attached.iter().filter(|it| own.iter().any(|disk| disk.is(&it.disk)));
+            let is_new = |path: &&BlockDevice| !own.iter().any(|disk| disk.paths.contains(path));
+            let twins = listed(same.flat_map(|it| &it.disk.paths).filter(is_new).map(|it| &it.path));
+            if !twins.is_empty() {
+                self.take_back(&id, &format!("its disk is attached again, as {twins}"));
                 // The fence does not cover the new device.
                 self.unfence(&id);
                 continue;

@@ -225,6 +225,8 @@ pub struct Judgement {
     pub verdict: Verdict,
     /// Our fence, if one has the volume.
     pub fence: Option<ProcessId>,
+    /// That fence misses one of the volume's devices, and has to make way for one that has them all.
+    pub is_fence_partial: bool,
     /// The volume's storage, with all that was learnt about it.
     pub storage: Option<Storage>,
     /// How many sectors had been written to its devices when the proof flushed them.
@@ -237,7 +239,7 @@ pub struct Judgement {
 
 impl From<Verdict> for Judgement {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, fence: None, storage: None, flushed: None, damaged: false, lives: false }
+        Self { verdict, fence: None, is_fence_partial: false, storage: None, flushed: None, damaged: false, lives: false }
     }
 }
 

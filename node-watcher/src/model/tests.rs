@@ -1,6 +1,7 @@
 //! The model against scripted observations: the orderings that a guest cannot be made to show.
 
 mod cluster;
+mod disks;
 mod fences;
 mod manners;
 mod simulation;
@@ -13,7 +14,7 @@ use super::process::{Change, Pid, ProcessId, Sighting};
 use super::role::{Role, Selection};
 use super::settings::{Leftovers, OrchestratorKind};
 use super::storage::{BlockDevice, Mount, MountId, Storage, StorageKind, VolumeId};
-use super::task::{Unit, Unmounted};
+use super::task::{Judgement, Unit, Unmounted};
 use super::verdict::{Grip, Holder, Proof, Verdict};
 use super::workload::Workload;
 use super::*;
@@ -21,6 +22,7 @@ use crate::text::Text;
 
 const GONE: Verdict = Verdict::Gone { proof: Proof::ExclusiveOpen };
 const APP: ProcessId = ProcessId { pid: Pid(50), started: 1 };
+const FENCE: ProcessId = ProcessId { pid: Pid(60), started: 1 };
 
 /// A model, the tasks that it is waiting on, and the facts that it has been told are recorded.
 struct Node {
@@ -108,12 +110,10 @@ impl Node {
         let now = BootTime(1_000_000_000);
         let mut model = Model::new(settings(selection), Memory::default(), now);
         let workload = Workload::of_cgroup(b"/app.service");
-        model.world.processes.seed(vec![Sighting {
-            id: APP,
-            parent: Pid(0),
-            name: "app".into(),
-            workload,
-        }]);
+        model.world.processes.seed(vec![
+            Sighting { id: APP, parent: Pid(0), name: "app".into(), workload },
+            Sighting { id: FENCE, parent: Pid(0), name: "nw-fence".into(), workload: None },
+        ]);
         let mut node = Self { model, now, tasks: Vec::new(), facts: Vec::new() };
         node.mount(mounts);
         node
@@ -176,8 +176,15 @@ impl Node {
         self.see(Observation::Finished(ticket, result));
     }
 
+    /// A fence is raised if one is asked for, and one that stands is found.
     fn judge(&mut self, disk: u32, verdict: Verdict) {
-        self.finish(&Key::Prove(id(disk)), Ok(Done::Judged(Box::new(verdict.into()))));
+        let key = Key::Prove(id(disk));
+        let fence = match self.task(&key) {
+            Some(Task::Prove { fence: true, .. }) if verdict == GONE => Some(FENCE),
+            Some(Task::Prove { subject, .. }) => subject.fence,
+            _ => None,
+        };
+        self.finish(&key, Ok(Done::Judged(Box::new(Judgement { fence, ..verdict.into() }))));
     }
 
     fn sync_facts(&mut self) {
@@ -195,8 +202,19 @@ impl Node {
         self.model.world.volumes.get(&id(disk)).unwrap().verdict.word()
     }
 
+    /// Lets the last proofs of a shutdown, which raise its fences, succeed.
+    fn raise_fences(&mut self) {
+        for disk in 0..10 {
+            if let Some(Task::Prove { fence: true, .. }) = self.task(&Key::Prove(id(disk))) {
+                self.judge(disk, GONE);
+            }
+        }
+        self.sync_facts();
+    }
+
     fn final_fact(&mut self) -> Summary {
         self.sync_facts();
+        self.raise_fences();
         match self.facts.last() {
             Some(Statement::Final(summary)) => summary.clone(),
             other => panic!("the last fact is {other:?}"),

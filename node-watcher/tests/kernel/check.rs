@@ -66,7 +66,7 @@ fn too_little_sight_or_privilege_is_unknown() {
     machine.configure("ebpf = false");
     machine.sh("chmod 755 .; cp $NW binary");
     for (cage, reason) in [
-        ("unshare --pid --fork --mount-proc", "not the host's PID namespace"),
+        ("unshare --pid --fork --mount-proc", "without the opener probe"),
         ("setpriv --reuid 65534 --regid 65534 --clear-groups", "Permission denied"),
     ] {
         let (status, output) =

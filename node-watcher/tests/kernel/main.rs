@@ -3,6 +3,7 @@
 
 mod check;
 mod daemon;
+mod detach;
 mod facts;
 mod machine;
 mod mounts;

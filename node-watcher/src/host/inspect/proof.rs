@@ -16,7 +16,7 @@ use crate::host::disks::uuids;
 use crate::host::ebpf::KernelReader;
 use crate::host::{devices, fence};
 use crate::model::disk::Disk;
-use crate::model::process::Pid;
+use crate::model::process::{Pid, ProcessId};
 use crate::model::storage::{BlockDevice, DeviceNumber, Mount, Storage, StorageKind};
 use crate::model::task::{Judgement, Subject};
 use crate::model::verdict::{Grip, Holder, Proof, Verdict};
@@ -31,15 +31,18 @@ struct Inquiry<'a> {
     subject: &'a Subject,
     reader: Option<KernelReader>,
     claims: Claims,
+    /// The volume's fence, if it misses one of its devices.
+    partial_fence: Option<ProcessId>,
 }
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
 pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Judgement {
     let subject = &Subject { storage: identity::learn(subject), ..subject.clone() };
-    let mut inquiry = Inquiry { subject, reader, claims: Claims::default() };
+    let mut inquiry = Inquiry { subject, reader, claims: Claims::default(), partial_fence: None };
     let mut storage = subject.storage.clone();
     let mut judgement: Judgement = inquiry.judge().unwrap_or_else(unknown).into();
-    judgement.fence = inquiry.claims.standing();
+    judgement.fence = inquiry.claims.standing().or(inquiry.partial_fence);
+    judgement.is_fence_partial = inquiry.partial_fence.is_some();
     if judgement.verdict.is_gone()
         && let Err(error) = inquiry.conclude(&mut judgement, &mut storage, fence)
     {
@@ -175,6 +178,7 @@ impl Inquiry<'_> {
         {
             // This proof may be one that nobody has asked for, and must not fail anyone's mount.
             if let Some(new) = own.iter().find(|device| !known.covers(device)) {
+                self.partial_fence = Some(known.process);
                 return Ok(Verdict::unknown(format!("its fence does not cover {}", new.path)));
             }
             self.claims.fences.push(known);
@@ -235,9 +239,9 @@ impl Inquiry<'_> {
             storage.uuid = Some(superblock.uuid);
             judgement.damaged |= superblock.damaged && storage.kind == StorageKind::Block;
         }
-        if is_raising && !claims.fences.is_empty() {
-            judgement.verdict =
-                Verdict::unknown("only a part of it is fenced; unfence that part first");
+        if let Some(partial) = claims.fences.first().filter(|_| is_raising) {
+            judgement.verdict = Verdict::unknown("only a part of it is fenced; try again");
+            (judgement.fence, judgement.is_fence_partial) = (Some(partial.process), true);
         } else if is_raising && claims.claimed.iter().any(ends_at_last_close) {
             // A fence would keep it, and its file, from going. The next proof finds it removed.
             judgement.verdict = Verdict::Held { holders: Vec::new() };

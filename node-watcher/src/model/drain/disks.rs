@@ -54,7 +54,7 @@ impl Drain {
                         |it: &Volume| self.role(it) != Role::Managed || it.verdict.is_gone();
                     if world.volumes_in(&stack).all(is_free) {
                         let disks = world.volumes.adopt_disks(&stack);
-                        disks.iter().for_each(|id| drop(self.resident.remove(id)));
+                        disks.iter().for_each(|id| _ = self.resident.remove(id));
                     }
                 }
                 None if world.tasks.setbacks(&Key::Stack) < ATTEMPTS.0 => {

@@ -1,16 +1,14 @@
 //! Fences, and holders that are left over.
 
 use super::*;
-use crate::model::task::Judgement;
 
-/// The volume is gone and fenced, and `APP` plays the fence.
+/// The volume is gone and fenced.
 fn fenced() -> Node {
     let mut node = Node::with(&[("/data", 1)], Selection::default());
     node.mount(&[]);
     node.model.world.prove(&id(1), true);
     node.wait(0);
-    let judgement = Judgement { fence: Some(APP), ..GONE.into() };
-    node.finish(&Key::Prove(id(1)), Ok(Done::Judged(Box::new(judgement))));
+    node.judge(1, GONE);
     node.sync_facts();
     assert!(node.facts[0].sentence().contains("fenced by"));
     node
@@ -32,7 +30,7 @@ fn a_fence_falls_only_after_the_fact_that_says_so() {
 #[test]
 fn a_fence_that_dies_is_taken_back() {
     let mut node = fenced();
-    node.model.world.processes.apply(APP, Change::Exited);
+    node.model.world.processes.apply(FENCE, Change::Exited);
     node.wait(0);
     node.sync_facts();
     assert_eq!((node.facts.len(), node.verdict(1)), (2, "unknown"));

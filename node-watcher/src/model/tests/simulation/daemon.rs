@@ -9,6 +9,7 @@ use crate::model::drain::{Gate, ShutdownKind};
 use crate::model::process::{Change, ProcessId};
 use crate::model::role::Selection;
 use crate::model::settings::Settings;
+use crate::model::storage::{BlockDevice, VolumeId};
 use crate::model::task::{Done, Task, Ticket};
 use crate::model::time::BootTime;
 use crate::model::{Action, Command, Memory, Model, Observation};
@@ -21,8 +22,11 @@ pub struct Daemon {
     pub life: u32,
     memory: Memory,
     /// What it was last shown.
-    table: Option<[(bool, u64, Text); 2]>,
-    processes: Option<[Option<ProcessId>; 3]>,
+    table: Option<[(bool, VolumeId, Text); 2]>,
+    processes: Option<Vec<ProcessId>>,
+    devices: Vec<BlockDevice>,
+    /// `release` is waiting for this volume's stack to be closed.
+    releasing: Option<VolumeId>,
     sent: Option<Option<View>>,
     /// Views and facts each keep their order.
     last_view: BootTime,
@@ -107,6 +111,25 @@ impl Simulation {
         self.turn(None);
     }
 
+    /// What `release` asks of the daemon, once an operator has unmounted the volume.
+    pub fn release(&mut self, number: usize) {
+        self.machine.unmount(number);
+        self.sense();
+        let (Some(model), id) = (&mut self.daemon.model, self.machine.id(number)) else { return };
+        self.watch.has_released = true;
+        if !self.machine.disks[number].is_stacked {
+            model.world.prove(&id, true);
+        } else if model.world.volumes.get(&id).is_some() && model.begin_release(&id).is_ok() {
+            self.daemon.releasing = Some(id);
+        }
+    }
+
+    pub fn unfence(&mut self, number: usize) {
+        if let Some(model) = &mut self.daemon.model {
+            model.world.put_back(&self.machine.id(number));
+        }
+    }
+
     pub fn show(&mut self, view: View) {
         self.turn(Some(Observation::Cluster(News::View(Box::new(view)))));
     }
@@ -137,24 +160,28 @@ impl Simulation {
         let Self { daemon, machine, now, .. } = self;
         let Some(model) = &mut daemon.model else { return };
         let table = [0, 1]
-            .map(|it| (machine.disks[it].is_mounted, machine.disks[it].instance, machine.name(it)));
+            .map(|it| (machine.disks[it].is_mounted, machine.id(it), machine.name(it)));
         if daemon.table.as_ref() != Some(&table) {
             let read = machine.table(*now, skipped);
             self.watch.note_table(&read);
             model.observe(Observation::Mounts(read), *now);
             daemon.table = skipped.is_none().then_some(table);
         }
-        let processes = [machine.apps[0].process, machine.apps[1].process, machine.bystander];
-        let before = daemon.processes.replace(processes);
-        let has_newcomer = before
-            .is_none_or(|it| (0..3).any(|at| processes[at].is_some() && processes[at] != it[at]));
-        if before != Some(processes) && (is_lost || has_newcomer) {
+        let devices: Vec<BlockDevice> =
+            machine.disks.iter().flat_map(|disk| disk.devices().cloned()).collect();
+        if daemon.devices != devices {
+            daemon.devices = devices;
+            model.observe(Observation::DisksChanged, *now);
+        }
+        let processes: Vec<ProcessId> = machine.processes().iter().map(|it| it.id).collect();
+        let before = daemon.processes.replace(processes.clone());
+        let has_newcomer =
+            before.as_ref().is_none_or(|known| processes.iter().any(|it| !known.contains(it)));
+        if before.as_ref() != Some(&processes) && (is_lost || has_newcomer) {
             model.world.processes.seed(machine.processes());
         }
         // These may be older than that listing, and so come twice.
-        for gone in
-            before.into_iter().flatten().flatten().filter(|it| !processes.contains(&Some(*it)))
-        {
+        for gone in before.into_iter().flatten().filter(|it| !processes.contains(it)) {
             model.world.processes.apply(gone, Change::Exited);
         }
         if daemon.table.is_none() {
@@ -167,6 +194,13 @@ impl Simulation {
         let Some(model) = &mut self.daemon.model else { return };
         if let Some(observation) = observation {
             model.observe(observation, self.now);
+        }
+        if let Some(id) = self.daemon.releasing.take().filter(|_| self.is_stormy) {
+            match model.world.close_for_release(&id) {
+                Ok(Some(disks)) => model.world.prove(&disks, true),
+                Ok(None) => self.daemon.releasing = Some(id),
+                Err(_) => {}
+            }
         }
         let actions = model.actions(self.now);
         for action in actions {

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use super::super::table;
+use super::disks::Disk;
+use crate::facts::Record;
+use crate::facts::detach::{self, NodeState, Subject};
 use crate::model::claim::Claim;
 use crate::model::cluster::{Attachment, Life, Mark, Tenant, View};
 use crate::model::fact::Statement;
@@ -20,16 +23,6 @@ pub enum Owner {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Disk {
-    /// Another disk gets the same device number, and the next of these.
-    pub instance: u64,
-    pub is_mounted: bool,
-    /// Since when something that no scan finds has held it.
-    pub pinned: Option<BootTime>,
-    pub is_claimed: bool,
-}
-
-#[derive(Clone, Debug, Default)]
 pub struct App {
     pub process: Option<ProcessId>,
     pub is_stopping: bool,
@@ -43,10 +36,11 @@ pub struct App {
 pub struct Machine {
     pub kind: OrchestratorKind,
     pub disks: [Disk; 2],
+    pub fences_raised: u32,
     pub apps: [App; 2],
     /// It has the pid of an application that has gone.
     pub bystander: Option<ProcessId>,
-    pub log: Vec<Statement>,
+    pub log: Vec<Record>,
     pub is_shutting_down: bool,
     pub skips_logind: bool,
     pub cordon: Option<Owner>,
@@ -58,10 +52,11 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn new(kind: OrchestratorKind) -> Self {
+    pub fn new(kind: OrchestratorKind, has_stack: bool) -> Self {
         let mut machine = Self {
             kind,
-            disks: Default::default(),
+            disks: [Disk::new(0, false), Disk::new(1, has_stack)],
+ fences_raised: 0,
             apps: Default::default(),
             bystander: None,
             log: Vec::new(),
@@ -78,10 +73,10 @@ impl Machine {
     }
 
     pub fn id(&self, number: usize) -> VolumeId {
-        VolumeId(Text::new(format!("d{number}@{}", self.disks[number].instance)))
+        VolumeId(self.disks[number].device.instance())
     }
 
-    /// None for a disk that has been taken away.
+    /// None unless a disk is mounted from that device, or last was.
     pub fn number_of(&self, id: &VolumeId) -> Option<usize> {
         (0..2).find(|number| self.id(*number) == *id)
     }
@@ -111,13 +106,13 @@ impl Machine {
     }
 
     pub fn start(&mut self, number: usize, now: BootTime) {
-        if self.apps[number].process.is_none() {
+        if self.apps[number].process.is_none() && self.disks[number].mount() {
             let pid = Pid(50 + number as u32);
             self.bystander.take_if(|it| it.pid == pid);
             let (process, generation) =
                 (Some(ProcessId { pid, started: now.0 }), self.apps[number].generation + 1);
             self.apps[number] = App { process, generation, ..App::default() };
-            (self.disks[number].is_mounted, self.disks[number].is_claimed) = (true, true);
+            self.disks[number].is_claimed = true;
         }
     }
 
@@ -130,28 +125,23 @@ impl Machine {
         }
     }
 
-    pub fn mount(&mut self, number: usize) {
-        self.disks[number].is_mounted = true;
-    }
-
     pub fn unmount(&mut self, number: usize) -> bool {
         let is_free = self.apps[number].process.is_none();
         self.disks[number].is_mounted &= !is_free;
         is_free
     }
 
-    pub fn is_free(&self, number: usize) -> bool {
-        !self.disks[number].is_mounted && self.disks[number].pinned.is_none()
-    }
-
     pub fn toggle_pin(&mut self, number: usize, now: BootTime) {
         self.disks[number].pinned = self.disks[number].pinned.xor(Some(now));
     }
 
-    pub fn swap_disk(&mut self, number: usize) {
+    /// The disk is detached, and then it or another is attached.
+    pub fn swap_disk(&mut self, number: usize, is_another: bool, is_mounted: bool) {
         if self.disks[number].pinned.is_none() && self.unmount(number) {
-            self.disks[number].instance += 1;
-            self.mount(number);
+            self.disks[number].attach(is_another);
+            if is_mounted {
+                self.disks[number].mount();
+            }
         }
     }
 
@@ -197,7 +187,7 @@ impl Machine {
     pub fn table(&self, now: BootTime, skipped: Option<usize>) -> MountTable {
         let mut points = Vec::new();
         for number in (0..2).filter(|it| self.disks[*it].is_mounted && Some(*it) != skipped) {
-            let disk = number as u32 + 1;
+            let disk = self.disks[number].device.number.major;
             if self.kind.is_cluster() {
                 points.push((format!("/nomad/csi/node/p/staging/default/v{number}/rw"), disk));
                 points.push((
@@ -213,9 +203,9 @@ impl Machine {
             now,
         );
         for storage in &mut table.storage[1..] {
-            let number = storage.devices[0].number.major as usize - 1;
-            (storage.id, storage.devices[0].diskseq) =
-                (self.id(number), Some(self.disks[number].instance));
+            let disk = &self.disks[(storage.devices[0].number.major as usize - 1) % 2];
+            storage.id = VolumeId(disk.device.instance());
+            storage.devices = vec![disk.device.clone()];
         }
         MountTable { complete: skipped.is_none(), ..table }
     }
@@ -225,7 +215,8 @@ impl Machine {
             |id: ProcessId, workload| Sighting { id, parent: Pid(0), name: "app".into(), workload };
         let apps =
             (0..2).filter_map(|it| Some(sighting(self.apps[it].process?, self.workload(it))));
-        apps.chain(self.bystander.map(|id| sighting(id, None))).collect()
+        let fences = self.disks.iter().flat_map(|disk| &disk.fences).map(|it| it.process);
+        apps.chain(fences.chain(self.bystander).map(|id| sighting(id, None))).collect()
     }
 
     pub fn view(&self, round: u64) -> View {
@@ -257,8 +248,15 @@ impl Machine {
         }
     }
 
+    /// What a consumer who follows the log is told about a disk.
+    pub fn may_detach(&self, disk: &Disk) -> bool {
+        let subject = Subject::Serial(disk.serial.clone());
+        detach::decide(&self.log, &subject, NodeState::MayBeRunning).may_detach
+    }
+
+    /// Whether a final fact with `detach` stands.
     pub fn authorises_detach(&self) -> bool {
-        let word = |fact: &Statement| match fact {
+        let word = |fact: &Record| match &fact.statement {
             Statement::Final(summary) => Some(summary.detach),
             Statement::Retraction { .. } => Some(false),
             _ => None,

@@ -3,8 +3,10 @@
 //! `SEEDS=7..8` replays one and tells its story. The default is `0..10000`.
 
 mod daemon;
+mod disks;
 mod machine;
 mod promises;
+mod proofs;
 mod tasks;
 
 use std::time::Duration;
@@ -19,6 +21,8 @@ use machine::{Machine, Owner};
 use promises::Watch;
 
 const DEADLINE: Duration = Duration::from_secs(20);
+/// By then, the daemon has proven each fenced volume again, and has said what it found.
+const REVIEW: Duration = Duration::from_secs(25);
 /// Faults come during this many milliseconds.
 const STORM: u64 = 12_000;
 
@@ -102,7 +106,7 @@ impl Simulation {
     }
 
     fn upset(&mut self) {
-        let (choice, number) = (self.below(18), self.below(2) as usize);
+        let (choice, number) = (self.below(25), self.below(2) as usize);
         self.tell(|| format!("upset {choice} of {number}"));
         match choice {
             0..=2 => self.set_shutdown(true),
@@ -120,12 +124,20 @@ impl Simulation {
                 // The daemon may be told so whether it is true or not.
                 self.turn(Some(Observation::HoldersGone(self.machine.id(number))));
             }
-            11 | 12 => self.machine.mount(number),
-            13 => self.machine.swap_disk(number),
+            11 | 12 => _ = self.machine.disks[number].mount(),
+            13 => self.machine.swap_disk(number, true, true),
             14 => self.machine.reuse_pid(self.now),
             15 => self.machine.apps[number].is_stubborn = true,
             16 => self.machine.is_cut_off ^= true,
-            _ => self.machine.set_cordon([None, Some(Owner::Theirs)][number]),
+            17 => self.machine.set_cordon([None, Some(Owner::Theirs)][number]),
+            18 => {
+                let is_mounted = self.below(2) == 0;
+                self.machine.swap_disk(number, false, is_mounted);
+            }
+            19 => self.machine.disks[number].add_twin(),
+            20 => self.machine.disks[number].fences.clear(),
+            21 => self.unfence(number),
+            _ => self.release(number),
         }
         self.live();
     }
@@ -145,7 +157,7 @@ impl Simulation {
             is_stormy: true,
             is_told,
             agenda: Vec::new(),
-            machine: Machine::new(kind),
+            machine: Machine::new(kind, seed % 2 == 1),
             daemon: Daemon::default(),
             watch: Watch::default(),
         };
@@ -165,11 +177,20 @@ impl Simulation {
         }
 
         this.is_stormy = false;
+        if this.below(2) == 0 {
+            let settled = this.now + REVIEW;
+            this.plan(settled, Happening::Tick);
+            this.run_until("the next review", 60, |it| it.now >= settled);
+            this.check_authorisations();
+        }
         this.machine.heal();
         this.live();
         this.run_until("the end of the drain", 120, |it| !it.is_busy());
         this.set_shutdown(false);
         this.run_until("quiet", 120, |it| it.agenda.is_empty() && !it.is_busy());
+        if this.watch.has_released {
+            this.machine.disks.iter_mut().for_each(|disk| disk.fences.clear());
+        }
         this.command(Command::Resume);
         let is_in_service =
             |it: &Self| it.daemon.model.as_ref().is_some_and(|it| it.drain.is_none());
@@ -183,6 +204,12 @@ impl Simulation {
             it.daemon.model.as_ref().is_some_and(|it| !it.wants_lock())
         });
         assert!(this.machine.authorises_detach(), "with no fault left, {:#?}", this.daemon.gates());
+        this.check_authorisations();
+        let known = this.daemon.model.iter().flat_map(|model| model.world.volumes.iter());
+        for storage in known.map(|volume| &volume.storage) {
+            let disk = this.machine.disks.iter().find(|disk| disk.carries(storage));
+            assert!(disk.is_none_or(|it| this.machine.may_detach(it)), "no yes for a free disk");
+        }
     }
 }
 

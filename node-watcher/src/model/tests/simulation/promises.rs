@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::disks::Disk;
 use super::tasks::IDLE_UNIT;
+use crate::facts::Record;
 use super::{DEADLINE, Simulation};
 use crate::model::Command;
 use crate::model::cluster::Mark;
@@ -27,6 +29,8 @@ pub struct Watch {
     is_shortened: bool,
     /// Something has failed that a drain cannot make good.
     pub has_excuse: bool,
+    /// An operator has run `release`, whose fence is theirs to drop if the daemon never hears of it.
+    pub has_released: bool,
     /// When the drain whose outcome has been checked began.
     judged: Option<BootTime>,
 }
@@ -84,6 +88,16 @@ impl Simulation {
                     );
                 }
             }
+            Task::Unfence { fence, .. } => {
+                let has_it = |disk: &&Disk| disk.fences.iter().any(|it| it.process == *fence);
+                let disk = machine.disks.iter().find(has_it);
+                assert!(disk.is_none_or(|it| !machine.may_detach(it)), "a fence falls under a yes");
+            }
+            Task::OpenMappings { disks, .. } => {
+                let disk = &machine.disks[1];
+                let is_it = disks[0].serial.as_ref() == Some(&disk.serial);
+                assert!(!is_it || !machine.may_detach(disk), "a stack is opened under a yes");
+            }
             Task::Restore(undo) => {
                 assert!(!machine.authorises_detach(), "a mount while a detach is authorised");
                 assert!(
@@ -109,7 +123,7 @@ impl Simulation {
         let Self { machine, watch, now, .. } = self;
         let Some(model) = &self.daemon.model else { return };
         for volume in model.world.volumes.iter().filter(|it| it.verdict.is_gone()) {
-            let says_so = |fact: &Statement| matches!(fact, Statement::Volume { volume: it } if it.id == volume.storage.id && it.verdict.is_gone());
+            let says_so = |fact: &Record| matches!(&fact.statement, Statement::Volume { volume: it } if it.id == volume.storage.id && it.verdict.is_gone());
             assert!(machine.log.iter().any(says_so), "a gone that is not in the log");
         }
         watch.has_excuse |= machine.is_cut_off;
@@ -149,13 +163,26 @@ impl Simulation {
         }
     }
 
+    /// Once the daemon has had time to look, a yes rests on a fence over every path, and no opener.
+    pub fn check_authorisations(&self) {
+        for disk in self.machine.disks.iter().filter(|it| self.machine.may_detach(it)) {
+            assert!(!disk.is_in_use(), "a yes for a disk in use");
+            assert!(disk.paths.iter().all(|it| disk.fence_over(it).is_some()), "an unfenced yes");
+        }
+    }
+
     /// With nothing under way, the log's last word on a mounted volume is not `gone`.
     pub fn check_at_rest(&self) {
         let machine = &self.machine;
         assert!(!machine.authorises_detach(), "a final fact is not retracted");
         assert_ne!(machine.cordon, Some(super::Owner::Ours), "our cordon is left");
+        self.check_authorisations();
+        for disk in &machine.disks {
+            assert!(disk.fences.is_empty(), "our fence is left");
+            assert!(!disk.is_stacked || disk.mapping.is_some(), "a stack is left closed");
+        }
         for id in (0..2).filter(|it| machine.disks[*it].is_mounted).map(|it| machine.id(it)) {
-            let last = machine.log.iter().rev().find_map(|fact| match fact {
+            let last = machine.log.iter().rev().find_map(|fact| match &fact.statement {
                 Statement::Volume { volume } if volume.id == id => Some(&volume.verdict),
                 _ => None,
             });

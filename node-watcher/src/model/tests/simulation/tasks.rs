@@ -1,11 +1,15 @@
 //! What each of the model's tasks does to the machine.
 
+use super::disks::Disk;
 use super::machine::Owner;
+use crate::facts::Record;
+use crate::model::disk::{AttachedDisk, Stack};
+use crate::model::storage::BlockDevice;
 use super::{Happening, Simulation};
 use crate::model::cluster::Eviction;
 use crate::model::process::ProcessId;
-use crate::model::task::{Done, Survey, Task, Ticket, Unit, Unmounted};
-use crate::model::verdict::{Grip, Holder, Proof, Verdict};
+use crate::model::task::{Closing, Done, Survey, Task, Ticket, Unit, Unmounted};
+use crate::model::verdict::{Grip, Holder};
 
 /// It needs the first volume, and an operator has stopped it.
 pub const IDLE_UNIT: &str = "idle.service";
@@ -30,7 +34,7 @@ impl Simulation {
         }
     }
 
-    fn holders(&self, number: usize) -> Vec<Holder> {
+    pub fn holders(&self, number: usize) -> Vec<Holder> {
         let holder = |process: ProcessId| Holder {
             pid: Some(process.pid),
             started: Some(process.started),
@@ -57,7 +61,36 @@ impl Simulation {
                 let dependents = [(self.machine.id(0), vec![IDLE_UNIT.into()])].into();
                 return Ok(Done::Surveyed(Survey { holders, dependents, ..Survey::default() }));
             }
-            Task::Learn { subject, .. } => return Ok(Done::Learnt(Box::new(subject.storage))),
+            Task::Learn { subject, .. } => {
+                return Ok(Done::Learnt(Box::new(self.learn(subject.storage))));
+            }
+            Task::ListDisks => {
+                let attached = |it: &Disk| AttachedDisk { disk: it.describe(), uuids: Vec::new() };
+                return Ok(Done::Disks(machine.disks.iter().map(attached).collect()));
+            }
+            Task::InspectStack(storage) => {
+                let disk = machine.disks.iter().find(|it| it.carries(&storage));
+                let removed = || Stack { disks: storage.disks.clone(), ..Stack::default() };
+                return Ok(Done::Stacks(vec![disk.map_or_else(removed, Disk::stack)]));
+            }
+            Task::CloseMappings { stack, .. } => {
+                let disk = &mut machine.disks[1];
+                let is_listed = |it: &BlockDevice| stack.members.contains(it);
+                let is_busy = disk.is_in_use() || !disk.fences.is_empty();
+                disk.mapping.take_if(|it| is_listed(it) && !is_busy);
+                let still_open = Vec::from_iter(disk.mapping.clone().filter(is_listed));
+                let error = (!still_open.is_empty()).then(|| "it is in use".to_owned());
+                return Ok(Done::Closed(Closing { still_open, error }));
+            }
+            Task::OpenMappings { disks, .. } => {
+                let disk = &mut machine.disks[1];
+                if disks[0].serial.as_ref() == Some(&disk.serial) && !disk.activate() {
+                    return Err("its disk is fenced".to_owned());
+                }
+            }
+            Task::Unfence { fence, .. } => {
+                machine.disks.iter_mut().for_each(|it| it.fences.retain(|it| it.process != fence));
+            }
             Task::Audit { .. } => return Ok(Done::Audited(None)),
             Task::Announce { .. } => machine.is_announced = true,
             Task::Cordon if machine.cordon.is_none() => {
@@ -98,26 +131,18 @@ impl Simulation {
                     ..Unmounted::default()
                 }));
             }
-            Task::Prove { subject, .. } => {
-                let verdict = match machine.number_of(&subject.storage.id) {
-                    None => Verdict::Gone { proof: Proof::DeviceRemoved },
-                    Some(number) if machine.is_free(number) => {
-                        Verdict::Gone { proof: Proof::ExclusiveOpen }
-                    }
-                    Some(number) => Verdict::Held { holders: self.holders(number) },
-                };
-                if verdict.is_gone() {
-                    self.watch.note_free(subject.storage.id, now);
-                }
-                return Ok(Done::Judged(Box::new(verdict.into())));
+            Task::Prove { subject, fence, .. } => {
+                return Ok(Done::Judged(Box::new(self.prove(subject, fence)?)));
             }
             Task::Record { statement, .. } => {
-                machine.log.push(statement);
+                machine.log.push(Record::unsigned(machine.log.len() as u64 + 1, statement));
                 return Ok(Done::Recorded(machine.log.len() as u64));
             }
             Task::Restore(undo) => {
                 for step in undo.mounts.iter().filter_map(|it| it.storage.as_ref()) {
-                    machine.number_of(&step.id).into_iter().for_each(|it| machine.mount(it));
+                    if machine.disks.iter_mut().any(|it| it.carries(step) && !it.mount()) {
+                        return Err("its device is fenced or closed".to_owned());
+                    }
                 }
                 for (name, _) in undo.units.iter().filter(|(_, unit)| unit.active) {
                     machine.app_named(name).into_iter().for_each(|it| machine.start(it, now));
