@@ -33,8 +33,7 @@ pub fn unmount(steps: &[Step], reader: Option<KernelReader>) -> Unmounted {
     };
     let unmounting = own
         .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
-        .and_then(directory)
-        .map(Unmounting::begin);
+        .and_then(|step| Some(Unmounting::begin(directory(step)?, &step.mount)));
     let error = take_down(steps).err().map(one_line);
     Unmounted { writeback: unmounting.map(|it| it.end(reader)).unwrap_or_default(), error }
 }

@@ -8,9 +8,12 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::statfs;
+use nix::sys::statvfs::FsFlags;
 use rustix::fs::{Mode, OFlags};
 
 use super::ebpf::KernelReader;
+use crate::model::storage::Mount;
 use crate::model::verdict::Writeback;
 
 /// Follows a filesystem through its unmount. An unmount that fails to write back still succeeds,
@@ -19,13 +22,15 @@ pub struct Unmounting {
     /// A mount of it that is attached nowhere, and so makes no other mount busy.
     copy: Option<OwnedFd>,
     has_failed: bool,
+    was_writable: bool,
 }
 
 impl Unmounting {
-    /// `root` is the directory at the top of one of its mounts.
-    pub fn begin(root: File) -> Self {
+    /// `root` is the directory at the top of one of its mounts, and `mount` is that mount.
+    pub fn begin(root: File, mount: &Mount) -> Self {
+        let was_writable = mount.options.as_str().split(',').any(|it| it == "rw");
         let has_failed = nix::unistd::syncfs(&root).is_err();
-        Self { copy: detached_copy(&root).ok(), has_failed }
+        Self { copy: detached_copy(&root).ok(), has_failed, was_writable }
     }
 
     /// After the unmount. If nothing else keeps the filesystem alive, it ends here.
@@ -42,10 +47,27 @@ impl Unmounting {
         match state() {
             _ if self.has_failed || has_failed => Writeback::Failed,
             Some(state) if state.has_failed => Writeback::Failed,
-            Some(_) if is_last => Writeback::Succeeded,
+            Some(_)
+                if is_last && root.is_some_and(|it| shows_every_error(&it, self.was_writable)) =>
+            {
+                Writeback::Succeeded
+            }
             _ => Writeback::Unknown,
         }
     }
+}
+
+/// Other block filesystems than these can lose metadata and leave no trace in the superblock. One
+/// that an error has made read-only is not synced at all.
+fn shows_every_error(root: &OwnedFd, was_writable: bool) -> bool {
+    let (Ok(kind), Ok(file)) = (statfs::fstatfs(root), rustix::fs::fstat(root)) else {
+        return false;
+    };
+    let is_known =
+        [statfs::EXT4_SUPER_MAGIC, statfs::XFS_SUPER_MAGIC].contains(&kind.filesystem_type());
+    let is_stopped = was_writable && kind.flags().contains(FsFlags::ST_RDONLY);
+    // btrfs and network filesystems have anonymous device numbers.
+    (is_known || rustix::fs::major(file.st_dev) == 0) && !is_stopped
 }
 
 fn detached_copy(root: &File) -> io::Result<OwnedFd> {

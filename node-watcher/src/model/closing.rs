@@ -88,7 +88,8 @@ impl World {
             return error
                 .map_or(Ok(None), |it| Err(format!("what lies on it cannot be read: {it}")));
         };
-        if let Some(reason) = self.obstacle_in(&stack, Volume::is_mounted).or(stack.unclosable()) {
+        let obstacle = self.obstacle_in(&stack, Volume::is_mounted);
+        if let Some(reason) = obstacle.or(stack.unclosable()).or(stack.perishable()) {
             return Err(reason);
         }
         let disks = self.volumes.adopt_disks(&stack).ok_or("its disks are not known")?;

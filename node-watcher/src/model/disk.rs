@@ -152,6 +152,12 @@ impl Stack {
         Some(format!("{names} stays open, since no tool is known that closes it"))
     }
 
+    /// Why only a shutdown may close it.
+    pub fn perishable(&self) -> Option<String> {
+        let names = self.names(Mapping::may_lose_data)?;
+        Some(format!("{names} stays open, since its data may not outlast it"))
+    }
+
     pub fn carries(&self, storage: &Storage) -> bool {
         storage.devices.iter().any(|device| self.members.contains(device))
             || storage.lies_on(&self.disks)
@@ -159,6 +165,14 @@ impl Stack {
 }
 
 impl Mapping {
+    /// Plain dm-crypt may have a random key, and a table that is not understood may be a transient
+    /// snapshot.
+    fn may_lose_data(&self) -> bool {
+        let uuid = self.device.wwid.as_ref().map(Text::as_str).unwrap_or_default();
+        !self.reopens
+            && (uuid.starts_with("CRYPT-PLAIN-") || matches!(self.kind, MappingKind::Table { .. }))
+    }
+
     /// What operators call it.
     pub fn name(&self) -> Text {
         match &self.device.name {

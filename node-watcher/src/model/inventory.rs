@@ -229,12 +229,18 @@ impl Volumes {
         }
     }
 
-    /// Whether its orchestrator has the same volume mounted from another device.
-    pub fn has_claim_mounted(&self, volume: &Volume) -> bool {
+    /// Whether its orchestrator's name for it also stands for another volume, which is in use.
+    pub fn is_claim_in_use(&self, volume: &Volume) -> bool {
+        self.with_claim_of(volume)
+            .any(|it| matches!(it.verdict, Verdict::Mounted | Verdict::Held { .. }))
+    }
+
+    /// The other volumes that have one of its claims.
+    pub fn with_claim_of<'a>(&'a self, volume: &'a Volume) -> impl Iterator<Item = &'a Volume> {
         let has_it = |other: &Volume| {
             other.claims.iter().any(|claim| volume.claims.iter().any(|it| it.is(claim)))
         };
-        !volume.claims.is_empty() && self.iter().any(|other| other.is_mounted() && has_it(other))
+        self.iter().filter(move |other| other.storage.id != volume.storage.id && has_it(other))
     }
 
     /// Drops the chosen volumes that are not mounted. One of which the log says something untrue

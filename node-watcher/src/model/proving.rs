@@ -2,6 +2,7 @@
 
 use super::Action;
 use super::fact::Statement;
+use super::review::CLAIM_IN_USE;
 use super::storage::VolumeId;
 use super::task::{Judgement, Key, Task};
 use super::time::BootTime;
@@ -47,16 +48,27 @@ impl World {
         began: BootTime,
         judgement: Judgement,
     ) {
-        let Judgement { mut verdict, fence, is_fence_partial, storage, flushed, damaged, lives } = judgement;
+        let Judgement { mut verdict, fence, is_fence_partial, storage, flushed, damaged, lives } =
+            judgement;
         // A fence stands, whatever has become of the verdict.
         if let Some(volume) = self.volumes.get_mut(id).filter(|_| fence.is_some()) {
             volume.fence = fence;
         }
-        if is_fence_partial {
+        // The proof may have found a fence that is being dropped for another volume's sake.
+        let is_falling = fence.is_some_and(|fence| {
+            !self.processes.has(fence)
+                || self.volumes.iter().any(|it| it.unfencing && it.fence == Some(fence))
+        });
+        if is_fence_partial || is_falling {
             self.unfence(id);
         }
-        let is_back = self.volumes.get(id).is_some_and(|it| self.volumes.has_claim_mounted(it));
+        let Some(known) = self.volumes.get(id) else { return };
+        if verdict.is_gone() && fence.is_some() && self.volumes.is_claim_in_use(known) {
+            verdict = Verdict::unknown(CLAIM_IN_USE);
+        }
+        let may_be_back = self.volumes.with_claim_of(known).any(|it| !it.verdict.is_gone());
         let Some(volume) = self.volumes.unchanged(id, epoch) else { return };
+        let was_written = volume.flushed.zip(flushed).is_some_and(|(before, now)| before != now);
         (volume.judged_at, volume.flushed) = (began, flushed.or(volume.flushed));
         let before = volume.report();
         if let Some(storage) = storage {
@@ -69,7 +81,7 @@ impl World {
             volume.writeback = Writeback::Unknown;
         }
         // A device without an identity shows no twin, but its orchestrator's name for it does.
-        if is_back && verdict == (Verdict::Gone { proof: Proof::DeviceRemoved }) {
+        if may_be_back && verdict == (Verdict::Gone { proof: Proof::DeviceRemoved }) {
             verdict = Verdict::Gone { proof: Proof::SuperblockEnded };
         }
         if !verdict.is_gone() || volume.unfencing {
@@ -78,6 +90,9 @@ impl World {
                 self.forget_stack(id);
             }
             return self.tasks.set_back(Key::Prove(id.clone()), None, self.now);
+        }
+        if was_written && volume.said_fenced {
+            return self.doubt(id, "it was written to in spite of its fence");
         }
         self.tasks.clear(&Key::Prove(id.clone()));
         let now = volume.report_as(verdict, fence.is_some());
@@ -150,6 +165,8 @@ impl World {
             let busy = self.is_proving(&id) || self.tasks.is_running(&Key::Unfence(id.clone()));
             let Some(volume) = self.volumes.get_mut(&id).filter(|_| !busy) else { continue };
             if volume.fence.is_some_and(|fence| !self.processes.has(fence)) {
+                // A fence ends by itself when its disk is detached, which a proof will then say.
+                volume.is_in_doubt |= !volume.unfencing && !volume.is_mounted();
                 (volume.fence, volume.unfencing) = (None, false);
             }
             let fence_holds = volume.fence.is_some() && !volume.unfencing;

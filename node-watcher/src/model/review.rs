@@ -16,16 +16,18 @@ use crate::text::listed;
 /// How often a fenced volume is proven again, for the openers that no event tells of.
 const PERIOD: Duration = Duration::from_secs(10);
 
+pub(super) const CLAIM_IN_USE: &str = "its orchestrator has it in use by another device";
+
 impl World {
     pub(super) fn keep_reviewing(&mut self) {
         if self.disks_changed && self.volumes.iter().any(Volume::may_authorise) {
             self.disks_changed = !self.try_start(Task::ListDisks);
         }
         let is_back = |it: &&Volume| {
-            it.may_authorise() && it.verdict.is_gone() && self.volumes.has_claim_mounted(it)
+            it.may_authorise() && it.verdict.is_gone() && self.volumes.is_claim_in_use(it)
         };
         for id in self.volumes.ids(is_back) {
-            self.take_back(&id, "its orchestrator has mounted it again");
+            self.take_back(&id, CLAIM_IN_USE);
         }
         let is_due = |it: &&Volume| {
             // The fact that takes it back comes first, and is then followed by a new one.
@@ -79,8 +81,12 @@ impl World {
     }
 
     pub(super) fn take_disks(&mut self, attached: &[AttachedDisk]) {
-        for id in self.volumes.ids(|it| it.may_authorise()) {
-            let Some(storage) = self.volumes.get(&id).map(|it| it.storage.clone()) else {
+        let is_covered = |it: &Volume| {
+            it.verdict.is_gone()
+                && self.disks_beneath(&it.storage.id).is_some_and(Volume::may_authorise)
+        };
+        for id in self.volumes.ids(|it| it.may_authorise() || is_covered(it)) {
+            let Some(Volume { storage, said_removed, .. }) = self.volumes.get(&id).cloned() else {
                 continue;
             };
             let own = storage.disks_or_devices();
@@ -88,13 +94,16 @@ impl World {
             let others: Vec<&AttachedDisk> = attached.iter().filter(|it| !is_known(it)).collect();
             let paths = |it: &AttachedDisk| listed(it.disk.paths.iter().map(|path| &path.path));
             // A fenced volume without disks is an earlier release's, and its next proof adds them.
-            let is_comparable = |it: &Volume| !it.storage.disks.is_empty() || it.said_removed;
-            if !self.volumes.get(&id).is_some_and(is_comparable) {
+            if storage.disks.is_empty() && !said_removed {
                 continue;
             }
             let same = attached.iter().filter(|it| own.iter().any(|disk| disk.is(&it.disk)));
-            let is_new = |path: &&BlockDevice| !own.iter().any(|disk| disk.paths.contains(path));
-            let twins = listed(same.flat_map(|it| &it.disk.paths).filter(is_new).map(|it| &it.path));
+            // Before Linux 5.15, a device that comes back can look just like the removed one.
+            let is_new = |path: &&BlockDevice| {
+                said_removed || !own.iter().any(|disk| disk.paths.contains(path))
+            };
+            let twins =
+                listed(same.flat_map(|it| &it.disk.paths).filter(is_new).map(|it| &it.path));
             if !twins.is_empty() {
                 self.take_back(&id, &format!("its disk is attached again, as {twins}"));
                 // The fence does not cover the new device.
@@ -133,7 +142,7 @@ impl World {
     }
 
     /// Takes the volume's fact back, and proves it again.
-    fn doubt(&mut self, id: &VolumeId, reason: &str) {
+    pub(super) fn doubt(&mut self, id: &VolumeId, reason: &str) {
         self.take_back(id, reason);
         if let Some(volume) = self.volumes.get_mut(id).filter(|it| !it.is_mounted()) {
             volume.is_in_doubt = true;

@@ -63,7 +63,13 @@ impl BlockDevice {
 
     /// Whether it is that whole device, or one of its partitions.
     pub fn is_part_of(&self, whole: &Self) -> bool {
-        self.diskseq == whole.diskseq && self.path.as_bytes().starts_with(whole.path.as_bytes())
+        let Some(suffix) = self.path.as_str().strip_prefix(whole.path.as_str()) else {
+            return false;
+        };
+        let ends_in_digit = whole.path.as_str().ends_with(|it: char| it.is_ascii_digit());
+        let number = if ends_in_digit { suffix.strip_prefix('p') } else { Some(suffix) };
+        self.diskseq == whole.diskseq
+            && (suffix.is_empty() || number.is_some_and(|it| it.parse::<u32>().is_ok()))
     }
 
     pub fn is_crypt(&self) -> bool {

@@ -239,7 +239,15 @@ pub struct Judgement {
 
 impl From<Verdict> for Judgement {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, fence: None, is_fence_partial: false, storage: None, flushed: None, damaged: false, lives: false }
+        Self {
+            verdict,
+            fence: None,
+            is_fence_partial: false,
+            storage: None,
+            flushed: None,
+            damaged: false,
+            lives: false,
+        }
     }
 }
 

@@ -85,6 +85,14 @@ fn used_by(unit: &str) -> Done {
     Done::Surveyed(Survey { holders: [(id(1), vec![holder])].into(), ..Survey::default() })
 }
 
+/// `APP`, which belongs to `workload`, and `FENCE`.
+fn processes(workload: Option<Workload>) -> Vec<Sighting> {
+    vec![
+        Sighting { id: APP, parent: Pid(0), name: "app".into(), workload },
+        Sighting { id: FENCE, parent: Pid(0), name: "nw-fence".into(), workload: None },
+    ]
+}
+
 fn settings(selection: Selection) -> Settings {
     Settings {
         mode: Mode::Enforce,
@@ -110,10 +118,7 @@ impl Node {
         let now = BootTime(1_000_000_000);
         let mut model = Model::new(settings(selection), Memory::default(), now);
         let workload = Workload::of_cgroup(b"/app.service");
-        model.world.processes.seed(vec![
-            Sighting { id: APP, parent: Pid(0), name: "app".into(), workload },
-            Sighting { id: FENCE, parent: Pid(0), name: "nw-fence".into(), workload: None },
-        ]);
+        model.world.processes.seed(processes(workload));
         let mut node = Self { model, now, tasks: Vec::new(), facts: Vec::new() };
         node.mount(mounts);
         node
@@ -214,10 +219,12 @@ impl Node {
 
     fn final_fact(&mut self) -> Summary {
         self.sync_facts();
-        self.raise_fences();
+        if !matches!(self.facts.last(), Some(Statement::Final(_))) {
+            self.raise_fences();
+        }
         match self.facts.last() {
             Some(Statement::Final(summary)) => summary.clone(),
-            other => panic!("the last fact is {other:?}"),
+            other => panic!("the last fact is {other:?}, with {:?}", self.model.drain),
         }
     }
 

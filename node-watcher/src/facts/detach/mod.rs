@@ -137,8 +137,8 @@ fn for_volume<'a>(
             return Err((entry.to_string(), entry));
         }
         grounds.push(entry);
-        // Version 0.1.0 named no disks. On a node that is down, its proof of the volume has to do.
-        if node == NodeState::Down && entry.volume.disks.is_empty() {
+        // An orchestrator's volume may be a part of a disk that stays with the node.
+        if node == NodeState::Down && matches!(subject, Subject::Claim(_)) {
             continue;
         }
         for disk in &entry.disks {

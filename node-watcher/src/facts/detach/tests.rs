@@ -161,18 +161,35 @@ fn a_wwid_is_found_as_sysfs_udev_and_multipath_write_it() {
 }
 
 #[test]
-fn a_final_fact_authorises_its_volumes_until_it_is_retracted() {
-    let gone = [whole("sda@1", "gone")];
-    let retraction = json!({ "kind": "retraction", "reason": "cancelled" });
+fn a_final_fact_authorises_a_volume_on_a_fenced_disk_until_it_is_retracted() {
+    let (part, disk) =
+        ([volume("sda1@1", "gone", &disk("s", "sda@1", false))], whole("sda@1", "fenced"));
+    let statements = [
+        says(disk),
+        ends(false, &part, &[]),
+        ends(true, &[], &part),
+        ends(true, &part, &[]),
+        json!({ "kind": "retraction", "reason": "another disk is detached" }),
+    ];
+    assert_eq!(answers(&statements, "uuid=uuid-of-sda1@1"), [Unknown, No, No, Yes, No]);
+    // The fence's own fact stands throughout.
+    assert_eq!(answers(&statements, "serial=s"), [Yes; 5]);
+}
+
+#[test]
+fn a_final_fact_authorises_nothing_that_can_be_mounted_again() {
+    let remote =
+        json!({ "type": "network", "devices": [], "disks": [], "claims": [{ "handle": "h" }] });
     let statements =
-        [ends(false, &gone, &[]), ends(true, &[], &gone), ends(true, &gone, &[]), retraction];
-    assert_eq!(answers(&statements, "serial=s"), [No, No, Yes, No]);
+        [ends(true, &[whole("sda@1", "gone"), with(whole("nfs@2", "gone"), remote)], &[])];
+    assert_eq!(answers(&statements, "serial=s"), [No]);
+    assert_eq!(answers(&statements, "handle=h"), [No]);
 }
 
 #[test]
 fn a_shutdown_without_a_detach_counts_only_once_the_node_is_down() {
-    let claimed =
-        |state| with(whole("sda@1", state), json!({ "claims": [{ "handle": "vol-1" }] }));
+    let part = |state| volume("sda1@1", state, &disk("s", "sda@1", false));
+    let claimed = |state| with(part(state), json!({ "claims": [{ "handle": "vol-1" }] }));
     let answer = |state, node| {
         ask(&log(&[ends(false, &[claimed(state)], &[])]), "handle=vol-1", node).answer
     };

@@ -20,7 +20,7 @@ pub enum Force {
     Momentary,
     /// It is in use, or may be. That ends every earlier authorisation of its disks.
     Denies,
-    /// A list that changes nothing.
+    /// A list that changes nothing, or a final fact that has been retracted.
     Restates,
 }
 
@@ -59,7 +59,7 @@ impl<'a> Timeline<'a> {
                 entries
                     .iter_mut()
                     .filter(is_void)
-                    .for_each(|it| (it.force, it.at) = (Force::Denies, fact.seq));
+                    .for_each(|it| (it.force, it.at) = (Force::Restates, fact.seq));
             } else {
                 entries.extend(entries_of(fact, node));
             }
@@ -96,8 +96,12 @@ fn entries_of(fact: &Record, node: NodeState) -> Vec<Entry<'_>> {
         }
         Statement::Final(summary) => {
             let is_down = node == NodeState::Down && summary.trigger != Trigger::Command;
-            // Version 0.1.0 raised no fence in a shutdown.
-            let lasts = |it: &VolumeReport| is_down || summary.detach && !is_first_release(it);
+            // Version 0.1.0 raised no fence in a shutdown. A layered volume rests on its disks.
+            let is_kept = |it: &VolumeReport| {
+                let is_layered = !it.disks.is_empty() && it.disks.iter().all(|disk| !disk.free);
+                !is_first_release(it) && (it.fenced || it.is_removed() || is_layered)
+            };
+            let lasts = |it: &VolumeReport| is_down || summary.detach && is_kept(it);
             let force = |it: &VolumeReport| match it.verdict.is_gone() {
                 true if lasts(it) => Force::Authorises,
                 false if is_down => Force::Denies,

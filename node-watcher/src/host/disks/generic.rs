@@ -1,5 +1,6 @@
 //! The character devices through which commands reach a disk past its block device.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::host::devices::{self, attribute, entries};
@@ -16,8 +17,13 @@ pub struct GenericNode {
 pub fn own_nodes(disk: &BlockDevice) -> Vec<GenericNode> {
     let device = devices::sysfs(disk.number).join("device");
     let scsi = ["scsi_generic", "bsg"].into_iter().flat_map(|class| entries(&device.join(class)));
-    let name = disk.path.as_str().strip_prefix("/dev/nvme");
-    let nvme = name.map(|name| PathBuf::from(format!("/sys/class/nvme-generic/ng{name}")));
+    // The two names agree only in their last number: nvme0n2 can have ng1n2.
+    let number = disk.path.as_str().strip_prefix("/dev/nvme").and_then(|it| it.split_once('n'));
+    let is_own = |dir: &PathBuf| {
+        let name = dir.file_name().and_then(|it| it.to_str()?.strip_prefix("ng")?.split_once('n'));
+        name.zip(number).is_some_and(|(ours, theirs)| ours.1 == theirs.1)
+    };
+    let nvme = number.into_iter().flat_map(|_| entries(&device)).filter(is_own);
     scsi.chain(nvme).filter_map(|dir| node(&dir)).collect()
 }
 
@@ -38,6 +44,20 @@ pub fn nvme_controllers(disk: &BlockDevice) -> Vec<PathBuf> {
         true => entries(&device).filter(is_controller).collect(),
         false => Vec::new(),
     }
+}
+
+/// The subsystem as which this machine's own NVMe target exports one of the disk's controllers.
+/// The target keeps no node open.
+pub fn passthrough_export(disk: &BlockDevice) -> Option<Text> {
+    let controllers: Vec<GenericNode> =
+        nvme_controllers(disk).iter().filter_map(|dir| node(dir)).collect();
+    let exports_it = |dir: &PathBuf| {
+        let path = attribute(dir, "passthru/device_path").and_then(|it| fs::canonicalize(it).ok());
+        attribute(dir, "passthru/enable").is_some_and(|it| it == "1")
+            && controllers.iter().any(|it| Some(it.path.as_path()) == path.as_deref())
+    };
+    controllers.first()?;
+    entries(Path::new("/sys/kernel/config/nvmet/subsystems")).find(exports_it).map(Text::from)
 }
 
 /// The disk that has this sg, bsg or ng node.

@@ -50,16 +50,24 @@ pub fn closure(
     found
 }
 
+/// Whether two loop devices on one device may have bytes in common.
+pub fn loops_overlap(one: &BlockDevice, other: &BlockDevice) -> bool {
+    let range = |device: &BlockDevice| {
+        let read = |name| attribute(&devices::sysfs(device.number), name)?.parse::<u64>().ok();
+        let start = read("loop/offset")?;
+        Some(start..start + 512 * read("size")?)
+    };
+    range(one).zip(range(other)).is_none_or(|(a, b)| a.start < b.end && b.start < a.end)
+}
+
 /// The loop devices on block devices, which sysfs does not list among a device's holders.
+#[derive(Default)]
 pub struct Loops(Vec<(BlockDevice, BlockDevice)>);
 
 impl Loops {
     pub fn read() -> Self {
-        Self::among(devices::loops().into_iter().map(|(device, _)| device))
-    }
-
-    pub fn among(devices: impl IntoIterator<Item = BlockDevice>) -> Self {
-        Self(devices.into_iter().filter_map(|it| Some((behind_loop(&it)?, it))).collect())
+        let loops = devices::loops().into_iter();
+        Self(loops.filter_map(|(it, _)| Some((behind_loop(&it)?, it))).collect())
     }
 
     pub fn on<'a>(&'a self, device: &'a BlockDevice) -> impl Iterator<Item = &'a BlockDevice> {

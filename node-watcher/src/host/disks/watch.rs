@@ -13,8 +13,11 @@ use nix::sys::socket::{
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::io::Interest;
 
+use super::generic;
+use crate::host::devices;
 use crate::host::readiness::Readiness;
 use crate::model::storage::{BlockDevice, DeviceNumber};
+use crate::text::Text;
 
 /// The kernel's own events, and udev's, which come once it has read a device's UUID.
 const GROUPS: u32 = 0b11;
@@ -57,11 +60,11 @@ impl DiskWatch {
     }
 }
 
-/// Sees only what goes through a device's node in /dev.
+/// Sees only what goes through the nodes in /dev: a device's own, its partitions' and its generic ones.
 pub struct WriteWatch {
     inotify: OwnedFd,
     readiness: Readiness,
-    watched: BTreeMap<DeviceNumber, (i32, BlockDevice)>,
+    watched: BTreeMap<DeviceNumber, (Vec<i32>, BlockDevice)>,
 }
 
 impl WriteWatch {
@@ -75,19 +78,27 @@ impl WriteWatch {
     pub fn keep<'a>(&mut self, devices: impl Iterator<Item = &'a BlockDevice>) {
         let wanted: BTreeMap<DeviceNumber, &BlockDevice> =
             devices.map(|it| (it.number, it)).collect();
-        let is_over = |number: &DeviceNumber, (_, device): &mut (i32, BlockDevice)| {
+        let is_over = |number: &DeviceNumber, (_, device): &mut (Vec<i32>, BlockDevice)| {
             wanted.get(number).is_none_or(|it| *it != device)
         };
-        for (_, (watch, _)) in self.watched.extract_if(.., is_over) {
-            let _ = inotify::remove_watch(&self.inotify, watch);
-        }
-        for (number, device) in wanted {
-            let events = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
-            if !self.watched.contains_key(&number)
-                && let Ok(watch) = inotify::add_watch(&self.inotify, device.path.as_path(), events)
-            {
-                self.watched.insert(number, (watch, device.clone()));
+        let over = self.watched.extract_if(.., is_over).flat_map(|(_, (watches, _))| watches);
+        // A partition's node has one watch, however many devices it is watched for.
+        for watch in over.collect::<Vec<i32>>() {
+            if !self.watched.values().any(|(watches, _)| watches.contains(&watch)) {
+                let _ = inotify::remove_watch(&self.inotify, watch);
             }
+        }
+        let watch = |node: Text| {
+            let events = WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE;
+            inotify::add_watch(&self.inotify, node.as_path(), events).ok()
+        };
+        for (number, device) in wanted {
+            self.watched.entry(number).or_insert_with(|| {
+                let partitions = devices::partitions(device).into_iter().map(|it| it.path);
+                let generic = generic::own_nodes(device).into_iter().map(|it| it.path);
+                let nodes = partitions.chain(generic).chain([device.path.clone()]);
+                (nodes.filter_map(watch).collect(), device.clone())
+            });
         }
     }
 
@@ -107,7 +118,7 @@ impl WriteWatch {
         }
         self.watched
             .values()
-            .filter(|(watch, _)| hit.contains(watch))
+            .filter(|(watches, _)| watches.iter().any(|it| hit.contains(it)))
             .map(|(_, it)| it.clone())
             .collect()
     }

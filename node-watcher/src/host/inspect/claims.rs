@@ -114,9 +114,9 @@ impl Claims {
         for device in &self.fenced {
             match open(device, OFlag::empty())? {
                 Opened::File(file) => others.push(file),
-                Opened::Busy | Opened::Offline => {
-                    bail!("{} cannot be opened to be flushed", device.path)
-                }
+                // It was flushed when its fence was raised, and takes no write now.
+                Opened::Offline => {}
+                Opened::Busy => bail!("{} cannot be opened to be flushed", device.path),
             }
         }
         let files = || self.files.iter().chain(&others);

@@ -69,7 +69,12 @@ impl Ways {
         reader: KernelReader,
         timeout: Duration,
     ) -> Result<Option<Text>> {
-        let (loops, nodes) = (Loops::among(self.all().cloned()), self.generic_nodes());
+        if let Some(export) = self.all().find_map(generic::passthrough_export) {
+            return Ok(Some(export));
+        }
+        let has_loop = self.all().any(|it| it.path.as_str().starts_with("/dev/loop"));
+        let loops = if has_loop { Loops::read() } else { Loops::default() };
+        let nodes = self.generic_nodes();
         let count = Count { ways: self, ours, reader, loops, monitored: OnceCell::new() };
         let (give_up, mut clean) = (Instant::now() + timeout, 0);
         while clean < PASSES {
@@ -138,7 +143,8 @@ impl Count<'_> {
         Ok(before == after && (openers == known || openers == known + 1 && is_monitored()))
     }
 
-    /// Each mapping has the device open once. A bcache cache is open once for all that it serves.
+    /// Each mapping has the device open once. A bcache cache is open once for all that it serves,
+    /// and DRBD opens a device again if its metadata is there too.
     fn layers_on(&self, device: &BlockDevice) -> usize {
         let mut stacked = devices::stacked_on(device);
         if self.ways.twins.contains(device) {
@@ -146,7 +152,16 @@ impl Count<'_> {
             stacked.retain(|it| self.ways.all().any(|way| way == it));
         }
         let is_cache = devices::sysfs(device.number).join("bcache/set").exists();
-        (if is_cache { 1 } else { stacked.len() }) + self.loops.on(device).count()
+        let has_metadata = |it: &&BlockDevice| {
+            it.path.as_str().starts_with("/dev/drbd") && devices::stacked_under(it).len() == 1
+        };
+        let mappings = stacked.len() + stacked.iter().filter(has_metadata).count();
+        let is_way = |it: &&BlockDevice| self.ways.all().any(|way| way == *it);
+        let (ours, others): (Vec<_>, Vec<_>) = self.loops.on(device).partition(is_way);
+        let is_apart = |other: &&&BlockDevice| {
+            !ours.is_empty() && !ours.iter().any(|own| layers::loops_overlap(own, other))
+        };
+        (if is_cache { 1 } else { mappings }) + ours.len() + others.iter().filter(is_apart).count()
     }
 
     fn openers(&self, device: &BlockDevice) -> Result<u32> {

@@ -261,7 +261,8 @@ impl Inquiry<'_> {
             let paths = present_paths(std::slice::from_ref(disk));
             disk.free = judgement.verdict.is_gone() && paths.iter().all(is_covered);
         }
-        if is_removed || judgement.fence.is_some() {
+        // A layered volume may come to rest on the fence of its disks.
+        if is_removed || judgement.fence.is_some() || storage.is_layered() {
             storage.same_uuid = uuids::clones_of(storage);
         }
         // A disk without an identity shows that it is back only by its filesystem's UUID.

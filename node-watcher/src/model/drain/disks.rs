@@ -1,6 +1,7 @@
 //! The disks beneath a drain's volumes: closing their stacks, fencing them, and undoing both.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +19,10 @@ use crate::model::world::World;
 /// How many failed attempts make a drain give disks up: usually, and while what holds them may
 /// only be udev. Their volumes are free by then, so they are not worth the deadline.
 const ATTEMPTS: (u32, u32) = (4, 7);
+
+/// Disks are given up this long before the deadline, so that a tool that hangs on one of them
+/// leaves time to fence the others.
+const FENCING_TIME: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -93,14 +98,19 @@ impl Drain {
         let kept = stack.names(|it| !it.reopens && !self.is_for_good());
         let kept =
             kept.map(|names| format!("{names} stays open, since `resume` could not open it again"));
-        stack.unclosable().or(kept)
+        stack.unclosable().or(stack.perishable().filter(|_| !self.is_shutdown())).or(kept)
     }
 
     /// The gate of the volume that stands for a stack's disks. Nothing is stopped for it.
     pub(super) fn free_disks(&mut self, disks: &Volume, world: &mut World) -> (GateState, String) {
         let id = &disks.storage.id;
         let is_current = disks.judged_at >= self.budget.started;
-        if disks.verdict.is_gone() && is_current || world.is_proving(id) {
+        let is_gone = disks.verdict.is_gone() && is_current;
+        let last_call = self.budget.deadline - FENCING_TIME;
+        if !is_gone && !disks.said_fenced && self.migration.is_past(last_call, world.now) {
+            return self.leave_in_use(disks, "the time to close and prove it has run out");
+        }
+        if is_gone || world.is_proving(id) {
             return self.prove(disks, world);
         }
         if world.is_closing(id) {
@@ -123,7 +133,9 @@ impl Drain {
         };
         if let Some(volume) = world.volumes_in(&stack).find(is_open) {
             return match volume.verdict {
-                Verdict::Unknown { lasting: true, .. } => {
+                Verdict::Unknown { lasting: true, .. }
+                    if volume.judged_at >= self.budget.started =>
+                {
                     self.leave_in_use(disks, &format!("{} is not proven free", volume.name()))
                 }
                 _ => waiting(format!("waits for {}, which lies on it", volume.name())),
@@ -205,6 +217,24 @@ impl Drain {
         volume.may_authorise()
             || volume.orchestrated
             || self.cover_of(volume, world).is_some_and(Volume::may_authorise)
+    }
+
+    /// Whether the shutdown's final fact has been retracted, and is true again. The detach of one
+    /// disk ends its fence, and must not cost the other disks their authorisation.
+    pub(super) fn may_authorise_again(&self, world: &World) -> bool {
+        let is_settled = |it: &Volume| {
+            let is_unfenced = it.verdict == Verdict::Gone { proof: Proof::ExclusiveOpen }
+                && !it.said_fenced
+                && !self.cover_of(it, world).is_some_and(Volume::may_authorise);
+            it.verdict.is_gone() && !is_unfenced
+        };
+        self.authorises_detach()
+            && self.undo.retracted
+            && !self.detach_authorised
+            && self.retract.is_none()
+            && world.volumes.in_sync
+            && !world.tasks.is_running(&Key::NodeFact("final"))
+            && self.volumes(world).all(is_settled)
     }
 
     /// Drops the fences of a shutdown that has been called off.

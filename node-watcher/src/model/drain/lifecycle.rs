@@ -118,6 +118,9 @@ impl Drain {
                     world.start(Task::Restore(self.undo.clone()));
                 }
             }
+            Phase::Ended { outcome: Outcome::Drained } if self.may_authorise_again(world) => {
+                self.record_final(Outcome::Drained, world);
+            }
             Phase::Draining | Phase::Ended { .. } | Phase::ResumeFailed { .. } => {}
         }
     }
@@ -247,6 +250,10 @@ impl Drain {
         if self.retract.is_some() || world.tasks.is_running(&Key::NodeFact("final")) {
             return;
         }
+        self.record_final(outcome, world);
+    }
+
+    fn record_final(&mut self, outcome: Outcome, world: &mut World) {
         let detach = self.authorises_detach()
             && outcome == Outcome::Drained
             && self.volumes(world).all(|volume| volume.verdict.is_gone());

@@ -28,12 +28,7 @@ impl Node {
         let mut node = Self::with(&[], Selection::default());
         node.model.world.settings.orchestrator = OrchestratorKind::Nomad;
         let workload = Workload::of_cgroup(format!("/nomad.slice/{WEB}.web.scope").as_bytes());
-        node.model.world.processes.seed(vec![Sighting {
-            id: APP,
-            parent: Pid(0),
-            name: "app".into(),
-            workload,
-        }]);
+        node.model.world.processes.seed(processes(workload));
         node.see(Observation::Cluster(News::Root("/nomad".into())));
         node.mount(&[(STAGED, 1), (&format!("/nomad/csi/node/p/per-alloc/{WEB}/db/rw"), 1)]);
         let claim = Claim { volume: Some("db".into()), ..Claim::default() };

@@ -9,7 +9,8 @@ const REMOVED: Verdict = Verdict::Gone { proof: Proof::DeviceRemoved };
 const BASE: u32 = 7;
 
 fn device(disk: u32) -> BlockDevice {
-    let (path, number) = (Text::new(format!("/dev/d{disk}")), DeviceNumber { major: disk, minor: 0 });
+    let (path, number) =
+        (Text::new(format!("/dev/d{disk}")), DeviceNumber { major: disk, minor: 0 });
     BlockDevice { path, number, ..BlockDevice::default() }
 }
 
@@ -213,4 +214,73 @@ fn an_opener_that_no_event_tells_of_is_found_by_the_next_review() {
     node.judge(1, Verdict::Held { holders: Vec::new() });
     node.sync_facts();
     assert!(node.last_sentence().contains("is held"), "{:?}", node.facts);
+}
+
+#[test]
+fn a_write_that_only_the_disks_counter_shows_is_retracted() {
+    let mut node = Node::released(GONE);
+    for (sectors, facts) in [(8, 1), (8, 1), (16, 2)] {
+        node.wait(10);
+        let judgement = Judgement { fence: Some(FENCE), flushed: Some(sectors), ..GONE.into() };
+        node.finish(&Key::Prove(id(1)), Ok(Done::Judged(Box::new(judgement))));
+        node.sync_facts();
+        assert_eq!(node.facts.len(), facts);
+    }
+    assert!(node.last_sentence().contains("in spite of its fence"), "{:?}", node.facts);
+}
+
+#[test]
+fn without_diskseq_a_removed_disk_is_retracted_when_its_name_comes_back() {
+    let mut node = Node::released(REMOVED);
+    node.attached(&[disk_at(1)]);
+    assert!(node.last_sentence().contains("attached again, as /dev/d1"), "{:?}", node.facts);
+}
+
+#[test]
+fn acting_on_a_final_fact_is_followed_by_a_new_one() {
+    let mut node = Node::proving();
+    node.judge(1, GONE);
+    assert!(node.final_fact().detach);
+    node.model.world.processes.apply(FENCE, Change::Exited);
+    node.wait(0);
+    node.sync_facts();
+    assert!(node.last_sentence().contains("retracted"), "{:?}", node.facts);
+    node.judge(1, REMOVED);
+    assert!(node.final_fact().detach && !node.model.wants_lock());
+}
+
+#[test]
+fn a_final_fact_stays_retracted_while_its_disk_is_there_without_a_fence() {
+    let mut node = Node::proving();
+    node.judge(1, GONE);
+    node.final_fact();
+    node.model.world.processes.apply(FENCE, Change::Exited);
+    node.wait(0);
+    node.sync_facts();
+    node.judge(1, GONE);
+    node.sync_facts();
+    assert_eq!(node.facts.iter().filter(|it| it.kind() == "final").count(), 1);
+}
+
+#[test]
+fn a_tool_that_hangs_costs_only_its_own_disk() {
+    let mut node = Node::above(stack(true), &[], Node::power_off);
+    assert!(node.is_closing());
+    node.wait(57);
+    let last = node.final_fact();
+    assert_eq!((last.outcome, ids(&last.volumes)), (Outcome::Drained, vec!["d1".into()]));
+}
+
+#[test]
+fn only_a_shutdown_closes_a_mapping_whose_data_may_end_with_it() {
+    let mut scratch = stack(false);
+    scratch.mappings[0].device.wwid = Some("CRYPT-PLAIN-scratch".into());
+    assert!(Node::above(scratch.clone(), &[], Node::power_off).is_closing());
+    let mut node = Node::above(scratch, &[], |node| {
+        let request = Request { manner: Some(Manner::Terminating), ..Request::default() };
+        node.model.command(Command::Drain(request), node.now).unwrap();
+        node.wait(0);
+    });
+    assert!(!node.is_closing());
+    assert!(node.model.world.close_for_release(&id(1)).unwrap_err().contains("may not outlast"));
 }

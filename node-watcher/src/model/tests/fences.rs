@@ -107,8 +107,12 @@ fn mounting_a_partition_supersedes_its_disks_gone() {
     node.wait(0);
     node.judge(1, GONE);
     node.sync_facts();
-    // /dev/d12 stands for a partition of /dev/d1.
-    node.mount(&[("/part", 12)]);
+    node.mount(&[("/other", 12)]);
+    node.sync_facts();
+    assert_eq!(node.facts.len(), 1);
+    let mut table = table(&[("/part", 2)], node.now);
+    table.storage[1].devices[0].path = "/dev/d1p2".into();
+    node.see(Observation::Mounts(table));
     node.sync_facts();
     assert!(node.facts[1].sentence().contains("(/dev/d1) is held"), "{:?}", node.facts);
 }

@@ -98,6 +98,7 @@ fn the_final_fact_rests_on_fresh_proofs() {
     node.judge(1, Verdict::Held { holders: vec![] });
     node.sync_facts();
     assert!(node.facts.last().unwrap().sentence().contains("/a (/dev/d1) is held"));
+    node.raise_fences();
     node.wait(30);
     assert!(!node.final_fact().detach);
 }
@@ -201,6 +202,7 @@ fn a_cancelled_shutdown_restores_nothing_until_its_retraction_is_recorded() {
     node.wait(5);
     assert!(node.model.wants_lock() && node.task(&Key::Restore).is_none());
     node.sync_facts();
+    node.finish(&Key::Unfence(id(1)), Ok(Done::Finished));
     node.finish(&Key::Restore, Ok(Done::Finished));
     assert!(node.model.drain.is_none());
 }

@@ -159,8 +159,8 @@ impl Simulation {
         let (skipped, is_lost) = (self.fault(12).then(|| self.below(2) as usize), self.fault(4));
         let Self { daemon, machine, now, .. } = self;
         let Some(model) = &mut daemon.model else { return };
-        let table = [0, 1]
-            .map(|it| (machine.disks[it].is_mounted, machine.id(it), machine.name(it)));
+        let table =
+            [0, 1].map(|it| (machine.disks[it].is_mounted, machine.id(it), machine.name(it)));
         if daemon.table.as_ref() != Some(&table) {
             let read = machine.table(*now, skipped);
             self.watch.note_table(&read);

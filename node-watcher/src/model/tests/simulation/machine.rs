@@ -56,7 +56,7 @@ impl Machine {
         let mut machine = Self {
             kind,
             disks: [Disk::new(0, false), Disk::new(1, has_stack)],
- fences_raised: 0,
+            fences_raised: 0,
             apps: Default::default(),
             bystander: None,
             log: Vec::new(),

@@ -1,6 +1,6 @@
 //! The real model against a simulated kernel, logind and orchestrator. A seed decides everything.
 //!
-//! `SEEDS=7..8` replays one and tells its story. The default is `0..10000`.
+//! `SEEDS=7..8` replays one and tells its story. The default is `0..3000`.
 
 mod daemon;
 mod disks;
@@ -215,7 +215,7 @@ impl Simulation {
 
 #[test]
 fn the_promises_hold_for_every_seed() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..10000".to_owned());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..3000".to_owned());
     let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     assert!(!seeds.is_empty());

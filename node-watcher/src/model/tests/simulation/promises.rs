@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::disks::Disk;
 use super::tasks::IDLE_UNIT;
-use crate::facts::Record;
 use super::{DEADLINE, Simulation};
+use crate::facts::Record;
 use crate::model::Command;
 use crate::model::cluster::Mark;
 use crate::model::drain::{Outcome, Phase};

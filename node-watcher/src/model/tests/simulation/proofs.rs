@@ -65,7 +65,8 @@ impl Simulation {
         let standing = over(&own);
         let partial = own.iter().find_map(|it| disk.fence_over(it)).filter(|_| standing.is_none());
         if let Some(partial) = partial.filter(|it| fence || subject.fence == Some(it.process)) {
-            let judgement = judged(Verdict::unknown("its fence misses a twin"), Some(partial.process));
+            let judgement =
+                judged(Verdict::unknown("its fence misses a twin"), Some(partial.process));
             return Judgement { is_fence_partial: true, ..judgement };
         }
         if disk.is_in_use() || is_opened_by_udev || !is_on_mapping && disk.mapping.is_some() {

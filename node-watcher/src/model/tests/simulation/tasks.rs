@@ -2,12 +2,12 @@
 
 use super::disks::Disk;
 use super::machine::Owner;
-use crate::facts::Record;
-use crate::model::disk::{AttachedDisk, Stack};
-use crate::model::storage::BlockDevice;
 use super::{Happening, Simulation};
+use crate::facts::Record;
 use crate::model::cluster::Eviction;
+use crate::model::disk::{AttachedDisk, Stack};
 use crate::model::process::ProcessId;
+use crate::model::storage::BlockDevice;
 use crate::model::task::{Closing, Done, Survey, Task, Ticket, Unit, Unmounted};
 use crate::model::verdict::{Grip, Holder};
 
