@@ -91,7 +91,7 @@ add_thin() { in_new_group "$1" "$2" -T -l 80%FREE --poolmetadataspare n -V 40M; 
 format_luks() {
     echo -n 'open sesame' >/root/key
     cryptsetup -q luksFormat --pbkdf pbkdf2 --pbkdf-force-iterations 1000 --key-size 256 \
-        --luks2-keyslots-size 256k "$1" /root/key
+        --luks2-keyslots-size 256k "$1" /root/key >/dev/null
 }
 
 # Opened by hand, so that nothing on the machine says where the key is.
@@ -103,6 +103,7 @@ add_luks() {
 
 add_crypttab() {
     format_luks "$1"
+    udevadm trigger --settle "$1"
     echo "$2 UUID=$(cryptsetup luksUUID "$1") /root/key luks,nofail" >>/etc/crypttab
     systemctl daemon-reload
     systemctl start "systemd-cryptsetup@$2"

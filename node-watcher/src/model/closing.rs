@@ -7,7 +7,7 @@ use super::disk::Stack;
 use super::event::{Event, EventKind};
 use super::storage::VolumeId;
 use super::task::{Closing, Key, Task};
-use super::verdict::Verdict;
+use super::verdict::{Grip, Holder, Verdict};
 use super::volume::Volume;
 use super::world::World;
 use crate::text::{Text, listed};
@@ -166,7 +166,10 @@ impl World {
         let Some(volume) = self.volumes.get_mut(id) else { return };
         volume.reopening = false;
         if !volume.is_mounted() {
-            volume.verdict = Verdict::Held { holders: Vec::new() };
+            let remedy = format!("node-watcher release {}", volume.storage.source.quoted());
+            let lowest = volume.closed.last().filter(|_| error.is_none());
+            let holder = lowest.map(|it| Holder::new(Grip::StackedDevice, it.name(), remedy));
+            volume.verdict = Verdict::Held { holders: holder.into_iter().collect() };
         }
         let (report, names) = (volume.report(), listed(volume.closed.iter().map(|it| it.name())));
         if error.is_none() || !is_needed {

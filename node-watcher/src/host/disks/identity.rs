@@ -29,9 +29,12 @@ pub fn describe(device: &BlockDevice) -> BlockDevice {
         let values = names.iter().filter_map(|name| fs::read(whole.join(name)).ok());
         values.map(|it| Text::new(it.trim_ascii())).find(|it| !it.as_bytes().is_empty())
     };
+    // A backing device shows the UUID of its bcache device too.
+    let is_bcache = device.path.as_str().starts_with("/dev/bcache");
+    let uuid = if is_bcache { "bcache/backing_dev_uuid" } else { "md/uuid" };
     BlockDevice {
         serial: first(&["serial", "device/serial"]).or_else(|| udev(device, "E:ID_SERIAL=").pop()),
-        wwid: first(&["wwid", "device/wwid", "dm/uuid", "md/uuid", "bcache/backing_dev_uuid"]),
+        wwid: first(&["wwid", "device/wwid", "dm/uuid", uuid]),
         partition: attribute(&own, "partition").and_then(|it| it.parse().ok()),
         name: attribute(&own, "dm/name").map(Text::new),
         ..device.clone()

@@ -114,6 +114,33 @@ pub fn resident_stack(guest: &mut Guest) -> Result<()> {
     is_not_authorised(guest, "serial", "shared")
 }
 
+pub fn random_key(guest: &mut Guest) -> Result<()> {
+    let drive = Drive::plug(guest, Bus::Virtio, "scratch")?;
+    guest.sh(&format!(
+        "cryptsetup -q open --type plain -c aes-xts-plain64 -s 256 -d /dev/urandom {} scratch",
+        drive.node()
+    ))?;
+    fill(guest, "/dev/mapper/scratch", "scratch", "")?;
+    says(&guest.sh("node-watcher release /srv/scratch")?, "its data may not outlast it")?;
+    is_not_authorised(guest, "serial", "scratch")?;
+    guest.sh("node-watcher unfence /srv/scratch; mount /dev/mapper/scratch /srv/scratch")?;
+    is_back(guest, "scratch")
+}
+
+pub fn two_loops(guest: &mut Guest) -> Result<()> {
+    let drive = Drive::plug(guest, Bus::Virtio, "halves")?;
+    for (name, offset) in [("low", "0"), ("high", "32M")] {
+        let node = drive.node();
+        let half = guest.sh(&format!("losetup -f --show -o {offset} --sizelimit 32M {node}"))?;
+        fill(guest, &half, name, "")?;
+    }
+    guest.sh(DRAIN)?;
+    are_closed(guest, &[&drive])?;
+    guest.sh("node-watcher resume")?;
+    is_back(guest, "low")?;
+    is_back(guest, "high")
+}
+
 /// multipathd has each path open for as long as the map exists.
 pub fn multipath_raw(guest: &mut Guest) -> Result<()> {
     guest.sh("start_multipathd")?;

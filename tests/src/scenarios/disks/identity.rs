@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::lasting::power_off_slowly;
 use super::{
     fill, is_authorised, is_not_authorised, is_not_released, is_released, mounted, uuid_of, wwid_of,
 };
@@ -21,6 +22,7 @@ pub fn twin_paths(guest: &mut Guest) -> Result<()> {
         is_not_authorised(guest, "serial", "twin")?;
         guest.sh("let_go")?;
     }
+    guest.sh("umount /srv/twin")?;
     is_released(guest, &drive)?;
     is_authorised(guest, "wwid", &wwid)
 }
@@ -57,7 +59,20 @@ pub fn cloned_uuid(guest: &mut Guest) -> Result<()> {
     is_not_authorised(guest, "serial", "clone")?;
 
     is_released(guest, &clone)?;
-    is_authorised(guest, "uuid", &uuid)
+    is_authorised(guest, "uuid", &uuid)?;
+
+    // In a shutdown, a partition rests on its disk's fence, and its clone is resident.
+    let (_, parts) = mounted(guest, Bus::Virtio, "split", "partition")?;
+    let home = Drive::plug(guest, Bus::Virtio, "home")?;
+    let (from, to) = (&parts[0], home.node());
+    guest.sh(&format!(
+        "mount -o remount,ro /srv/split; dd if={from} of={to} bs=1M conv=fsync; udevadm settle
+         mount {to} /home; await is_listed /home"
+    ))?;
+    let uuid = uuid_of(guest, to)?;
+    power_off_slowly(guest)?;
+    is_authorised(guest, "serial", "split")?;
+    is_not_authorised(guest, "uuid", &uuid)
 }
 
 pub fn none(guest: &mut Guest) -> Result<()> {

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{
     final_fact, has_free_disk, is_authorised, is_not_authorised, is_released, mounted,
-    read_by_hand, stays_untouched,
+    read_by_hand, stays_untouched, uuid_of,
 };
 use crate::drive::{Bus, Drive};
 use crate::guest::Guest;
@@ -51,15 +51,35 @@ pub fn dirty_under_fence(guest: &mut Guest) -> Result<()> {
     ensure!(status != 0 || drive.contains("first-write")?, "a write is still cached, yet: {said}");
 
     is_released(guest, &drive)?;
+    let since = facts_from_now(guest)?;
     guest.sh(&write("second-write"))?;
-    until_retracted(guest, "dirty")?;
-    is_released(guest, &drive)?;
+    guest.until(&format!("{since} | grep 'in spite of its fence'"))?;
+    guest.until("node-watcher facts may-detach --serial dirty")?;
     ensure!(drive.contains("second-write")?, "the write never reached the disk");
+
+    // The fence is on the whole disk, and these are other nodes.
+    let (drive, layers) = mounted(guest, Bus::Scsi, "nodes", "partition")?;
+    let unit = format!("{}/device", drive.node().replace("/dev/", "/sys/block/"));
+    for write in [
+        format!("echo late >{}", layers[0]),
+        format!("sg_write_same --lba 999 --num 1 /dev/$(ls {unit}/scsi_generic)"),
+        format!("cp -a {} /dev/other; echo later >/dev/other", drive.node()),
+    ] {
+        is_released(guest, &drive)?;
+        let since = facts_from_now(guest)?;
+        guest.sh(&write)?;
+        guest.until(&format!("{since} | grep '\"fenced\":false'"))?;
+    }
     Ok(())
 }
 
+/// A command that prints the facts that have yet to be written.
+fn facts_from_now(guest: &mut Guest) -> Result<String> {
+    Ok(format!("node-watcher facts --json --since {}", items(&guest.ask("facts")?).len()))
+}
+
 /// Powers off while another program's delay lock keeps the machine running, and returns the fact.
-fn power_off_slowly(guest: &mut Guest) -> Result<Value> {
+pub fn power_off_slowly(guest: &mut Guest) -> Result<Value> {
     guest
         .sh("systemd-run -u laggard systemd-inhibit --what=shutdown --mode=delay sleep infinity")?;
     guest.until("systemd-inhibit --list | grep 'sleep infinity'")?;
@@ -98,6 +118,21 @@ pub fn write_after_detach(guest: &mut Guest) -> Result<()> {
     ensure!(took < 60.0 && !console.contains("Waiting for process"), "the power-off was delayed");
     for (drive, measured) in &drives {
         ensure!(drive.checksum()? == measured.checksum, "{} was written to", drive.serial);
+    }
+    Ok(())
+}
+
+/// The consumer acts on the final fact while the machine still runs.
+pub fn detach_in_turn(guest: &mut Guest) -> Result<()> {
+    let (mut first, _) = mounted(guest, Bus::Virtio, "first", "")?;
+    let (_, layers) = mounted(guest, Bus::Virtio, "second", "partition")?;
+    let uuid = uuid_of(guest, &layers[0])?;
+    let fact = power_off_slowly(guest)?;
+    first.detach(guest)?;
+    wait_for("a new final fact", || Ok((final_fact(guest)?["seq"] != fact["seq"]).then_some(())))?;
+    ensure!(final_fact(guest)?["detach"] == true);
+    for (by, value) in [("serial", "first"), ("serial", "second"), ("uuid", &uuid)] {
+        is_authorised(guest, by, value)?;
     }
     Ok(())
 }

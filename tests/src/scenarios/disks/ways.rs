@@ -28,7 +28,14 @@ pub fn generic_nodes(guest: &mut Guest) -> Result<()> {
         is_released(guest, drive)?;
         guest.sh(&format!("node-watcher unfence {}", drive.node()))?;
     }
-    Ok(())
+
+    // The kernel's own target exports a controller with no node open.
+    guest.sh("mountpoint -q /sys/kernel/config || mount -t configfs configfs /sys/kernel/config
+         cd /sys/kernel/config/nvmet/subsystems; mkdir through; cd through/passthru
+         echo -n /dev/nvme0 >device_path; echo 1 >enable")?;
+    is_not_released(guest, nvme.node())?;
+    guest.sh("echo 0 >/sys/kernel/config/nvmet/subsystems/through/passthru/enable")?;
+    is_released(guest, &nvme)
 }
 
 pub fn nvme_over_tcp(guest: &mut Guest) -> Result<()> {
