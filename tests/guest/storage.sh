@@ -39,7 +39,7 @@ above() {
 
 # is_claimed DEVICE: whether the kernel refuses an exclusive open, as it then would a mount.
 is_claimed() {
-    [[ $(python3 -ISc "import os; os.open('$1', os.O_EXCL)" 2>&1) == *'resource busy'* ]]
+    [[ $(python3 -ISc "import posix; posix.open('$1', posix.O_EXCL)" 2>&1) == *'resource busy'* ]]
 }
 
 # is_fenced DISK...: fails unless the disks are claimed, and by no mapping or mount. Then writes

@@ -73,6 +73,9 @@ fn warm_up(debian: Debian) -> &'static str {
             "modprobe -a loop fuse xfs btrfs vfat nls_cp437 nls_ascii nls_utf8 dm-crypt xts \
                  dm-thin-pool dm-multipath dm-service-time raid1 bcache virtio_scsi sd_mod sg \
                  nvme nvme-tcp nvmet-tcp
+             # These rules only warn here, and under emulation they slow every event.
+             for rules in /usr/lib/udev/rules.d/*sg3*; do ln -s /dev/null /etc/udev/rules.d/${rules##*/}; done
+             udevadm control --reload; systemctl mask mdmonitor mdcheck_{start,continue}.timer mdmonitor-oneshot.timer
              systemctl is-system-running --wait || true; udevadm settle; sync"
         }
     }

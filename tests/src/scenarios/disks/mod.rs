@@ -28,13 +28,15 @@ fn mounted(
 }
 
 fn fill(guest: &mut Guest, node: &str, name: &str, layers: &str) -> Result<Vec<String>> {
-    let layers = guest.sh(&format!("stack {node} {name} {layers}"))?;
-    let top = layers.lines().last().unwrap_or(node);
+    let said = guest.sh(&format!("stack {node} {name} {layers}"))?;
+    let layers: Vec<String> =
+        said.lines().filter(|line| line.starts_with("/dev/")).map(str::to_owned).collect();
+    let top = layers.last().map_or(node, String::as_str);
     guest.sh(&format!(
         "format_and_mount ext4 {top} /srv/{name}; echo {name} >/srv/{name}/kept; udevadm settle
          await is_listed /srv/{name}"
     ))?;
-    Ok(layers.lines().map(str::to_owned).collect())
+    Ok(layers)
 }
 
 fn uuid_of(guest: &mut Guest, node: &str) -> Result<String> {
