@@ -55,7 +55,7 @@ fn record(site: &Site, version: Version) -> Result<Recording> {
 
     let configs = site.sh(&format!(
         "from='{}'; : >empty.toml; echo 'shutdown.deadlien = 1' >typo.toml
-         printf 'daemon.state_dir = \"%s/state\"\\ndaemon.socket = \"/dev/null/socket\"' \"$PWD\" >stored.toml
+         printf 'daemon.state_dir = \"%s/state\"\\ndaemon.socket = \"/nonexistent/socket\"' \"$PWD\" >stored.toml
          cp \"$from\"/stored/keys \"$from\"/config/*.toml .; cp -r \"$from\"/stored/next-boot/state .
          sed 4d state/facts.log >gap.log; ls \"$from\"/config",
         fixtures(site).display()
