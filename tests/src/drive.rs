@@ -1,9 +1,9 @@
 //! Disks that are plugged into a running Debian 13 guest, and measured from outside it.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result};
 
@@ -45,10 +45,10 @@ pub struct Measurement {
     pub checksum: String,
 }
 
-/// Gives out WWNs, SCSI targets and PCI slots in turn.
+/// Gives out WWNs, SCSI targets and PCI slots in turn. A thread has one guest at a time.
 fn next_number() -> u32 {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
-    NEXT.fetch_add(1, Ordering::Relaxed)
+    thread_local!(static NEXT: Cell<u32> = const { Cell::new(1) });
+    NEXT.replace(NEXT.get() + 1)
 }
 
 impl Drive {

@@ -36,7 +36,7 @@ impl Image {
             Debian::Thirteen => "tests/guest/build-image-13",
         });
         let name = format!("image-{:.12x}", Sha256::digest(fs::read(&recipe)?));
-        let dir = cache.join(&name);
+        let (dir, _lock) = (cache.join(&name), crate::CACHE.lock());
         if !dir.exists() {
             println!("Building a Debian guest image in {} (once; needs root)", dir.display());
             let partial = cache.join(format!("{name}.{}", std::process::id()));

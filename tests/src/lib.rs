@@ -24,6 +24,7 @@ mod tools;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -53,6 +54,9 @@ pub const HOST_PACKAGES: &[&str] = &[
 
 /// Those that Debian 12 has.
 pub const KERNELS: [&str; 2] = ["6.1", "6.12"];
+
+/// Held while an image or a snapshot is looked up, so that two scenarios do not both build it.
+static CACHE: std::sync::Mutex<()> = std::sync::Mutex::new(());
 
 pub struct Scenario {
     pub name: &'static str,
@@ -100,6 +104,16 @@ impl Lab {
         Self { kernel: kernel.to_owned(), ..self }
     }
 
+    fn passes(&self, Scenario { name, story, .. }: &Scenario) -> bool {
+        let started = Instant::now();
+        let played = self.play(name, *story);
+        match &played {
+            Ok(()) => println!("scenario {name} ... ok ({} s)", started.elapsed().as_secs()),
+            Err(error) => println!("scenario {name} ... FAILED\n{error}"),
+        }
+        played.is_ok()
+    }
+
     /// Plays a story in fresh guests. If it fails, journals, consoles and logs are kept.
     fn play(&self, name: &str, story: Story) -> Result<()> {
         let dir = self.cache.join(format!("runs/{name}-{}", std::process::id()));
@@ -135,21 +149,24 @@ pub fn named(names: &[String]) -> Result<Vec<&'static Scenario>> {
     names.iter().map(find).collect()
 }
 
+/// A Debian 13 guest has one processor, so as many of those run at once as this machine has.
 pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> Result<()> {
-    let (mut passed, mut failed) = (0, 0);
-    for Scenario { name, story, .. } in scenarios {
-        let started = Instant::now();
-        match lab.play(name, *story) {
-            Ok(()) => {
-                passed += 1;
-                println!("scenario {name} ... ok ({} s)", started.elapsed().as_secs());
-            }
-            Err(error) => {
-                failed += 1;
-                println!("scenario {name} ... FAILED\n{error}");
-            }
+    let is_small = |it: &&Scenario| matches!(it.story, Story::Alone(Debian::Thirteen, _));
+    let (small, large): (Vec<&Scenario>, Vec<&Scenario>) =
+        scenarios.into_iter().partition(is_small);
+    let (next, failed) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let play = |scenario: &Scenario| {
+        failed.fetch_add(usize::from(!lab.passes(scenario)), Ordering::Relaxed);
+    };
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            let take = || small.get(next.fetch_add(1, Ordering::Relaxed)).copied();
+            scope.spawn(move || std::iter::from_fn(take).for_each(play));
         }
-    }
+    });
+    large.iter().copied().for_each(play);
+    let failed = failed.into_inner();
+    let passed = small.len() + large.len() - failed;
     println!("lab, Linux {}: {passed} passed, {failed} failed", lab.kernel);
     ensure!(failed == 0, "{failed} scenarios failed");
     Ok(())

@@ -29,6 +29,7 @@ impl Snapshot {
         let all = std::path::absolute(cache.join("snapshots"))?;
         let dir = all.join(key(blueprint)?);
         fs::create_dir_all(&all)?;
+        let _lock = crate::CACHE.lock();
         if !dir.exists() {
             let partial = dir.with_extension(std::process::id().to_string());
             take(blueprint, &partial)
