@@ -284,3 +284,46 @@ fn only_a_shutdown_closes_a_mapping_whose_data_may_end_with_it() {
     assert!(!node.is_closing());
     assert!(node.model.world.close_for_release(&id(1)).unwrap_err().contains("may not outlast"));
 }
+
+#[test]
+fn a_volume_is_not_authorised_while_its_claim_is_in_use_by_another_device() {
+    for verdict in [REMOVED, GONE] {
+        let mut node = Node::with(&[("/old", 1), ("/new", 2)], Selection::default());
+        node.mount(&[]);
+        let claim = claim::Claim { handle: Some("vol-1".into()), ..Default::default() };
+        node.model.world.volumes.iter_mut().for_each(|it| it.claims = vec![claim.clone()]);
+        for (disk, verdict) in [(2, Verdict::Held { holders: Vec::new() }), (1, verdict)] {
+            node.model.world.prove(&id(disk), true);
+            node.wait(0);
+            node.judge(disk, verdict);
+        }
+        node.sync_facts();
+        let authorises = |fact: &Statement| matches!(fact, Statement::Volume { volume } if volume.fenced || volume.is_removed());
+        assert!(!node.facts.iter().any(authorises), "{:?}", node.facts);
+    }
+}
+
+#[test]
+fn a_proof_that_finds_a_fence_being_dropped_does_not_call_its_volume_fenced() {
+    let mut node = Node::with(&[("/a", 1), ("/b", 2)], Selection::default());
+    node.mount(&[]);
+    [1, 2].iter().for_each(|disk| node.model.world.prove(&id(*disk), true));
+    node.wait(0);
+    node.judge(1, GONE);
+    node.sync_facts();
+    node.model.world.unfence(&id(1));
+    node.judge(2, GONE);
+    node.sync_facts();
+    assert_eq!(node.facts.iter().filter(|it| it.sentence().contains("fenced by")).count(), 1);
+}
+
+#[test]
+fn a_fence_that_misses_a_new_path_is_dropped() {
+    let mut node = Node::released(GONE);
+    node.wait(10);
+    let unknown = Verdict::unknown("its fence does not cover /dev/d2");
+    let judgement = Judgement { fence: Some(FENCE), is_fence_partial: true, ..unknown.into() };
+    node.finish(&Key::Prove(id(1)), Ok(Done::Judged(Box::new(judgement))));
+    node.sync_facts();
+    assert!(node.task(&Key::Unfence(id(1))).is_some());
+}
