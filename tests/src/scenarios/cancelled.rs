@@ -29,8 +29,9 @@ pub fn resumes(guest: &mut Guest) -> Result<()> {
         .skip_while(|fact| fact["detach"] != true)
         .map(|fact| format!("{} {}", fact["kind"], fact["volume"]["verdict"]))
         .collect();
+    // The last one says that the shutdown's fence is dropped.
     ensure!(
-        story == ["\"final\" null", "\"retraction\" null", "\"volume\" \"mounted\""],
+        story == ["\"final\" null", "\"retraction\" null", "\"volume\" \"unknown\""],
         "{story:?}"
     );
 

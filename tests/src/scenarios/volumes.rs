@@ -57,6 +57,8 @@ pub fn other_storage(guest: &mut Guest) -> Result<()> {
         "btrfs 2 exclusive-open",
         "ext4 1 exclusive-open",
         "nfs4 0 superblock-ended",
+        // The disk beneath the partition.
+        "null 1 exclusive-open",
         "xfs 1 device-removed",
     ];
     ensure!(proofs == expected, "{proofs:?}");
