@@ -327,3 +327,18 @@ fn a_fence_that_misses_a_new_path_is_dropped() {
     node.sync_facts();
     assert!(node.task(&Key::Unfence(id(1))).is_some());
 }
+
+#[test]
+fn a_fence_over_two_volumes_falls_only_after_both_facts() {
+    let mut node = Node::with(&[("/a", 1), ("/b", 2)], Selection::default());
+    node.mount(&[]);
+    [1, 2].iter().for_each(|disk| node.model.world.prove(&id(*disk), true));
+    node.wait(0);
+    node.raise_fences();
+    node.model.world.unfence(&id(1));
+    node.wait(0);
+    node.finish(&Key::VolumeFact(id(1)), Ok(Done::Recorded(3)));
+    assert!(node.task(&Key::Unfence(id(1))).is_none());
+    node.sync_facts();
+    assert!(node.task(&Key::Unfence(id(1))).is_some());
+}
