@@ -73,10 +73,11 @@ pub fn decode(bytes: &[u8]) -> Result<Contents, FormatError> {
 pub fn decode_any(bytes: &[u8]) -> Result<Contents, String> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     if bytes.starts_with(b"node-watcher-facts ") {
-        // A copy may have lost its last newline, or gained carriage returns. Its last fact may be
+        // A copy may have lost its last newline, or gained white space. Its last fact may be
         // the one that takes the others back, so a line that is cut short counts as damage.
         let text = String::from_utf8_lossy(bytes);
-        let lines: String = text.trim_end().lines().flat_map(|line| [line, "\n"]).collect();
+        let lines: String =
+            text.trim_end().lines().flat_map(|line| [line.trim_end(), "\n"]).collect();
         return decode(lines.as_bytes()).map_err(|error| error.to_string());
     }
     let mut facts = Vec::new();

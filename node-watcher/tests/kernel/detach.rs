@@ -60,7 +60,7 @@ fn a_file_gives_the_same_answer_however_it_was_saved_and_none_if_it_does_not_ver
     for (file, expected) in [
         ("cat fenced", 0),
         ("cat fenced.json", 0),
-        (r"(printf '\xef\xbb\xbf'; sed 's/$/\r/' fenced)", 0),
+        (r"(printf '\xef\xbb\xbf'; sed 's/$/ \r/' fenced)", 0),
         ("cat unfenced", 1),
         ("head -c -1 unfenced", 1),
         ("head -c -20 unfenced", 3),
