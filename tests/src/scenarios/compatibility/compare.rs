@@ -9,10 +9,10 @@ const VARYING: &[&str] = &[
     // Identities, and numbers that are handed out in turn.
     "boot_id", "ended_boot_id", "key", "new_key", "signature", "uuid", "id", "diskseq", "pid", "ppid",
     "seq", "next", "last_fact", "last_delivered", "NW_SEQ", "version",
-    "NODE_WATCHER_NODE_ID", "NODE_WATCHER_INSTANCE",
+    "NODE_WATCHER_NODE_ID", "NODE_WATCHER_INSTANCE", "NODE_WATCHER_LOCK", "ancestry",
     // Times and sizes.
     "time", "began", "at", "seconds", "milliseconds", "seconds_left", "seconds_elapsed",
-    "NODE_WATCHER_SECONDS_LEFT", "processes", "facts", "last",
+    "NODE_WATCHER_SECONDS_LEFT", "started", "processes", "count", "events", "facts", "last",
     // Sentences.
     "message", "detail", "reason", "error", "fix", "title", "longest",
 ];
@@ -26,6 +26,8 @@ pub fn losses(path: &str, old: &Value, new: &Value) -> Vec<String> {
                 match fields.get(name) {
                     None => vec![format!("{path} is missing")],
                     Some(now) if may_differ(name, old, now, new) => Vec::new(),
+                    // The release raised no fence in a shutdown.
+                    Some(Value::Bool(true)) if is_fence_in_final(&path) => Vec::new(),
                     Some(now) => losses(&path, old, now),
                 }
             };
@@ -45,11 +47,16 @@ pub fn losses(path: &str, old: &Value, new: &Value) -> Vec<String> {
     }
 }
 
+fn is_fence_in_final(path: &str) -> bool {
+    path.contains("fact") && path.contains(".volumes[") && path.ends_with(".fenced")
+}
+
 /// Whether the field `name` of `parent` may have gone from `old` to `new`.
 fn may_differ(name: &str, old: &Value, new: &Value, parent: &Value) -> bool {
     let is_same_type = match (old, new) {
         (Value::String(_), Value::String(_)) => true,
         (Value::Number(old), Value::Number(new)) => old.is_f64() || !new.is_f64(),
+        (Value::Array(_), Value::Array(new)) if name == "ancestry" => !new.is_empty(),
         _ => false,
     };
     // The release gave a partition its disk's identity, so that its fact could read as the disk's.

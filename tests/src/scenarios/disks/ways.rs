@@ -120,7 +120,7 @@ pub fn lower_layer(guest: &mut Guest) -> Result<()> {
     for node in [&layers[1], &layers[0], drive.node()] {
         guest.sh(&format!("hold write:{node}"))?;
         if node == layers[1] {
-            guest.qemu.execute("node-watcher release /srv/deep")?;
+            is_not_released(guest, "/srv/deep")?;
             is_not_authorised(guest, "uuid", &uuid)?;
         }
         is_not_released(guest, drive.node())?;
