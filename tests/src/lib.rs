@@ -149,24 +149,27 @@ pub fn named(names: &[String]) -> Result<Vec<&'static Scenario>> {
     names.iter().map(find).collect()
 }
 
-/// A Debian 13 guest has one processor, so as many of those run at once as this machine has.
+/// Core scenarios run side by side, as many as this machine has processors, but only one cluster at
+/// a time. The longer ones measure time and traffic, so each of those has the machine to itself.
 pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> Result<()> {
-    let is_small = |it: &&Scenario| matches!(it.story, Story::Alone(Debian::Thirteen, _));
-    let (small, large): (Vec<&Scenario>, Vec<&Scenario>) =
-        scenarios.into_iter().partition(is_small);
+    let (core, longer): (Vec<&Scenario>, Vec<&Scenario>) =
+        scenarios.into_iter().partition(|it| it.core);
+    let (clusters, lone): (Vec<&Scenario>, Vec<&Scenario>) =
+        core.iter().partition(|it| it.needs_root());
     let (next, failed) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let play = |scenario: &Scenario| {
         failed.fetch_add(usize::from(!lab.passes(scenario)), Ordering::Relaxed);
     };
+    let take = || lone.get(next.fetch_add(1, Ordering::Relaxed)).copied();
     std::thread::scope(|scope| {
-        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
-            let take = || small.get(next.fetch_add(1, Ordering::Relaxed)).copied();
-            scope.spawn(move || std::iter::from_fn(take).for_each(play));
+        for _ in 1..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| std::iter::from_fn(take).for_each(play));
         }
+        clusters.iter().copied().chain(std::iter::from_fn(take)).for_each(play);
     });
-    large.iter().copied().for_each(play);
+    longer.iter().copied().for_each(play);
     let failed = failed.into_inner();
-    let passed = small.len() + large.len() - failed;
+    let passed = core.len() + longer.len() - failed;
     println!("lab, Linux {}: {passed} passed, {failed} failed", lab.kernel);
     ensure!(failed == 0, "{failed} scenarios failed");
     Ok(())

@@ -150,7 +150,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`")),
     cluster(&[], "upgrade", compatibility::upgrade::story, "the release's package is upgraded during a held power-off, with a fence standing"),
     cluster(&[], "pinned-offline", compatibility::offline::story, "the release's verbs, flags, config keys and events remain, and its log and timelines are read"),
-    cluster(&[], "pinned-node", compatibility::node::story, "a node's JSON, exit codes, routes, metrics, journal and hooks keep all that the release's had"),
+    longer(cluster(&[], "pinned-node", compatibility::node::story, "a node's JSON, exit codes, routes, metrics, journal and hooks keep all that the release's had")),
     cluster(&[], "pinned-files", compatibility::stored::story, "the daemon carries on from the files that the release stored"),
     cluster(NOMAD, "pinned-records", compatibility::records::story, "a roll and the controller carry on from the release's records"),
     longer(cluster(NOMAD, "pinned-fleet", compatibility::fleet::story, "the same for a roll, the controller, and a node under Nomad")),

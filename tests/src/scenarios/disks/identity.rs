@@ -8,6 +8,7 @@ use super::{
 };
 use crate::drive::{Bus, Drive};
 use crate::guest::Guest;
+use crate::scenarios::says;
 
 /// No multipath map ties the two paths together.
 pub fn twin_paths(guest: &mut Guest) -> Result<()> {
@@ -72,7 +73,7 @@ pub fn cloned_uuid(guest: &mut Guest) -> Result<()> {
     let uuid = uuid_of(guest, to)?;
     power_off_slowly(guest)?;
     is_authorised(guest, "serial", "split")?;
-    is_not_authorised(guest, "uuid", &uuid)
+    says(&guest.sh_exits(1, &format!("node-watcher facts may-detach --uuid {uuid}"))?, "same UUID")
 }
 
 pub fn none(guest: &mut Guest) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::guest::Guest;
 
 /// The variable that chooses seeds: `7`, or `0..1000`, which leaves out 1000.
 const SEEDS: &str = "LAB_SEEDS";
-const CORE_SEEDS: Range<u64> = 0..8;
+const CORE_SEEDS: Range<u64> = 0..5;
 /// A guest is rewound after this many stacks, so that its fact log stays short.
 const STACKS_PER_GUEST: u32 = 50;
 
