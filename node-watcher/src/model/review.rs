@@ -61,8 +61,9 @@ impl World {
             };
             self.is_proving(id) || self.volumes.get(id).is_some_and(is_unsettled)
         };
-        let is_listing = self.disks_changed || self.tasks.is_running(&Key::Disks);
-        !(is_listing && self.volumes.iter().any(Volume::may_authorise)) && !ids.iter().any(is_open)
+        let is_listing = (self.disks_changed || self.tasks.is_running(&Key::Disks))
+            && self.volumes.iter().any(Volume::may_authorise);
+        !is_listing && !ids.iter().any(is_open)
     }
 
     /// The devices that the fact log calls fenced. The daemon listens for writes to them.

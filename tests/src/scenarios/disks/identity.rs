@@ -73,6 +73,7 @@ pub fn cloned_uuid(guest: &mut Guest) -> Result<()> {
     let uuid = uuid_of(guest, to)?;
     power_off_slowly(guest)?;
     is_authorised(guest, "serial", "split")?;
+    ensure!(!guest.sh("node-watcher facts")?.contains("retracted"), "the clone was found late");
     says(&guest.sh_exits(1, &format!("node-watcher facts may-detach --uuid {uuid}"))?, "same UUID")
 }
 

@@ -120,6 +120,7 @@ pub fn lower_layer(guest: &mut Guest) -> Result<()> {
     for node in [&layers[1], &layers[0], drive.node()] {
         guest.sh(&format!("hold write:{node}"))?;
         if node == layers[1] {
+            guest.sh_exits(1, &format!("umount /srv/deep; node-watcher check {}", layers[2]))?;
             is_not_released(guest, "/srv/deep")?;
             is_not_authorised(guest, "uuid", &uuid)?;
         }
