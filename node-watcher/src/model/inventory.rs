@@ -229,16 +229,21 @@ impl Volumes {
         }
     }
 
-    /// Whether its orchestrator's name for it also stands for another volume, which is in use.
+    /// Whether its orchestrator's name for it also stands for another volume, which may be in use.
     pub fn is_claim_in_use(&self, volume: &Volume) -> bool {
-        self.with_claim_of(volume)
-            .any(|it| matches!(it.verdict, Verdict::Mounted | Verdict::Held { .. }))
+        self.with_claim_of(volume).any(|it| match it.verdict {
+            Verdict::Mounted | Verdict::Held { .. } => true,
+            // Two that are fenced must not keep each other from being proven.
+            Verdict::Unknown { .. } => it.fence.is_none() && !it.said_gone,
+            Verdict::Gone { .. } => false,
+        })
     }
 
-    /// The other volumes that have one of its claims.
+    /// The other volumes that have one of its handles. A name alone can be two pods' inline volumes.
     pub fn with_claim_of<'a>(&'a self, volume: &'a Volume) -> impl Iterator<Item = &'a Volume> {
         let has_it = |other: &Volume| {
-            other.claims.iter().any(|claim| volume.claims.iter().any(|it| it.is(claim)))
+            let mut handled = other.claims.iter().filter(|claim| claim.handle.is_some());
+            handled.any(|claim| volume.claims.iter().any(|it| it.is(claim)))
         };
         self.iter().filter(move |other| other.storage.id != volume.storage.id && has_it(other))
     }

@@ -74,6 +74,7 @@ impl World {
     pub(super) fn device_written(&mut self, device: &BlockDevice) {
         let is_hit = |it: &&Volume| said_fenced(it).any(|own| own == device);
         for id in self.volumes.ids(is_hit) {
+            self.volumes.get_mut(&id).into_iter().for_each(|it| it.flushed = None);
             self.doubt(
                 &id,
                 &format!("{} was opened for writing in spite of its fence", device.path),
@@ -132,7 +133,9 @@ impl World {
     pub(super) fn doubt_disks_beneath(&mut self, said: &VolumeReport) {
         let is_ended = |it: &&Volume| {
             let mut free = it.storage.disks.iter().filter(|disk| disk.free);
+            // If a volume and the disks beneath it both did this, each would undo the other's fact.
             it.storage.id != said.id
+                && !it.storage.is_layered()
                 && it.may_authorise()
                 && it.verdict.is_gone()
                 && free.any(|disk| said.disks.iter().any(|other| other.is(disk)))

@@ -114,8 +114,14 @@ impl Claims {
         for device in &self.fenced {
             match open(device, OFlag::empty())? {
                 Opened::File(file) => others.push(file),
-                // It was flushed when its fence was raised, and takes no write now.
-                Opened::Offline => {}
+                // No write is known since its last flush, and it takes none now.
+                Opened::Offline if before.is_some() => {}
+                Opened::Offline => {
+                    let error = anyhow::Error::new(io::Error::from(Errno::EIO));
+                    return Err(
+                        error.context(format!("{} is offline, and not flushed", device.path))
+                    );
+                }
                 Opened::Busy => bail!("{} cannot be opened to be flushed", device.path),
             }
         }

@@ -106,7 +106,8 @@ impl Drain {
         let id = &disks.storage.id;
         let is_current = disks.judged_at >= self.budget.started;
         let is_gone = disks.verdict.is_gone() && is_current;
-        let last_call = self.budget.deadline - FENCING_TIME;
+        let allowed = self.budget.deadline.since(self.budget.started);
+        let last_call = self.budget.deadline - FENCING_TIME.min(allowed / 4);
         if !is_gone && !disks.said_fenced && self.migration.is_past(last_call, world.now) {
             return self.leave_in_use(disks, "the time to close and prove it has run out");
         }
@@ -203,13 +204,8 @@ impl Drain {
         Some(disks).filter(|it| !volume.is_disks && self.role(it) == Role::Managed)
     }
 
-    /// systemd closes a dm-crypt device in a shutdown, and would wait for a fence on it.
     pub(super) fn needs_fence(&self, volume: &Volume) -> bool {
-        self.disks.is_fencing
-            && self.closing_since.is_some()
-            && volume.verdict == (Verdict::Gone { proof: Proof::ExclusiveOpen })
-            && !volume.said_fenced
-            && !volume.storage.devices.iter().any(|device| device.is_crypt())
+        self.disks.is_fencing && self.closing_since.is_some() && lacks_fence(volume)
     }
 
     /// Whether nothing can mount a volume again. The orchestrator's own are held off by the cordon.
@@ -223,10 +219,8 @@ impl Drain {
     /// disk ends its fence, and must not cost the other disks their authorisation.
     pub(super) fn may_authorise_again(&self, world: &World) -> bool {
         let is_settled = |it: &Volume| {
-            let is_unfenced = it.verdict == Verdict::Gone { proof: Proof::ExclusiveOpen }
-                && !it.said_fenced
-                && !self.cover_of(it, world).is_some_and(Volume::may_authorise);
-            it.verdict.is_gone() && !is_unfenced
+            let is_covered = self.cover_of(it, world).is_some_and(Volume::may_authorise);
+            it.verdict.is_gone() && (is_covered || !lacks_fence(it))
         };
         self.authorises_detach()
             && self.undo.retracted
@@ -272,4 +266,11 @@ impl Drain {
     pub fn has_closed(&self, disks: &VolumeId) -> bool {
         self.undo.closed.contains(disks)
     }
+}
+
+/// systemd closes a dm-crypt device in a shutdown, and would wait for a fence on it.
+fn lacks_fence(volume: &Volume) -> bool {
+    volume.verdict == (Verdict::Gone { proof: Proof::ExclusiveOpen })
+        && !volume.said_fenced
+        && !volume.storage.devices.iter().any(|device| device.is_crypt())
 }

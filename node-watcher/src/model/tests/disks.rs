@@ -287,12 +287,13 @@ fn only_a_shutdown_closes_a_mapping_whose_data_may_end_with_it() {
 
 #[test]
 fn a_volume_is_not_authorised_while_its_claim_is_in_use_by_another_device() {
-    for verdict in [REMOVED, GONE] {
+    let (held, unproven) = (Verdict::Held { holders: Vec::new() }, Verdict::unknown("why"));
+    for (verdict, other) in [(REMOVED, held.clone()), (GONE, held), (GONE, unproven)] {
         let mut node = Node::with(&[("/old", 1), ("/new", 2)], Selection::default());
         node.mount(&[]);
         let claim = claim::Claim { handle: Some("vol-1".into()), ..Default::default() };
         node.model.world.volumes.iter_mut().for_each(|it| it.claims = vec![claim.clone()]);
-        for (disk, verdict) in [(2, Verdict::Held { holders: Vec::new() }), (1, verdict)] {
+        for (disk, verdict) in [(2, other), (1, verdict)] {
             node.model.world.prove(&id(disk), true);
             node.wait(0);
             node.judge(disk, verdict);
@@ -341,4 +342,11 @@ fn a_fence_over_two_volumes_falls_only_after_both_facts() {
     assert!(node.task(&Key::Unfence(id(1))).is_none());
     node.sync_facts();
     assert!(node.task(&Key::Unfence(id(1))).is_some());
+}
+
+#[test]
+fn a_short_deadline_still_leaves_time_to_close_a_stack() {
+    let (kind, limit) = (ShutdownKind::Poweroff, Duration::from_secs(5));
+    let begin = |node: &mut Node| node.see(Observation::ShutdownBegan { kind, held: true, limit });
+    assert!(Node::above(stack(true), &[], begin).is_closing());
 }

@@ -171,5 +171,10 @@ pub fn offline_disk(guest: &mut Guest) -> Result<()> {
     guest
         .sh(&format!("node-watcher resume; echo running >{state}; mount {} /mnt", drive.node()))?;
     guest.sh("await is_listed /mnt")?;
-    is_not_authorised(guest, "serial", "offline")
+    is_not_authorised(guest, "serial", "offline")?;
+
+    // A disk that goes offline under its fence holds up no drain either.
+    is_released(guest, &drive)?;
+    guest.sh(&format!("echo offline >{state}; node-watcher drain --deadline 40s"))?;
+    is_authorised(guest, "serial", "offline")
 }

@@ -15,7 +15,7 @@ use crate::guest::Guest;
 const SEEDS: &str = "LAB_SEEDS";
 const CORE_SEEDS: Range<u64> = 0..5;
 /// A guest is rewound after this many stacks, so that its fact log stays short.
-const STACKS_PER_GUEST: u32 = 50;
+const STACKS_PER_GUEST: u32 = 20;
 
 const BUSES: [Bus; 8] = [
     Bus::Virtio,
