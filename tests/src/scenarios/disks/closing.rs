@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::{
-    fill, final_fact, has_free_disk, is_not_authorised, is_not_released, is_released, mounted,
+    fill, final_fact, has_free_disk, is_authorised, is_not_authorised, is_not_released,
+    is_released, mounted,
 };
 use crate::drive::{Bus, Drive};
 use crate::guest::Guest;
