@@ -36,7 +36,7 @@ enum Happening {
     View(Box<View>),
     /// Each with the number of the daemon that asked.
     Perform(u32, Ticket, Box<Task>),
-    Deliver(u32, Ticket, Result<Done, String>),
+    Deliver(u32, Ticket, Box<Result<Done, String>>),
 }
 
 struct Simulation {
@@ -101,7 +101,7 @@ impl Simulation {
             Happening::Bus => self.look_at_bus(),
             Happening::View(view) => self.show(*view),
             Happening::Perform(life, ticket, task) => self.perform(life, ticket, *task),
-            Happening::Deliver(life, ticket, result) => self.deliver(life, ticket, result),
+            Happening::Deliver(life, ticket, result) => self.deliver(life, ticket, *result),
         }
     }
 

@@ -25,7 +25,7 @@ impl Simulation {
         self.watch.has_excuse |= excuses && result.is_err();
         for _ in 0..1 + u8::from(self.fault(12)) {
             let at = self.later();
-            self.plan(at, Happening::Deliver(life, ticket, result.clone()));
+            self.plan(at, Happening::Deliver(life, ticket, Box::new(result.clone())));
         }
         if self.daemon.model.is_some() {
             self.live();
