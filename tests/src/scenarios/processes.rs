@@ -41,7 +41,6 @@ for _ in range(30000): os.write(name, b\"flood\")'
     says(&metrics, "node_watcher_probe_up{probe=\"process\"} 0")?;
     guest.sh("python3 /run/compare.py")?;
     guest.mount_data()?;
-    let verdict =
-        guest.sh("node-watcher volumes; umount /srv/data; node-watcher check /srv/data")?;
-    says(&verdict, "gone (proof: exclusive-open-and-scan)")
+    guest.sh("node-watcher volumes; umount /srv/data")?;
+    says(&guest.sh_exits(3, "node-watcher check /srv/data")?, "without the opener probe")
 }
