@@ -63,6 +63,8 @@ pub struct Scenario {
     pub shows: &'static str,
     /// Whether `cargo xtask test` runs it.
     pub core: bool,
+    /// Whether it may run beside another. One that judges by time or by traffic may not.
+    shares_machine: bool,
     story: Story,
 }
 
@@ -149,13 +151,13 @@ pub fn named(names: &[String]) -> Result<Vec<&'static Scenario>> {
     names.iter().map(find).collect()
 }
 
-/// Core scenarios run side by side, as many as this machine has processors, but only one cluster at
-/// a time. The longer ones measure time and traffic, so each of those has the machine to itself.
+/// Scenarios that can share the machine run side by side, one for each processor, but only one
+/// cluster at a time. The others follow in turn.
 pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> Result<()> {
-    let (core, longer): (Vec<&Scenario>, Vec<&Scenario>) =
-        scenarios.into_iter().partition(|it| it.core);
+    let (shared, exclusive): (Vec<&Scenario>, Vec<&Scenario>) =
+        scenarios.into_iter().partition(|it| it.shares_machine);
     let (clusters, lone): (Vec<&Scenario>, Vec<&Scenario>) =
-        core.iter().partition(|it| it.needs_root());
+        shared.iter().partition(|it| it.needs_root());
     let (next, failed) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let play = |scenario: &Scenario| {
         failed.fetch_add(usize::from(!lab.passes(scenario)), Ordering::Relaxed);
@@ -167,9 +169,9 @@ pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> 
         }
         clusters.iter().copied().chain(std::iter::from_fn(take)).for_each(play);
     });
-    longer.iter().copied().for_each(play);
+    exclusive.iter().copied().for_each(play);
     let failed = failed.into_inner();
-    let passed = core.len() + longer.len() - failed;
+    let passed = shared.len() + exclusive.len() - failed;
     println!("lab, Linux {}: {passed} passed, {failed} failed", lab.kernel);
     ensure!(failed == 0, "{failed} scenarios failed");
     Ok(())

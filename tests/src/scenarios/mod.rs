@@ -37,7 +37,13 @@ const fn scenario(
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story: Story::Alone(Debian::Twelve, story) }
+    Scenario {
+        name,
+        shows,
+        core: true,
+        shares_machine: true,
+        story: Story::Alone(Debian::Twelve, story),
+    }
 }
 
 const fn on_debian_13(
@@ -45,7 +51,13 @@ const fn on_debian_13(
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story: Story::Alone(Debian::Thirteen, story) }
+    Scenario {
+        name,
+        shows,
+        core: true,
+        shares_machine: true,
+        story: Story::Alone(Debian::Thirteen, story),
+    }
 }
 
 const fn cluster(
@@ -54,7 +66,7 @@ const fn cluster(
     story: fn(&Site) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, story: Story::Cluster(tools, story) }
+    Scenario { name, shows, core: true, shares_machine: true, story: Story::Cluster(tools, story) }
 }
 
 const NOMAD: &[Tool] = &[crate::nomad::TOOL];
@@ -62,7 +74,11 @@ const KUBERNETES: &[Tool] = &crate::kubernetes::TOOLS;
 
 /// Left to `cargo xtask lab`, to keep `cargo xtask test` short.
 const fn longer(scenario: Scenario) -> Scenario {
-    Scenario { core: false, ..scenario }
+    Scenario { core: false, ..exclusive(scenario) }
+}
+
+const fn exclusive(scenario: Scenario) -> Scenario {
+    Scenario { shares_machine: false, ..scenario }
 }
 
 #[rustfmt::skip]
@@ -90,7 +106,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(scenario("unheld", hold::unheld, "without the stop unit, a shutdown that skips logind is recorded as unheld")),
     longer(scenario("hidden-holders", volumes::hidden, "volumes outside the host's mount table are found and freed")),
     longer(scenario("other-storage", volumes::other_storage, "NFS, xfs, btrfs and a partition are proven gone")),
-    scenario("holders", holders::ext4, "every kind of holder is named, and its remedy frees the volume"),
+    longer(scenario("holders", holders::ext4, "every kind of holder is named, and its remedy frees the volume")),
     longer(scenario("leftovers", holders::leftovers, "leftover holders are signalled in a shutdown, or on request only")),
     scenario("fence", facts::fence, "release fences a volume; a power cut ends the boot uncleanly"),
     longer(scenario("holders-xfs", holders::xfs, "the same on xfs")),
@@ -133,7 +149,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(NOMAD, "nomad-command", nomad::command::story, "dry run, refusal, abort, a rescheduled replacement, the deadline, a joined drain")),
     longer(cluster(NOMAD, "nomad-in-place", nomad::in_place::story, "a Docker task stopped in place and resumed; a notice and its hook")),
     longer(cluster(NOMAD, "nomad-dead-node", nomad::dead_node::story, "the controller detaches a disconnected node's volume once it is off")),
-    cluster(KUBERNETES, "kubernetes-poweroff", kubernetes::poweroff::held, "a StatefulSet's volume moves in seconds, and a budget is honoured"),
+    exclusive(cluster(KUBERNETES, "kubernetes-poweroff", kubernetes::poweroff::held, "a StatefulSet's volume moves in seconds, and a budget is honoured")),
     longer(cluster(KUBERNETES, "kubernetes-own-shutdown", kubernetes::poweroff::by_kubelet, "the same work under kubelet's graceful shutdown")),
     longer(cluster(KUBERNETES, "kubernetes-alongside", kubernetes::poweroff::alongside, "the same with both, and a plugin that kubelet stops early")),
     longer(cluster(KUBERNETES, "kubernetes-leak", kubernetes::leak::story, "a pod that mounts the host's root withholds gone, and is named")),
