@@ -48,7 +48,10 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
          node-watcher release /srv/stacked; node-watcher release /srv/returns"
     ))?;
     guest.qemu.monitor.unplug("returns")?;
-    guest.until(&format!("! test -e {returns}"))?;
+    crate::wait_for("QEMU to drop the device", || {
+        let devices = guest.qemu.monitor.ask("qom-list /machine/peripheral")?;
+        Ok((!devices.contains("returns-disk")).then_some(()))
+    })?;
     guest.qemu.monitor.plug("returns", &site.dir.join("returns.img"))?;
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
     guest.sh("node-watcher drain; node-watcher resume")?;
