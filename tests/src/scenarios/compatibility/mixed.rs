@@ -54,7 +54,7 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     })?;
     guest.qemu.monitor.plug("returns", &site.dir.join("returns.img"))?;
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
-    guest.sh("node-watcher drain; node-watcher resume")?;
+    guest.sh("node-watcher drain")?;
 
     guest.mount_data()?;
     guest.sh("setsid -f sleep infinity </dev/vda >/dev/null 2>&1; systemctl poweroff")?;
