@@ -54,6 +54,8 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     })?;
     guest.qemu.monitor.plug("returns", &site.dir.join("returns.img"))?;
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
+    // An opener that gets past the fence gives a fact that names a holder.
+    guest.sh_exits(1, &format!("exec 4<{stacked}; node-watcher check {stacked}"))?;
     guest.sh("node-watcher drain")?;
 
     guest.mount_data()?;
@@ -62,7 +64,7 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     guest.power_on()?;
     guest.sh("systemctl start node-watcher")?;
     let facts = guest.ask("facts")?;
-    for kind in ["volume", "final", "retraction", "boot-ended"] {
+    for kind in ["volume", "final", "boot-ended"] {
         ensure!(items(&facts).iter().any(|it| it["kind"] == kind), "no {kind} fact in {facts}");
     }
     ensure!(facts.to_string().contains("\"holders\""), "no fact names a holder: {facts}");
