@@ -107,9 +107,7 @@ impl Volumes {
             (volume.last_seen, volume.seen_torn) = (table.read_at, !table.complete);
             volume.watched = self.watching;
             let before = self.known.get(&id);
-            volume.said_gone = before.is_some_and(|before| before.said_gone);
-            volume.said_fenced = before.is_some_and(|before| before.said_fenced);
-            volume.said_removed = before.is_some_and(|before| before.said_removed);
+            before.into_iter().for_each(|before| volume.inherit_facts(before));
             let leads = volume.points.first().is_some_and(|first| selection.sign(first).is_some());
             volume.take_signs(signs, leads, before.filter(|before| before.is_mounted()));
             if let Some(before) = before.filter(|before| before.is_mounted()) {
@@ -214,7 +212,7 @@ impl Volumes {
         let mut volume = Volume::new(storage, Role::Managed, Vec::new(), verdict);
         (volume.is_disks, volume.epoch) = (true, self.next_epoch());
         if let Some(before) = before {
-            (volume.said_gone, volume.said_fenced) = (before.said_gone, before.said_fenced);
+            volume.inherit_facts(&before);
             (volume.fence, volume.closed) = (before.fence, before.closed);
         }
         self.known.insert(id.clone(), volume);

@@ -176,6 +176,12 @@ impl Volume {
         self.verdict == Verdict::Mounted
     }
 
+    /// Keeps what the fact log may say of the volume that this one replaces.
+    pub(super) fn inherit_facts(&mut self, before: &Self) {
+        (self.said_gone, self.said_fenced) = (before.said_gone, before.said_fenced);
+        self.said_removed = before.said_removed;
+    }
+
     /// Whether the fact log's latest word on it may authorise a detach.
     pub fn may_authorise(&self) -> bool {
         self.said_fenced || self.said_removed

@@ -208,19 +208,21 @@ impl Drain {
         self.disks.is_fencing && self.closing_since.is_some() && lacks_fence(volume)
     }
 
-    /// Whether nothing can mount a volume again. The orchestrator's own are held off by the cordon.
+    /// Whether a final fact that allows a detach lists the volume. An orchestrator's is listed even
+    /// without a fence, because the controller of version 0.1.0 frees only what is listed.
     pub(super) fn stays_gone(&self, volume: &Volume, world: &World) -> bool {
-        volume.may_authorise()
-            || volume.orchestrated
-            || self.cover_of(volume, world).is_some_and(Volume::may_authorise)
+        volume.may_authorise() || volume.orchestrated || self.has_authorised_disks(volume, world)
+    }
+
+    fn has_authorised_disks(&self, volume: &Volume, world: &World) -> bool {
+        self.cover_of(volume, world).is_some_and(Volume::may_authorise)
     }
 
     /// Whether the shutdown's final fact has been retracted, and is true again. The detach of one
     /// disk ends its fence, and must not cost the other disks their authorisation.
     pub(super) fn may_authorise_again(&self, world: &World) -> bool {
         let is_settled = |it: &Volume| {
-            let is_covered = self.cover_of(it, world).is_some_and(Volume::may_authorise);
-            it.verdict.is_gone() && (is_covered || !lacks_fence(it))
+            it.verdict.is_gone() && (self.has_authorised_disks(it, world) || !lacks_fence(it))
         };
         self.authorises_detach()
             && self.undo.retracted

@@ -29,6 +29,10 @@ impl Drain {
         self.migration.forced |= force;
         self.migration.gentle |= gentle;
         self.epilogue.leave |= leave;
+        if manner > self.manner {
+            // A termination closes stacks that a plain drain has to leave open.
+            self.disks.left_in_use.clear();
+        }
         // Once work is being stopped in place, there is nothing left to move.
         self.manner = self.manner.max(manner);
         let left = deadline.unwrap_or(settings.deadline);

@@ -350,3 +350,13 @@ fn a_short_deadline_still_leaves_time_to_close_a_stack() {
     let begin = |node: &mut Node| node.see(Observation::ShutdownBegan { kind, held: true, limit });
     assert!(Node::above(stack(true), &[], begin).is_closing());
 }
+
+#[test]
+fn a_termination_that_joins_a_drain_closes_what_that_left_open() {
+    let mut node = Node::above(stack(false), &[("/slow", 3)], Node::drain);
+    assert!(!node.is_closing());
+    let request = Request { manner: Some(Manner::Terminating), ..Request::default() };
+    node.model.command(Command::Drain(request), node.now).unwrap();
+    node.wait(0);
+    assert!(node.is_closing());
+}

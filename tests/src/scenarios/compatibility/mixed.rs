@@ -56,7 +56,18 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
     // An opener that gets past the fence gives a fact that names a holder.
     guest.sh_exits(1, &format!("exec 4<{stacked}; node-watcher check {stacked}"))?;
-    guest.sh("node-watcher drain")?;
+    guest.sh("node-watcher drain; node-watcher resume")?;
+
+    // systemd refuses this power-off after the final fact, which is then retracted.
+    guest.sh(
+        "mkdir /run/systemd/system/poweroff.target.d; cd /run/systemd/system/poweroff.target.d
+         printf '[Unit]\\nRequires=absent.service' >no.conf; systemctl daemon-reload
+         systemctl poweroff",
+    )?;
+    guest.until("node-watcher facts | grep retracted")?;
+    guest.until_events("shutdown-cancelled", 1)?;
+    guest.until_status("the lock", |status| status["hold"]["state"] == "armed")?;
+    guest.sh("rm -r /run/systemd/system/poweroff.target.d; systemctl daemon-reload")?;
 
     guest.mount_data()?;
     guest.sh("setsid -f sleep infinity </dev/vda >/dev/null 2>&1; systemctl poweroff")?;
@@ -64,7 +75,7 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     guest.power_on()?;
     guest.sh("systemctl start node-watcher")?;
     let facts = guest.ask("facts")?;
-    for kind in ["volume", "final", "boot-ended"] {
+    for kind in ["volume", "final", "retraction", "boot-ended"] {
         ensure!(items(&facts).iter().any(|it| it["kind"] == kind), "no {kind} fact in {facts}");
     }
     ensure!(facts.to_string().contains("\"holders\""), "no fact names a holder: {facts}");
