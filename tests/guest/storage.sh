@@ -39,7 +39,8 @@ above() {
 
 # is_claimed DEVICE: whether the kernel refuses an exclusive open, as it then would a mount.
 is_claimed() {
-    [[ $(python3 -ISc "import posix; posix.open('$1', posix.O_EXCL)" 2>&1) == *'resource busy'* ]]
+    # O_EXCL is 128, and EBUSY 16. Loading their names takes longer than all the rest.
+    perl -e 'exit(sysopen(DEVICE, $ARGV[0], 128) || $! != 16)' "$1"
 }
 
 # is_fenced DISK...: fails unless the disks are claimed, and by no mapping or mount. Then writes

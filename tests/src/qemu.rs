@@ -87,8 +87,13 @@ impl Machine {
         add(&["-device", "virtserialport,chardev=journal,name=journal"]);
         match self.debian {
             Debian::Twelve => add(&["-smp", "2"]),
-            // One emulated processor starts programs faster than two, and these guests start many.
-            Debian::Thirteen => add(&["-smp", "1", "-device", "virtio-scsi-pci"]),
+            // These guests start many programs. One emulated processor does that faster than two,
+            // and faster still without the kernel's accounting and hardening.
+            Debian::Thirteen => {
+                boot += " lsm=capability audit=0 psi=0 cgroup_disable=memory nowatchdog \
+                         randomize_kstack_offset=off hardened_usercopy=off";
+                add(&["-smp", "1", "-device", "virtio-scsi-pci"]);
+            }
         }
         add(&["-append", &boot]);
         arguments

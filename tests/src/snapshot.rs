@@ -74,9 +74,15 @@ fn warm_up(debian: Debian) -> &'static str {
             "modprobe -a loop fuse xfs btrfs vfat nls_cp437 nls_ascii nls_utf8 dm-crypt xts \
                  dm-thin-pool dm-multipath dm-service-time raid1 bcache virtio_scsi sd_mod sg \
                  nvme nvme-tcp nvmet-tcp
-             # These rules only warn here, and under emulation they slow every event.
-             for rules in /usr/lib/udev/rules.d/*sg3*; do ln -s /dev/null /etc/udev/rules.d/${rules##*/}; done
-             udevadm control --reload; systemctl mask mdmonitor mdcheck_{start,continue}.timer mdmonitor-oneshot.timer
+             # Under emulation each rule slows every event. Those of sg3 only warn here, and the
+             # others are not about storage.
+             cd /usr/lib/udev/rules.d
+             for rules in *sg3* 50-firmware* 60-{autosuspend,cdrom,dmi,drm,evdev,fido,infiniband}* \
+                 60-{input,sensor,serial,persistent-{alsa,input,storage-mtd,storage-tape,v4l}}* \
+                 70-{camera,joystick,memory,mouse,power,touchpad,uaccess}* {65,71,73,75,78,81}-* \
+                 80-{debian,net}* 90-iocost*; do ln -s /dev/null /etc/udev/rules.d/$rules; done
+             udevadm control --reload --children-max 2
+             systemctl mask mdmonitor mdcheck_{start,continue}.timer mdmonitor-oneshot.timer
              systemctl is-system-running --wait || true; udevadm settle; sync"
         }
     }
