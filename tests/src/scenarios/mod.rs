@@ -142,6 +142,7 @@ pub const SCENARIOS: &[Scenario] = &[
     on_debian_13("multipath-raw", disks::closing::multipath_raw, "a map that a service has open raw is freed, under multipathd"),
     on_debian_13("offline-disk", disks::closing::offline_disk, "a disk that has gone offline does not use up the deadline"),
     cluster(NOMAD, "nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
+    longer(cluster(NOMAD, "nomad-much-data", nomad::poweroff::held_with_much_data, "the same with 200 MB")),
     longer(cluster(NOMAD, "nomad-stop-unit", nomad::poweroff::by_stop_unit, "the same when the shutdown skips logind")),
     longer(cluster(NOMAD, "nomad-own-drain", nomad::poweroff::drain_on_shutdown, "the same work under Nomad's drain_on_shutdown")),
     longer(cluster(NOMAD, "nomad-csi", nomad::csi::moves, "a CSI volume moves by itself; a leaked mount withholds gone")),

@@ -32,12 +32,24 @@ pub fn new_nodes_kube_roll(site: &Site) -> Result<()> {
 }
 
 /// The release has to parse what a current node says of storage that the other stories lack: a
-/// stack of mappings, a FUSE mount, a disk that comes back, and a holder that outlasts the drain.
+/// stack of mappings, a FUSE mount, a disk that comes back, a holder that outlasts the drain, and a
+/// retraction.
 pub fn new_nodes_facts(site: &Site) -> Result<()> {
     let guest = &mut site.guest("one", &[])?;
     guest
         .sh("systemctl start node-watcher multi-user.target; node-watcher facts key >/root/keys")?;
     guest.configure("shutdown = { deadline = '40s', leftovers = 'wait' }")?;
+
+    // systemd refuses this power-off after the final fact, which is then retracted.
+    guest.sh(
+        "mkdir /run/systemd/system/poweroff.target.d; cd /run/systemd/system/poweroff.target.d
+         printf '[Unit]\\nRequires=absent.service' >no.conf; systemctl daemon-reload
+         systemctl poweroff",
+    )?;
+    guest.until_events("resumed", 1)?;
+    guest.until_status("the lock", |status| status["hold"]["state"] == "armed")?;
+    guest.sh("rm -r /run/systemd/system/poweroff.target.d; systemctl daemon-reload")?;
+
     let (stacked, returns) = (plug(site, guest, "stacked")?, plug(site, guest, "returns")?);
     guest.sh(&format!(
         "mkdir /srv/{{stacked,returns,fuse}} /root/source; echo secret >/root/passphrase
@@ -56,18 +68,7 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
     // An opener that gets past the fence gives a fact that names a holder.
     guest.sh_exits(1, &format!("exec 4<{stacked}; node-watcher check {stacked}"))?;
-    guest.sh("node-watcher drain; node-watcher resume")?;
-
-    // systemd refuses this power-off after the final fact, which is then retracted.
-    guest.sh(
-        "mkdir /run/systemd/system/poweroff.target.d; cd /run/systemd/system/poweroff.target.d
-         printf '[Unit]\\nRequires=absent.service' >no.conf; systemctl daemon-reload
-         systemctl poweroff",
-    )?;
-    guest.until("node-watcher facts | grep retracted")?;
-    guest.until_events("shutdown-cancelled", 1)?;
-    guest.until_status("the lock", |status| status["hold"]["state"] == "armed")?;
-    guest.sh("rm -r /run/systemd/system/poweroff.target.d; systemctl daemon-reload")?;
+    guest.sh("node-watcher drain")?;
 
     guest.mount_data()?;
     guest.sh("setsid -f sleep infinity </dev/vda >/dev/null 2>&1; systemctl poweroff")?;

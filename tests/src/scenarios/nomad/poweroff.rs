@@ -1,4 +1,4 @@
-//! A power-off with 200 MB on a sticky disk.
+//! A power-off with 101 files on a sticky disk.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -10,11 +10,24 @@ use crate::guest::Guest;
 use crate::nomad::Nomad;
 use crate::site::Site;
 
+/// An emulated guest sends about a megabyte a second. The larger size is that of the comparison in
+/// docs/nomad.md, and needs the machine to itself.
+const FEW_MEGABYTES: u32 = 25;
+const MANY_MEGABYTES: u32 = 200;
+
 pub fn held(site: &Site) -> Result<()> {
+    held_with(site, FEW_MEGABYTES)
+}
+
+pub fn held_with_much_data(site: &Site) -> Result<()> {
+    held_with(site, MANY_MEGABYTES)
+}
+
+fn held_with(site: &Site, megabytes: u32) -> Result<()> {
     let mut one = guest(site, "one")?;
     let nomad = Nomad::start(site, false)?;
     nomad.join(&mut one, "")?;
-    let sums = put_to_work(&nomad, &mut one)?;
+    let sums = put_to_work(&nomad, &mut one, megabytes)?;
     until_well(&mut one)?;
     says(&one.sh("node-watcher doctor --strict")?, "may cordon, stop and publish")?;
     ensure!(nomad.is_eligible("one")?);
@@ -63,7 +76,7 @@ pub fn by_stop_unit(site: &Site) -> Result<()> {
     let mut one = guest(site, "one")?;
     let nomad = Nomad::start(site, false)?;
     nomad.join(&mut one, "")?;
-    let sums = put_to_work(&nomad, &mut one)?;
+    let sums = put_to_work(&nomad, &mut one, MANY_MEGABYTES)?;
     until_well(&mut one)?;
     one.sh("systemctl start --no-block poweroff.target")?;
     one.until_off()?.event("drain-finished")?;
@@ -78,7 +91,7 @@ pub fn drain_on_shutdown(site: &Site) -> Result<()> {
         &mut one,
         "leave_on_interrupt = true\nclient {\ndrain_on_shutdown {\ndeadline = \"5m\"\n}\n}",
     )?;
-    let sums = put_to_work(&nomad, &mut one)?;
+    let sums = put_to_work(&nomad, &mut one, MANY_MEGABYTES)?;
     one.until("node-watcher status | grep drain_on_shutdown")?;
     one.sh("systemctl disable --now node-watcher; systemctl poweroff")?;
     one.until_off()?;
@@ -96,7 +109,7 @@ pub fn drain_on_shutdown(site: &Site) -> Result<()> {
 }
 
 /// Returns the checksums of the sticky files.
-fn put_to_work(nomad: &Nomad, one: &mut Guest) -> Result<String> {
+fn put_to_work(nomad: &Nomad, one: &mut Guest, megabytes: u32) -> Result<String> {
     nomad.until_ready("one")?;
     nomad.sh("nomad namespace apply ops")?;
     nomad.run("script", "logs", "-namespace ops -var type=system -var nodes=one")?;
@@ -106,7 +119,7 @@ fn put_to_work(nomad: &Nomad, one: &mut Guest) -> Result<String> {
     nomad.set_eligible("spare", true)?;
     one.sh(&format!(
         "cd /opt/nomad/data/alloc/{}/alloc/data
-         head -c 200M /dev/urandom | split -b 2M -d -a 3; date >stamp; md5sum *",
+         head -c {megabytes}000K /dev/urandom | split -b {megabytes}0K -d -a 3; date >stamp; md5sum *",
         id(&old)
     ))
 }
