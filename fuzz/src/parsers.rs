@@ -1,25 +1,10 @@
-//! Feeds each input to the three parsers. The daemon has no library target, so their source is
-//! compiled in here.
+//! Feeds each input to the parsers of mountinfo, BTF and the fact log.
 
 #![no_main]
-#![allow(dead_code, unused_imports, reason = "only the parsers of these modules are used")]
 
-#[path = "../../node-watcher/src/host/ebpf/btf.rs"]
-mod btf;
-#[path = "../../node-watcher/src/facts/format.rs"]
-mod format;
-#[path = "../../node-watcher/src/model/mod.rs"]
-mod model;
-#[path = "../../node-watcher/src/host/mountinfo.rs"]
-mod mountinfo;
-#[path = "../../node-watcher/src/facts/record.rs"]
-mod record;
-#[path = "../../node-watcher/src/facts/signing.rs"]
-mod signing;
-#[path = "../../node-watcher/src/text.rs"]
-mod text;
-
-use record::Record;
+use facts::format;
+use host::ebpf::btf;
+use host::mountinfo;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(mounts) = mountinfo::parse(bytes) {

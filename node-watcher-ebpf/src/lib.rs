@@ -3,7 +3,7 @@
 
 #![no_std]
 
-#[path = "../../node-watcher/src/host/ebpf/layout.rs"]
+#[path = "../../crates/host/src/ebpf/layout.rs"]
 mod layout;
 
 pub use layout::*;

@@ -1,22 +1,21 @@
 //! node-watcher holds a node's shutdown until its workloads are drained and its volumes are
-//! proven free. docs/architecture.md is the map of these modules.
+//! proven free.
+//!
+//! This is the program: its verbs, its configuration, and the daemon's event loop. It is the only
+//! crate that depends on all the others. Begin with docs/architecture.md.
 
 mod cli;
 mod config;
 mod daemon;
 mod doctor;
-mod facts;
-mod fleet;
-mod hook;
-mod host;
 mod install;
-mod model;
 mod orchestrator;
+mod outbox;
 mod report;
-mod text;
 mod timeline;
 mod traffic;
 mod webhook;
+mod wrap;
 
 fn main() -> std::process::ExitCode {
     cli::main()

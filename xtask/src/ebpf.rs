@@ -10,7 +10,7 @@ use lab::shell::{output, run};
 
 use crate::{cargo, checkout, setup, target_dir};
 
-const OBJECT: &str = "node-watcher/src/host/ebpf/probes.o";
+const OBJECT: &str = "crates/host/src/ebpf/probes.o";
 const LINKER_VERSION: &str = "0.13.0";
 const LLVM: &str = "/usr/lib/llvm-22";
 

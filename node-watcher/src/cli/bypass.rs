@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use facts::text::Text;
+use host::systemd::{Systemd, system_bus};
+use model::Command;
 use nix::sys::signal::Signal;
 
 use super::client::Client;
@@ -10,11 +13,8 @@ use super::output::Output;
 use crate::config::{Config, DEFAULT_SOCKET};
 use crate::daemon::protocol::{Question, Reply, Request};
 use crate::daemon::runtime::RuntimeDir;
-use crate::host::systemd::{Systemd, system_bus};
-use crate::model::Command;
-use crate::text::Text;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const UNIT: &str = "node-watcher.service";
 
 pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Result<()> {
@@ -22,7 +22,7 @@ pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Res
     let marked = RuntimeDir::open(config.runtime_dir()).and_then(|dir| dir.set_bypass(&reason));
     let request = Request::Ask(Question::Command(Command::Bypass { reason }));
     if let Ok(Reply::Done(message)) =
-        client.send(&request, Some(PATIENCE)).and_then(|mut it| it.receive())
+        client.send(&request, Some(TIMEOUT)).and_then(|mut it| it.receive())
     {
         marked.context("the hold is disarmed, but a restart of the daemon would arm it again")?;
         return out.done(&message);
@@ -30,7 +30,7 @@ pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Res
     marked?;
 
     let was_running = client.kill_daemon().context("killing the daemon")?;
-    if config.socket.as_os_str() == DEFAULT_SOCKET {
+    if config.daemon.socket.as_os_str() == DEFAULT_SOCKET {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         if let Err(error) = runtime.block_on(empty_fd_store()) {
             eprintln!(

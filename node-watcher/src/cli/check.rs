@@ -5,6 +5,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use facts::text::{Text, one_line};
+use facts::verdict::Verdict;
+use host::ebpf::Probes;
+use host::worker::{Job, run_blocking};
+use model::storage::mounts::Storage;
+use model::task::{Judgement, Subject};
 
 use super::client::Client;
 use super::finding::Finding;
@@ -12,12 +18,6 @@ use super::output::Output;
 use super::target::Target;
 use crate::config::Config;
 use crate::daemon::protocol::{Question, Reply};
-use crate::host::ebpf::Probes;
-use crate::host::worker::{Job, run_blocking};
-use crate::model::storage::Storage;
-use crate::model::task::{Judgement, Subject};
-use crate::model::verdict::Verdict;
-use crate::text::{Text, one_line};
 
 pub const PAUSE: Duration = Duration::from_millis(200);
 
@@ -56,7 +56,7 @@ pub fn run(
 
 impl<'a> Checker<'a> {
     pub fn new(client: &'a Client, config: &Config) -> Self {
-        Self { client, ebpf: config.ebpf, probes: None, seen: None }
+        Self { client, ebpf: config.daemon.ebpf, probes: None, seen: None }
     }
 
     fn look(&mut self, name: &Text) -> Result<Finding> {

@@ -5,17 +5,18 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use facts::volume::VolumeReport;
+use model::Command;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 
 use crate::daemon::protocol::{Question, Reply, Request};
-use crate::model::Command;
-use crate::model::volume::VolumeReport;
 use crate::report::status::Status;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a worker may take.
-const PATIENCE_FOR_THE_KERNEL: Duration = Duration::from_secs(330);
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(330);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -69,10 +70,10 @@ impl Client {
     pub fn send(
         &self,
         request: &Request,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Replies, ClientError> {
         let mut stream = self.connect()?;
-        stream.set_read_timeout(patience)?;
+        stream.set_read_timeout(timeout)?;
         let line = serde_json::to_string(request).map_err(io::Error::from)? + "\n";
         stream.write_all(line.as_bytes())?;
         Ok(Replies(BufReader::new(stream)))
@@ -86,8 +87,8 @@ impl Client {
                 | Question::Command(_)
                 | Question::History { .. }
         );
-        let patience = if slow { PATIENCE_FOR_THE_KERNEL } else { PATIENCE };
-        self.send(&Request::Ask(question), Some(patience))?.receive()
+        let timeout = if slow { KERNEL_TIMEOUT } else { TIMEOUT };
+        self.send(&Request::Ask(question), Some(timeout))?.receive()
     }
 
     pub fn status(&self) -> Result<Status, ClientError> {
@@ -99,7 +100,7 @@ impl Client {
 
     /// The status, for a verb that watches a drain and should outlast a restart of the daemon.
     pub fn status_across_restarts(&self) -> Result<Status, ClientError> {
-        let give_up = std::time::Instant::now() + 3 * PATIENCE;
+        let give_up = std::time::Instant::now() + 3 * TIMEOUT;
         loop {
             match self.status() {
                 Err(ClientError::NotRunning(_) | ClientError::Gone | ClientError::Silent)

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use clap::Subcommand;
+use facts::text::{Text, listed};
 use serde_json::{Value, json};
 
 use super::output::Output;
 use crate::config::manual::inline;
 use crate::config::{Config, KEYS};
-use crate::text::{Text, listed};
 
 #[derive(Clone, Copy, Subcommand)]
 pub enum Action {
@@ -28,10 +28,7 @@ pub fn run(action: Action, config: &Config, out: Output) -> Result<()> {
             })
         }
         Action::Show => {
-            let mut sections = json!({});
-            for key in KEYS {
-                sections[key.section()][key.field()] = (key.show)(config);
-            }
+            let mut sections = config.to_json();
             let origins = config.origins.iter().map(|(key, at)| (*key, at.to_string()));
             sections["origins"] = origins.collect();
             out.show(&sections, || as_toml(config))
@@ -40,15 +37,17 @@ pub fn run(action: Action, config: &Config, out: Output) -> Result<()> {
 }
 
 fn as_toml(config: &Config) -> String {
-    let mut lines = Vec::new();
-    for section in KEYS.chunk_by(|a, b| a.section() == b.section()) {
-        lines.push(format!("[{}]", section[0].section()));
+    let (mut lines, values) = (Vec::new(), config.to_json());
+    for section in KEYS.chunk_by(|a, b| a.section == b.section) {
+        lines.push(format!("[{}]", section[0].section));
         for key in section {
-            let origin =
-                config.origins.get(key.name).map_or("default".to_owned(), ToString::to_string);
-            lines.push(match (key.show)(config) {
-                Value::Null => format!("# {} is not set", key.field()),
-                value => format!("{} = {}  # {origin}", key.field(), inline(&value)),
+            let origin = config
+                .origins
+                .get(key.name.as_str())
+                .map_or("default".to_owned(), ToString::to_string);
+            lines.push(match &values[key.section][key.field] {
+                Value::Null => format!("# {} is not set", key.field),
+                value => format!("{} = {}  # {origin}", key.field, inline(value)),
             });
         }
         lines.push(String::new());

@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use console::Style;
+use facts::text::{Text, listed, one_line};
+use fleet::finding::{Check, Finding, Level};
+use host::procfs;
+use model::process::ProcessTree;
+use model::settings::OrchestratorKind;
 use serde_json::json;
 
 use super::client::{Client, ClientError};
 use super::output::{Output, table};
 use crate::config::{Config, ConfigError};
 use crate::daemon::protocol::{Question, Reply};
-use crate::doctor::{Check, Finding, Level, hold, machine};
-use crate::host::procfs;
-use crate::model::process::ProcessTree;
-use crate::model::settings::OrchestratorKind;
+use crate::doctor::{hold, machine};
 use crate::report::status::Status;
-use crate::text::{Text, listed, one_line};
 
 pub fn run(config: Result<Config, ConfigError>, strict: bool, out: Output) -> Result<ExitCode> {
     let mut findings = examine(config)?;
@@ -39,7 +40,7 @@ fn examine(config: Result<Config, ConfigError>) -> Result<Vec<Finding>> {
     let mut findings = vec![files(&config)];
     let is_readable = config.is_ok();
     let mut config = config.unwrap_or_default();
-    let client = Client::new(&config.socket);
+    let client = Client::new(&config.daemon.socket);
     let status = client.status();
     if let Err(error @ ClientError::Denied(_)) = status {
         bail!(error);
@@ -47,7 +48,7 @@ fn examine(config: Result<Config, ConfigError>) -> Result<Vec<Finding>> {
     findings.push(daemon(&status));
     let status = status.ok();
     if let Some(status) = status.as_ref().filter(|_| !is_readable) {
-        config.orchestrator = Some(status.orchestrator);
+        config.orchestrator.kind = Some(status.orchestrator);
     }
     let mut tree = ProcessTree::default();
     tree.seed(procfs::list()?);

@@ -5,26 +5,28 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use facts::drain::{DrainMode, Outcome};
+use facts::gate::Gate;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use model::drain::Phase;
+use model::settings::Mode;
+use model::{Command, Request};
 
-use super::DrainOptions;
 use super::client::Client;
 use super::output::Output;
-use super::plan;
 use super::status::headline;
-use crate::model::drain::{Gate, Manner, Outcome, Phase};
-use crate::model::settings::Mode;
-use crate::model::{Command, Request};
+use super::{DrainOptions, plan};
 
 const REFRESH: Duration = Duration::from_millis(200);
 
 pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) -> Result<ExitCode> {
     let DrainOptions { deadline, force, kill_holders, terminating, in_place, .. } = *options;
-    let manner = terminating.then_some(Manner::Terminating).or(in_place.then_some(Manner::InPlace));
+    let drain_mode =
+        terminating.then_some(DrainMode::Terminating).or(in_place.then_some(DrainMode::InPlace));
     let status = client.status()?;
     if options.dry_run || status.mode == Mode::Observe {
-        let plan = plan::ask(client, manner)?;
-        out.show(&plan, || plan::describe(&plan, manner, leave))?;
+        let plan = plan::ask(client, drain_mode)?;
+        out.show(&plan, || plan::describe(&plan, drain_mode, leave))?;
         if !options.dry_run {
             // A script must not take this for a drained node.
             eprintln!("node-watcher: the daemon only observes, so nothing was drained");
@@ -35,14 +37,14 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
     let joins = status.drain.is_some_and(|drain| drain.phase == Phase::Draining);
     // With no plan to be had, the drain itself tries again, and checks before each move.
     if status.orchestrator.is_cluster()
-        && !(force || joins || manner.is_some())
+        && !(force || joins || drain_mode.is_some())
         && let Ok(plan) = plan::ask(client, None)
         && !plan.forecast.refusals.is_empty()
     {
         let reasons = plan.forecast.refusals.join("; ");
         bail!("nothing was changed, because {reasons}. --force drains all the same");
     }
-    let request = Request { deadline, force, kill_holders, manner, leave, gentle: false };
+    let request = Request { deadline, force, kill_holders, drain_mode, leave, gentle: false };
     let message = client.command(Command::Drain(request))?;
     if options.detach {
         return out.done(&message).map(|()| ExitCode::SUCCESS);

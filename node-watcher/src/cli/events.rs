@@ -3,12 +3,12 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
+use model::event::Event;
 use serde::Serialize;
 
 use super::client::Client;
 use super::output::Output;
 use crate::daemon::protocol::{Reply, Request};
-use crate::model::event::Event;
 
 #[derive(Serialize)]
 struct Line {

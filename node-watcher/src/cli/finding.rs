@@ -3,16 +3,15 @@
 use std::process::ExitCode;
 use std::time::SystemTime;
 
+use facts::device::BlockDevice;
+use facts::disk::Disk;
+use facts::text::{Text, listed};
+use facts::verdict::{HoldKind, Holder, Verdict, Writeback};
+use facts::volume::{StorageKind, VolumeReport};
+use facts::workload::Workload;
+use host::clock;
+use model::storage::history::{History, MountEvent};
 use serde::Serialize;
-
-use crate::host::clock;
-use crate::model::disk::Disk;
-use crate::model::history::{Deed, History};
-use crate::model::storage::{BlockDevice, StorageKind};
-use crate::model::verdict::{Grip, Holder, Verdict, Writeback};
-use crate::model::volume::VolumeReport;
-use crate::model::workload::Workload;
-use crate::text::{Text, listed};
 
 pub const UNKNOWN: u8 = 3;
 
@@ -81,7 +80,7 @@ impl Finding {
             && verdict == Verdict::Mounted
         {
             let sharer = |it: &Text| {
-                Holder::new(Grip::Shared, it.clone(), format!("umount {}", it.quoted()))
+                Holder::new(HoldKind::Shared, it.clone(), format!("umount {}", it.quoted()))
             };
             verdict = Verdict::Held { holders: mount_points.iter().map(sharer).collect() };
         }
@@ -98,7 +97,7 @@ impl Finding {
     }
 
     pub fn add_history(&mut self, history: History) {
-        let actor = |Deed { at, ancestry, workload }: Deed| {
+        let actor = |MountEvent { at, ancestry, workload }: MountEvent| {
             let time =
                 humantime::format_rfc3339_seconds(SystemTime::now() - clock::now().since(at));
             Actor { time: time.to_string(), ancestry, workload }
@@ -125,7 +124,7 @@ impl Finding {
             Verdict::Mounted => {
                 vec![format!("{name} is mounted at {}", listed(&self.mount_points))]
             }
-            Verdict::Held { holders } if holders.iter().any(|it| it.how != Grip::Shared) => {
+            Verdict::Held { holders } if holders.iter().any(|it| it.how != HoldKind::Shared) => {
                 [format!("{name} is held by:")]
                     .into_iter()
                     .chain(holders.iter().flat_map(holder))

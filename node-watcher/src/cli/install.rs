@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, Subcommand};
+use facts::text::{Text, one_line};
+use model::drain::Phase;
 
 use super::client::{Client, ClientError};
 use super::output::Output;
 use crate::daemon::protocol::Question;
 use crate::install::{self, Layout, service};
-use crate::model::drain::Phase;
 use crate::report::status::DrainStatus;
-use crate::text::{Text, one_line};
 
 #[derive(Subcommand)]
 pub enum Step {
@@ -129,8 +129,8 @@ fn retire(client: &Client) -> Result<()> {
         Err(error) => eprintln!("node-watcher: warning: {error}"),
     }
     service::deactivate()?;
-    let processes = crate::host::procfs::pids(Path::new("/proc"))?;
-    for fence in processes.into_iter().filter_map(crate::host::fence::identify) {
+    let processes = host::procfs::pids(Path::new("/proc"))?;
+    for fence in processes.into_iter().filter_map(host::fence::identify) {
         let pid = fence.pid;
         eprintln!(
             "node-watcher: warning: a fence stands, and its fact with it; `kill {pid}` once nobody may detach its volume"

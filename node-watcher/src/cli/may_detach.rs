@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Args;
+use facts::detach::{self, Answer, Decision, NodeState, Subject};
+use facts::text::{listed, one_line};
+use facts::verify::enrolled;
 
 use super::client::{Client, ClientError};
 use super::finding::UNKNOWN;
 use super::output::Output;
 use super::{USAGE, verify};
 use crate::daemon::protocol::{Reply, Request};
-use crate::facts::detach::{self, Answer, Decision, NodeState, Subject};
-use crate::facts::verify::enrolled;
-use crate::text::{listed, one_line};
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 

@@ -4,10 +4,11 @@ mod bypass;
 mod check;
 mod client;
 mod config;
+mod controller;
 mod doctor;
 mod drain;
 mod events;
-mod facts;
+mod fact_log;
 mod finding;
 mod install;
 mod may_detach;
@@ -34,12 +35,12 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
+use model::Command;
+use model::time::duration;
 
 use crate::config::Config;
-use crate::model::Command;
-use crate::model::time::duration;
-use crate::text::{Text, one_line};
 use client::Client;
+use facts::text::{Text, one_line};
 use output::Output;
 
 const USAGE: u8 = 2;
@@ -245,7 +246,7 @@ pub fn main() -> ExitCode {
 }
 
 fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
-    let client = Client::new(&config.socket);
+    let client = Client::new(&config.daemon.socket);
     match verb {
         Verb::Check { target, wait } => return check::run(&client, &config, &target, wait, out),
         Verb::Drain(options) => return drain::run(&client, &options, false, out),
@@ -262,11 +263,11 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
             return may_detach::run(&client, &options, out);
         }
         Verb::Unfence { target } => unfence::run(&client, &config, &target, out),
-        Verb::Fence { devices } => crate::host::fence::stand(&devices),
+        Verb::Fence { devices } => host::fence::stand(&devices),
         Verb::Run => crate::daemon::run(config),
-        Verb::Controller { dry_run } => crate::fleet::run(config, dry_run),
+        Verb::Controller { dry_run } => controller::run(config, dry_run),
         Verb::StopHold => stop_hold::run(&client, &config),
-        Verb::Worker => crate::host::worker::serve(),
+        Verb::Worker => host::worker::serve(),
         Verb::Doctor { strict } => return doctor::run(Ok(config), strict, out),
         Verb::Report(options) => report::run(&config, &options, out),
         Verb::Reload => reload::run(&client, out),
@@ -281,12 +282,12 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Hurry => out.done(&client.command(Command::Hurry)?),
         Verb::Bypass { reason } => bypass::run(&client, &config, one_line(reason), out),
         Verb::Events { all } => events::run(&client, all, out),
-        Verb::Facts { action: Some(FactsAction::Key), .. } => facts::key(&config, out),
+        Verb::Facts { action: Some(FactsAction::Key), .. } => fact_log::key(&config, out),
         Verb::Facts { action: Some(FactsAction::RotateKey), .. } => {
-            facts::rotate_key(&client, &config, out)
+            fact_log::rotate_key(&client, &config, out)
         }
         Verb::Facts { action: None, since, follow } => {
-            facts::run(&client, &config, since, follow, out)
+            fact_log::run(&client, &config, since, follow, out)
         }
         Verb::Config(action) => config::run(action, &config, out),
     }?;

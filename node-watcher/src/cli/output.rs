@@ -6,10 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use comfy_table::{ColumnConstraint, ContentArrangement, Table};
+use facts::text::one_line;
 use serde::Serialize;
 use serde_json::json;
-
-use crate::text::one_line;
 
 /// A column no wider than this is never folded.
 const LONGEST_WORD: u16 = 14;
@@ -67,5 +66,5 @@ pub fn table<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUM
 }
 
 pub fn spoken(seconds: f64) -> String {
-    crate::model::time::spoken(std::time::Duration::from_secs_f64(seconds))
+    model::time::spoken(std::time::Duration::from_secs_f64(seconds))
 }

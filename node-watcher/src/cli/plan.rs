@@ -1,23 +1,24 @@
 //! `drain --dry-run`
 
 use anyhow::{Result, bail};
+use facts::drain::DrainMode;
+use model::cluster::{StopStage, WorkloadForecast};
+use model::drain::Plan;
+use model::settings::OrchestratorKind;
 
 use super::client::{Client, ClientError};
 use crate::daemon::protocol::{Question, Reply};
-use crate::model::cluster::{Prospect, Turn};
-use crate::model::drain::{Manner, Plan};
-use crate::model::settings::OrchestratorKind;
 
-pub fn ask(client: &Client, manner: Option<Manner>) -> Result<Plan> {
-    let Reply::Plan(plan) = client.ask(Question::Plan(manner))? else {
+pub fn ask(client: &Client, drain_mode: Option<DrainMode>) -> Result<Plan> {
+    let Reply::Plan(plan) = client.ask(Question::Plan(drain_mode))? else {
         bail!(ClientError::Garbled)
     };
     Ok(plan)
 }
 
-pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
+pub fn describe(plan: &Plan, drain_mode: Option<DrainMode>, leave: bool) -> String {
     let mut lines = Vec::new();
-    let in_place = manner == Some(Manner::InPlace);
+    let in_place = drain_mode == Some(DrainMode::InPlace);
     if plan.orchestrator == OrchestratorKind::External && !in_place {
         lines.push("Would tell the orchestrator, and wait for `node-watcher confirm`".to_owned());
     } else if plan.orchestrator.is_cluster() && in_place {
@@ -28,7 +29,7 @@ pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
     } else if plan.orchestrator.is_cluster() {
         lines.push("Would cordon the node".to_owned());
     }
-    lines.extend(plan.forecast.workloads.iter().flat_map(prospect));
+    lines.extend(plan.forecast.workloads.iter().flat_map(workload_forecast));
     lines.extend(plan.stop.iter().map(|unit| format!("Would stop {unit}")));
     lines.extend(plan.volumes.iter().map(|volume| format!("Would free {volume}")));
     lines.extend(plan.close.iter().map(|mapping| format!("Would close {mapping}")));
@@ -46,15 +47,16 @@ pub fn describe(plan: &Plan, manner: Option<Manner>, leave: bool) -> String {
     lines.join("\n")
 }
 
-fn prospect(prospect: &Prospect) -> impl Iterator<Item = String> {
-    let Prospect { name, turn, stays, blocked, nowhere_to_go, downtime, data_at_risk, .. } =
-        prospect;
-    let headline = match turn {
+fn workload_forecast(workload_forecast: &WorkloadForecast) -> impl Iterator<Item = String> {
+    let WorkloadForecast {
+        name, stage, stays, blocked, nowhere_to_go, downtime, data_at_risk, ..
+    } = workload_forecast;
+    let headline = match stage {
         _ if *stays => format!("Would leave {name} running"),
-        Turn::Move => format!("Would move {name}"),
-        Turn::Finish => format!("Would let {name} run until the deadline"),
-        Turn::System => format!("Would stop {name} after the ordinary work"),
-        Turn::Plugin => format!("Would stop {name} last"),
+        StopStage::Move => format!("Would move {name}"),
+        StopStage::Finish => format!("Would let {name} run until the deadline"),
+        StopStage::System => format!("Would stop {name} after the ordinary work"),
+        StopStage::Plugin => format!("Would stop {name} last"),
     };
     let notes = [
         Some(headline),

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use facts::process::Pid;
+use facts::workload::Workload;
+use model::process::Process;
 
 use super::client::{Client, ClientError};
 use super::output::Output;
 use crate::daemon::protocol::{Question, Reply};
-use crate::model::process::{Pid, Process};
-use crate::model::workload::Workload;
 
 pub fn run(client: &Client, out: Output) -> Result<()> {
     let Reply::Processes(list) = client.ask(Question::Processes)? else {

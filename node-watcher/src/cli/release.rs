@@ -4,6 +4,15 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use facts::device::BlockDevice;
+use facts::process::ProcessId;
+use facts::text::{Text, listed};
+use facts::verdict::{Holder, Verdict};
+use facts::volume::{Role, StorageKind, VolumeId, VolumeReport};
+use host::disks::identity::is_present;
+use host::disks::layers;
+use host::signals;
+use model::settings::{Mode, protects};
 
 use super::ReleaseOptions;
 use super::check::PAUSE;
@@ -13,16 +22,6 @@ use super::output::Output;
 use super::target::Target;
 use crate::config::Config;
 use crate::daemon::protocol::{Question, Reply};
-use crate::host::disks::identity::is_present;
-use crate::host::disks::layers;
-use crate::host::signals;
-use crate::model::process::ProcessId;
-use crate::model::role::Role;
-use crate::model::settings::{Mode, protects};
-use crate::model::storage::{BlockDevice, StorageKind, VolumeId};
-use crate::model::verdict::{Holder, Verdict};
-use crate::model::volume::VolumeReport;
-use crate::text::{Text, listed};
 
 /// How long after SIGKILL the holders get to disappear.
 const AFTER_KILL: Duration = Duration::from_secs(10);
@@ -42,7 +41,7 @@ pub fn run(
     let target = Target::resolve(name, client, None).with_context(|| name.to_string())?;
     let release = Release::plan(client, name, &target).with_context(|| name.to_string())?;
     let mut evictor = Evictor { config, warned: Vec::new() };
-    let give_up = Instant::now() + config.leftover_grace + AFTER_KILL;
+    let give_up = Instant::now() + config.shutdown.leftover_grace + AFTER_KILL;
     let mut second_chances = 0..10;
     let finding = loop {
         let finding = release.attempt(!options.no_fence)?;
@@ -235,7 +234,8 @@ impl Evictor<'_> {
         let mut any = holders.is_empty();
         for holder in holders {
             let (Some(process), Some(name)) = (holder.evictable(), &holder.name) else { continue };
-            if protects(&self.config.protect, process.pid, name, holder.workload.as_ref()) {
+            let protected: Vec<Text> = self.config.shutdown.protect.iter().map(Text::new).collect();
+            if protects(&protected, process.pid, name, holder.workload.as_ref()) {
                 continue;
             }
             any = true;
@@ -245,7 +245,7 @@ impl Evictor<'_> {
                     signals::send(process, false)?;
                     self.warned.push((process, Instant::now()));
                 }
-                Some((_, since)) if since.elapsed() >= self.config.leftover_grace => {
+                Some((_, since)) if since.elapsed() >= self.config.shutdown.leftover_grace => {
                     eprintln!("Sending SIGKILL to {holder}");
                     signals::send(process, true)?;
                 }

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use facts::text::{Text, one_line};
 use serde_json::{Value, json};
 
 use super::output::{Output, spoken, table, terminal_width};
 use crate::config::Config;
-use crate::text::{Text, one_line};
 use crate::timeline::{archive, chart, page};
 
 #[derive(Args)]
@@ -26,13 +26,13 @@ pub struct Options {
 }
 
 pub fn run(config: &Config, options: &Options, out: Output) -> Result<()> {
-    let numbers = archive::numbers(&config.state_dir)?;
+    let numbers = archive::numbers(&config.daemon.state_dir)?;
     if options.list {
         return list(config, &numbers, out);
     }
     let number = options.number.or(numbers.last().copied());
     let timeline = archive::load(
-        &config.state_dir,
+        &config.daemon.state_dir,
         number.context("this node has had no shutdown or drain yet")?,
     )?;
     let Some(path) = &options.html else {
@@ -51,7 +51,7 @@ pub fn run(config: &Config, options: &Options, out: Output) -> Result<()> {
 fn list(config: &Config, numbers: &[u64], out: Output) -> Result<()> {
     let (mut entries, mut rows) = (Vec::<Value>::new(), Vec::new());
     for number in numbers {
-        match archive::load(&config.state_dir, *number) {
+        match archive::load(&config.daemon.state_dir, *number) {
             Ok(it) => {
                 let [took, longest] = [
                     spoken(it.seconds),

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
+use facts::volume::VolumeReport;
+use model::Command;
+use model::drain::Phase;
 
 use super::client::Client;
 use super::output::Output;
-use crate::model::Command;
-use crate::model::drain::Phase;
-use crate::model::volume::VolumeReport;
 
 /// systemd waits for ever on a unit without a start timeout.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn run(client: &Client, out: Output) -> Result<()> {
     let before = client.status()?;
@@ -25,7 +25,7 @@ pub fn run(client: &Client, out: Output) -> Result<()> {
     if before.drain.is_none() {
         return out.done(&message);
     }
-    let give_up = Instant::now() + PATIENCE;
+    let give_up = Instant::now() + TIMEOUT;
     while Instant::now() < give_up {
         match client.status_across_restarts()?.drain.map(|drain| drain.phase) {
             None => return out.done("This node is back in service"),

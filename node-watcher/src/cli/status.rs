@@ -1,11 +1,11 @@
 //! `status`
 
 use anyhow::Result;
+use facts::volume::Role;
+use model::drain::Phase;
 
 use super::client::Client;
 use super::output::{Output, spoken, table};
-use crate::model::drain::Phase;
-use crate::model::role::Role;
 use crate::report::status::{DrainStatus, HoldState, Source, Status};
 
 pub fn run(client: &Client, out: Output) -> Result<()> {

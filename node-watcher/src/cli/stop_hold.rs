@@ -6,6 +6,11 @@ use std::process::{Child, Command as Program};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use facts::drain::{ShutdownKind, Trigger};
+use host::systemctl::{self, Properties};
+use host::systemd::{STOP_UNIT, UNIT, shutdown_kind};
+use model::drain::Phase;
+use model::{Command, STOP_PHASE};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use sd_notify::NotifyState;
@@ -13,32 +18,28 @@ use sd_notify::NotifyState;
 use super::client::{Client, ClientError};
 use crate::config::Config;
 use crate::daemon::runtime::RuntimeDir;
-use crate::host::systemctl::{self, Properties};
-use crate::host::systemd::{STOP_UNIT, UNIT, shutdown_kind};
-use crate::model::drain::{Phase, ShutdownKind, Trigger};
-use crate::model::{Command, STOP_PHASE};
 use crate::report::status::Status;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 /// How often systemd is asked whether the shutdown still stands.
 const RECHECK: Duration = Duration::from_secs(2);
 /// For a daemon to start, and for its final fact after the deadline.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MOST_DAEMONS: usize = 3;
 
 /// systemd restarts nothing in a shutdown, so a daemon that dies then is run from here.
 #[derive(Default)]
-struct Understudy {
+struct FallbackDaemon {
     daemon: Option<Child>,
     started: usize,
 }
 
 pub fn run(client: &Client, config: &Config) -> Result<()> {
     let Some(kind) = shutdown()? else { return Ok(()) };
-    let (runtime, mut understudy) =
-        (RuntimeDir::open(config.runtime_dir())?, Understudy::default());
+    let (runtime, mut fallback) =
+        (RuntimeDir::open(config.runtime_dir())?, FallbackDaemon::default());
     let (latest, mut give_up) =
-        (Instant::now() + STOP_PHASE + PATIENCE, Instant::now() + 2 * PATIENCE);
+        (Instant::now() + STOP_PHASE + TIMEOUT, Instant::now() + 2 * TIMEOUT);
     let mut checked = Instant::now();
     // Whether the daemon has yet to hear of the shutdown.
     let mut is_news = true;
@@ -47,15 +48,14 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
             Instant::now() < give_up.min(latest),
             "the daemon has not ended its drain; letting the {kind} go on"
         );
-        let stretch =
-            give_up.saturating_duration_since(Instant::now()).min(PATIENCE) + 2 * PATIENCE;
+        let stretch = give_up.saturating_duration_since(Instant::now()).min(TIMEOUT) + 2 * TIMEOUT;
         let _ = sd_notify::notify(&[NotifyState::ExtendTimeoutUsec(stretch.as_micros() as u32)]);
         if is_news || checked.elapsed() >= RECHECK {
             if matches!(shutdown(), Ok(None)) {
                 let _ = client.command(Command::StopPhase(None));
-                if understudy.started > 0 {
+                if fallback.started > 0 {
                     // The daemon's own unit goes on from where the understudy stops.
-                    understudy.dismiss(PATIENCE);
+                    fallback.dismiss(TIMEOUT);
                     systemctl::run(&["start", "--no-block", UNIT])?;
                 }
                 return systemctl::run(&["start", "--no-block", STOP_UNIT]).map(drop);
@@ -73,13 +73,13 @@ pub fn run(client: &Client, config: &Config) -> Result<()> {
                 // What is left of the deadline only ever gets less.
                 Some(drain) if drain.phase == Phase::Draining && drain.seconds_left > 0.0 => {
                     give_up =
-                        Instant::now() + Duration::from_secs_f64(drain.seconds_left) + PATIENCE;
+                        Instant::now() + Duration::from_secs_f64(drain.seconds_left) + TIMEOUT;
                 }
                 Some(drain) if matches!(drain.phase, Phase::Ended { .. }) => break,
                 _ => {}
             },
-            Err(ClientError::NotRunning(_)) if understudy.started == 0 && was_stopped()? => break,
-            Err(ClientError::NotRunning(_)) => understudy.step_in()?,
+            Err(ClientError::NotRunning(_)) if fallback.started == 0 && was_stopped()? => break,
+            Err(ClientError::NotRunning(_)) => fallback.step_in()?,
             Err(ClientError::Silent) => drop(client.kill_daemon()),
             Err(ClientError::Gone) => {}
             Err(error) => bail!(error),
@@ -104,7 +104,7 @@ fn was_stopped() -> Result<bool> {
     Ok(unit.get("ActiveState") == "inactive" && unit.get("Result") == "success")
 }
 
-impl Understudy {
+impl FallbackDaemon {
     fn step_in(&mut self) -> Result<()> {
         if self.daemon.as_mut().is_some_and(|it| matches!(it.try_wait(), Ok(None))) {
             return Ok(());
@@ -124,9 +124,9 @@ impl Understudy {
     }
 
     /// SIGTERM lets it record how the drain ended.
-    fn dismiss(&mut self, patience: Duration) {
+    fn dismiss(&mut self, timeout: Duration) {
         let Some(mut daemon) = self.daemon.take() else { return };
-        let (pid, limit) = (Pid::from_raw(daemon.id() as i32), Instant::now() + patience);
+        let (pid, limit) = (Pid::from_raw(daemon.id() as i32), Instant::now() + timeout);
         let mut runs = || matches!(daemon.try_wait(), Ok(None));
         if runs() {
             let _ = kill(pid, Signal::SIGTERM);
@@ -137,7 +137,7 @@ impl Understudy {
     }
 }
 
-impl Drop for Understudy {
+impl Drop for FallbackDaemon {
     /// It would unmount beside systemd.
     fn drop(&mut self) {
         self.dismiss(Duration::ZERO);

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use facts::device::BlockDevice;
+use facts::text::Text;
+use facts::verdict::Verdict;
+use facts::volume::{StorageKind, VolumeReport};
+use host::disks::layers;
+use host::worker::{Job, run_blocking};
+use host::{devices, mounts};
+use model::storage::mounts::{MountTable, Storage};
 
 use super::client::Client;
-use crate::host::disks::layers;
-use crate::host::worker::{Job, run_blocking};
-use crate::host::{devices, mounts};
-use crate::model::storage::{BlockDevice, MountTable, Storage, StorageKind};
-use crate::model::verdict::Verdict;
-use crate::model::volume::VolumeReport;
-use crate::text::Text;
 
 const TAGS: [&str; 4] = ["UUID=", "LABEL=", "PARTUUID=", "PARTLABEL="];
 
@@ -106,7 +107,7 @@ impl Target {
         );
         bail!(
             "it is no volume id, and as a path: {}",
-            resolved.err().map(crate::text::one_line).unwrap_or_default()
+            resolved.err().map(facts::text::one_line).unwrap_or_default()
         )
     }
 

@@ -1,6 +1,8 @@
 //! `unfence`
 
 use anyhow::{Context, Result, bail, ensure};
+use facts::text::Text;
+use facts::volume::VolumeId;
 
 use super::check::Checker;
 use super::client::{Client, ClientError};
@@ -8,8 +10,6 @@ use super::output::Output;
 use super::target::Target;
 use crate::config::Config;
 use crate::daemon::protocol::{Question, Reply};
-use crate::model::storage::VolumeId;
-use crate::text::Text;
 
 pub fn run(client: &Client, config: &Config, name: &Text, out: Output) -> Result<()> {
     // The log calls the volume fenced until the daemon has said otherwise.

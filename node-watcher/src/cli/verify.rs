@@ -7,12 +7,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use facts;
+use facts::verify::{Enrolled, enrolled, verify};
+use facts::{Contents, Record};
 use serde_json::json;
 
 use super::output::Output;
 use crate::config::Config;
-use crate::facts::verify::{Enrolled, enrolled, verify};
-use crate::facts::{self, Contents, Record};
 
 #[derive(Args)]
 pub struct Options {
@@ -48,7 +49,7 @@ pub fn flaws(contents: &Contents, keys: &Enrolled, since: u64) -> Vec<String> {
 
 pub fn run(config: &Config, options: &Options, out: Output) -> Result<ExitCode> {
     let contents = match &options.file {
-        None => facts::read(&config.state_dir)?,
+        None => facts::log::read(&config.daemon.state_dir)?,
         Some(file) => read(file)?,
     };
     let first = contents.facts.first().filter(|it| it.is_signed());
@@ -76,7 +77,7 @@ fn keys(options: &Options, first: Option<&Record>) -> Result<Enrolled> {
     };
     let mut keys = enrolled(&text).map_err(|error| anyhow!("{}: {error}", file.display()))?;
     let is_new =
-        |(node, _): &(crate::text::Text, String)| keys.iter().all(|(known, _)| known != node);
+        |(node, _): &(facts::text::Text, String)| keys.iter().all(|(known, _)| known != node);
     if let Some((node, key)) = own.filter(|own| options.trust_on_first_use && is_new(own)) {
         let line = format!("{node} {key}");
         // A name with a space in it would spoil the file for every other node.

@@ -1,12 +1,12 @@
 //! `volumes`
 
 use anyhow::Result;
+use facts::text::listed;
+use facts::volume::VolumeReport;
 use serde_json::json;
 
 use super::client::Client;
 use super::output::{Output, table};
-use crate::model::volume::VolumeReport;
-use crate::text::listed;
 
 pub fn run(client: &Client, out: Output) -> Result<()> {
     let volumes = client.status()?.volumes;

@@ -1,16 +1,29 @@
-//! Finds the configuration files, and applies each key by key.
+//! Finds the configuration files, and reads each key with the line that it is on.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use facts::text::one_line;
+use support::value::nearest;
 use toml::de::{DeTable, DeValue};
 
-use super::values::nearest;
-use super::{Config, ConfigError, DEFAULT_FILE, KEYS, Origin};
-use crate::text::one_line;
+use super::error::{ConfigError, Origin};
+use super::keys::{KEYS, Key};
+use super::sections::Sections;
 
+pub const DEFAULT_FILE: &str = "/etc/node-watcher/config.toml";
 const LARGEST_FILE: u64 = 1 << 20;
+
+/// Some of the keys.
+pub type Layer = <Sections as confique::Config>::Layer;
+
+/// One key of one file.
+pub struct Setting {
+    pub key: &'static Key,
+    pub origin: Origin,
+    pub layer: Layer,
+}
 
 fn unreadable(file: &Path, problem: impl ToString) -> ConfigError {
     ConfigError::File { file: file.to_owned(), problem: problem.to_string() }
@@ -43,10 +56,10 @@ pub fn list(named: Option<&Path>) -> Result<Vec<PathBuf>, ConfigError> {
     Ok(files)
 }
 
-pub fn apply(file: &Path, config: &mut Config) -> Result<(), ConfigError> {
+pub fn settings(file: &Path) -> Result<Vec<Setting>, ConfigError> {
     let text = read(file)?;
     let origin = |offset: usize| origin(file, text.as_bytes(), offset);
-    let document = DeTable::parse(&text).map_err(|error| {
+    let syntax = |error: toml::de::Error| {
         let at = origin(error.span().map_or(0, |span| span.start));
         let key = text.lines().nth(at.line - 1).and_then(|line| line.split_once('='));
         let problem = one_line(error.message());
@@ -54,7 +67,10 @@ pub fn apply(file: &Path, config: &mut Config) -> Result<(), ConfigError> {
             Some((key, _)) => ConfigError::Key { at, key: key.trim().into(), problem },
             None => ConfigError::Syntax { at, problem },
         }
-    })?;
+    };
+    // Only the first knows where each key is.
+    let document = DeTable::parse(&text).map_err(syntax)?;
+    let (values, mut settings): (toml::Table, _) = (text.parse().map_err(syntax)?, Vec::new());
     for (section, content) in document.get_ref() {
         let refuse = |offset: usize, key: &str, problem: String| ConfigError::Key {
             at: origin(offset),
@@ -62,7 +78,7 @@ pub fn apply(file: &Path, config: &mut Config) -> Result<(), ConfigError> {
             problem,
         };
         let (at, section) = (section.span().start, section.get_ref().as_ref());
-        let known = KEYS.iter().any(|key| key.section() == section);
+        let known = KEYS.iter().any(|key| key.section == section);
         let table = match content.get_ref() {
             DeValue::Table(table) if known => table,
             _ if known => {
@@ -71,16 +87,19 @@ pub fn apply(file: &Path, config: &mut Config) -> Result<(), ConfigError> {
             DeValue::Table(_) => return Err(refuse(at, section, unknown_section(section))),
             _ => return Err(refuse(at, section, unknown_key("", section))),
         };
-        for (name, value) in table {
+        for name in table.keys() {
             let (at, full) = (name.span().start, format!("{section}.{}", name.get_ref()));
             let Some(key) = KEYS.iter().find(|key| key.name == full) else {
                 return Err(refuse(at, &full, unknown_key(section, name.get_ref())));
             };
-            (key.set)(config, value.get_ref()).map_err(|problem| refuse(at, &full, problem))?;
-            config.origins.insert(key.name, origin(at));
+            let alone =
+                toml::Table::from_iter([(key.field.into(), values[section][key.field].clone())]);
+            let layer = toml::Table::from_iter([(section.into(), alone.into())]).try_into();
+            let layer = layer.map_err(|error| refuse(at, &full, one_line(error.message())))?;
+            settings.push(Setting { key, origin: origin(at), layer });
         }
     }
-    Ok(())
+    Ok(settings)
 }
 
 fn read(file: &Path) -> Result<String, ConfigError> {
@@ -89,13 +108,9 @@ fn read(file: &Path) -> Result<String, ConfigError> {
     if read.map_err(|error| unreadable(file, error))? as u64 > LARGEST_FILE {
         return Err(unreadable(file, "is larger than 1 MiB"));
     }
-    if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-        return Err(unreadable(file, "is UTF-16; save it as UTF-8"));
-    }
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    str::from_utf8(bytes).map(str::to_owned).map_err(|error| ConfigError::Syntax {
-        at: origin(file, bytes, error.valid_up_to()),
-        problem: "is not UTF-8".to_owned(),
+    str::from_utf8(&bytes).map(str::to_owned).map_err(|error| ConfigError::Syntax {
+        at: origin(file, &bytes, error.valid_up_to()),
+        problem: "is not UTF-8; save it as UTF-8".to_owned(),
     })
 }
 
@@ -105,7 +120,7 @@ fn origin(file: &Path, text: &[u8], offset: usize) -> Origin {
 }
 
 fn unknown_section(section: &str) -> String {
-    let mut sections: Vec<&str> = KEYS.iter().map(|key| key.section()).collect();
+    let mut sections: Vec<&str> = KEYS.iter().map(|key| key.section).collect();
     sections.dedup();
     match nearest(section, sections.iter().copied()) {
         Some(near) => format!("unknown section; did you mean [{near}]?"),
@@ -115,14 +130,14 @@ fn unknown_section(section: &str) -> String {
 
 fn unknown_key(section: &str, name: &str) -> String {
     let here: Vec<&str> =
-        KEYS.iter().filter(|key| key.section() == section).map(|key| key.field()).collect();
+        KEYS.iter().filter(|key| key.section == section).map(|key| key.field).collect();
     if let Some(near) = nearest(name, here.iter().copied()) {
         return format!("unknown key; did you mean `{near}`?");
     }
-    let elsewhere = nearest(name, KEYS.iter().map(|key| key.field()));
-    match KEYS.iter().find(|key| Some(key.field()) == elsewhere) {
+    let elsewhere = nearest(name, KEYS.iter().map(|key| key.field));
+    match KEYS.iter().find(|key| Some(key.field) == elsewhere) {
         Some(key) => {
-            format!("unknown key; did you mean `{}` under [{}]?", key.field(), key.section())
+            format!("unknown key; did you mean `{}` under [{}]?", key.field, key.section)
         }
         None if here.is_empty() => "unknown key; every key belongs under a [section]".to_owned(),
         None => format!("unknown key; [{section}] has {}", here.join(", ")),

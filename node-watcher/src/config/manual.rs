@@ -33,24 +33,24 @@ fn plain(markdown: &str) -> String {
 
 /// A file in which every key is explained, and none is set.
 pub fn example() -> String {
-    let defaults = Config::default();
+    let defaults = Config::default().to_json();
     let mut text = format!(
         "# Copy this to {DEFAULT_FILE}, and take the \"#\" from what you change.\n\
          # `systemctl reload node-watcher` applies it. See node-watcher.toml(5).\n"
     );
-    for section in KEYS.chunk_by(|a, b| a.section() == b.section()) {
-        text += &format!("\n[{}]\n", section[0].section());
+    for section in KEYS.chunk_by(|a, b| a.section == b.section) {
+        text += &format!("\n[{}]\n", section[0].section);
         for key in section {
             let (default, meaning) = key.described().unwrap_or_default();
-            let (meaning, value) = match (key.show)(&defaults) {
+            let (meaning, value) = match &defaults[key.section][key.field] {
                 Value::Null if default == "unset" => (meaning, "\"\"".to_owned()),
                 Value::Null => (format!("{meaning} If unset: {default}."), "\"\"".to_owned()),
-                value => (meaning, inline(&value)),
+                value => (meaning, inline(value)),
             };
-            crate::text::folded(&meaning, 96)
+            crate::wrap::folded(&meaning, 96)
                 .iter()
                 .for_each(|line| text += &format!("## {line}\n"));
-            text += &format!("#{} = {value}\n", key.field());
+            text += &format!("#{} = {value}\n", key.field);
         }
     }
     text

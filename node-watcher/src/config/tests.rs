@@ -1,5 +1,7 @@
 use std::fs;
 
+use model::settings::Mode;
+
 use super::*;
 
 fn load(files: &[(&str, &[u8])]) -> Result<Config, String> {
@@ -67,7 +69,7 @@ fn drop_ins_override_key_by_key_in_order_of_name() {
         ("config.d/30.toml.bak", b"not toml"),
     ])
     .unwrap();
-    assert_eq!((config.deadline.as_secs(), config.mode), (180, Mode::Observe));
+    assert_eq!((config.shutdown.deadline.as_secs(), config.shutdown.mode), (180, Mode::Observe));
     assert!(config.origins["shutdown.deadline"].to_string().ends_with("config.d/20.toml:2"));
 }
 
@@ -76,9 +78,9 @@ fn files_as_people_write_them_give_the_clean_result() {
     let text = "\u{feff}[shutdown]\r\ndeadline = '5 min'\r\n[volumes]\r\ninclude = ['/srv//data/']\r\n\
                 [standalone]\r\nunits = ['app']\r\n";
     let config = load(&[("config.toml", text.as_bytes())]).unwrap();
-    assert_eq!(config.deadline.as_secs(), 300);
-    assert_eq!(config.include, ["/srv/data".into()]);
-    assert_eq!(config.units, ["app.service".into()]);
+    assert_eq!(config.shutdown.deadline.as_secs(), 300);
+    assert_eq!(config.to_json()["volumes"]["include"], serde_json::json!(["/srv/data"]));
+    assert_eq!(config.to_json()["standalone"]["units"], serde_json::json!(["app.service"]));
 }
 
 #[test]
@@ -88,13 +90,14 @@ fn a_file_that_was_named_must_exist() {
 
 #[test]
 fn the_manual_lists_every_key() {
-    for key in KEYS {
+    for key in KEYS.iter() {
         assert!(key.described().is_some(), "{} is not documented", key.name);
     }
 }
 
 #[test]
 fn the_example_sets_nothing_and_shows_the_true_defaults() {
+    assert_eq!(Config::default().daemon.socket.as_os_str(), DEFAULT_SOCKET);
     let example = manual::example();
     assert!(load(&[("config.toml", example.as_bytes())]).unwrap().agrees_with(&Config::default()));
     let mut section = "";
@@ -109,10 +112,18 @@ fn the_example_sets_nothing_and_shows_the_true_defaults() {
             .unwrap_or("external");
         let text = format!("orchestrator.kind = '{kind}'\n{section}\n{setting}")
             .replace("[orchestrator]\n", "orchestrator.");
-        let config = load(&[("config.toml", text.as_bytes())]).unwrap();
-        assert!(
-            Config { orchestrator: None, ..config }.agrees_with(&Config::default()),
-            "{setting}"
-        );
+        let mut config = load(&[("config.toml", text.as_bytes())]).unwrap();
+        config.orchestrator.kind = None;
+        assert!(config.agrees_with(&Config::default()), "{setting}");
     }
+}
+
+#[test]
+fn a_drop_in_replaces_a_table_whole_and_shows_a_unit_as_it_was_written() {
+    let config = load(&[
+        ("config.toml", b"[traffic.units.web]\nquiet = '1s'"),
+        ("config.d/1.toml", br"traffic.units = { 'a\x2db' = { timeout = '90s' } }"),
+    ]);
+    let expected = serde_json::json!({ r"a\x2db.service": { "timeout": "1m 30s" } });
+    assert_eq!(config.unwrap().to_json()["traffic"]["units"], expected);
 }

@@ -2,10 +2,9 @@
 
 use std::fmt;
 
+use facts::text::Text;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-
-use crate::text::Text;
 
 const DAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
@@ -23,33 +22,6 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn parse(given: &str) -> Result<Self, String> {
-        let shown = Text::from(given);
-        let unusable = || format!("{shown:?} is not a window such as \"Sat,Sun 02:00-05:00 UTC\"");
-        let words: Vec<&str> = given.split_whitespace().collect();
-        let at = words.iter().position(|it| it.contains(':')).ok_or_else(unusable)?;
-        let (opens, closes) = words[at].split_once('-').ok_or_else(unusable)?;
-        let (opens, closes) = minutes(opens).zip(minutes(closes)).ok_or_else(unusable)?;
-        if opens == closes {
-            return Err(format!("{shown:?} ends as it begins; a whole day is 00:00-24:00"));
-        }
-        let mut days = [at == 0; 7];
-        for range in words[..at].iter().flat_map(|it| it.split(',')).filter(|it| !it.is_empty()) {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            let (first, last) = day(first).zip(day(last)).ok_or_else(unusable)?;
-            (0..=(last + 7 - first) % 7).for_each(|offset| days[(first + offset) % 7] = true);
-        }
-        let zone = match words[at + 1..] {
-            [] => None,
-            [name] => Some(TimeZone::get(name).map_err(|_| {
-                format!("{:?} is no time zone that this machine knows", Text::from(name))
-            })?),
-            _ => return Err(unusable()),
-        };
-        let window = Self { given: words.join(" "), days, opens, closes, zone };
-        days.contains(&true).then_some(window).ok_or_else(unusable)
-    }
-
     pub fn contains(&self, moment: Timestamp) -> bool {
         let local = moment.to_zoned(self.zone.clone().unwrap_or_else(TimeZone::system));
         let today = local.weekday().to_monday_zero_offset() as usize;
@@ -75,6 +47,39 @@ fn day(name: &str) -> Option<usize> {
     DAYS.iter().position(|day| name.len() >= 2 && day.starts_with(&name.to_lowercase()))
 }
 
+support::serialize_as_text!(Window);
+
+impl std::str::FromStr for Window {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, Self::Err> {
+        let shown = Text::from(given);
+        let unusable = || format!("{shown:?} is not a window such as \"Sat,Sun 02:00-05:00 UTC\"");
+        let words: Vec<&str> = given.split_whitespace().collect();
+        let at = words.iter().position(|it| it.contains(':')).ok_or_else(unusable)?;
+        let (opens, closes) = words[at].split_once('-').ok_or_else(unusable)?;
+        let (opens, closes) = minutes(opens).zip(minutes(closes)).ok_or_else(unusable)?;
+        if opens == closes {
+            return Err(format!("{shown:?} ends as it begins; a whole day is 00:00-24:00"));
+        }
+        let mut days = [at == 0; 7];
+        for range in words[..at].iter().flat_map(|it| it.split(',')).filter(|it| !it.is_empty()) {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (first, last) = day(first).zip(day(last)).ok_or_else(unusable)?;
+            (0..=(last + 7 - first) % 7).for_each(|offset| days[(first + offset) % 7] = true);
+        }
+        let zone = match words[at + 1..] {
+            [] => None,
+            [name] => Some(TimeZone::get(name).map_err(|_| {
+                format!("{:?} is no time zone that this machine knows", Text::from(name))
+            })?),
+            _ => return Err(unusable()),
+        };
+        let window = Self { given: words.join(" "), days, opens, closes, zone };
+        days.contains(&true).then_some(window).ok_or_else(unusable)
+    }
+}
+
 impl fmt::Display for Window {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.given.fmt(out)
@@ -83,11 +88,13 @@ impl fmt::Display for Window {
 
 #[cfg(test)]
 mod tests {
+    use std::str::FromStr;
+
     use super::*;
 
     #[test]
     fn a_window_over_midnight_belongs_to_the_day_that_it_opens_on() {
-        let window = Window::parse("mo, Thu-Fri 22:00-04:00 UTC").unwrap();
+        let window = Window::from_str("mo, Thu-Fri 22:00-04:00 UTC").unwrap();
         // The 4th is a Friday.
         let open = |time: &str| window.contains(format!("2030-01-{time}Z").parse().unwrap());
         assert!(open("04T22:00") && open("05T03:59") && open("07T23:00"));
@@ -95,7 +102,7 @@ mod tests {
         for bad in
             ["", "2am-5am", "Sat", "S 1:00-2:00", "1:00-1:00", "1:00-25:00", "1:00-2:00 Mars"]
         {
-            assert!(Window::parse(bad).is_err(), "{bad}");
+            assert!(Window::from_str(bad).is_err(), "{bad}");
         }
     }
 }

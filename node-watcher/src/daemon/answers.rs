@@ -1,30 +1,32 @@
 //! Answers the operator's questions and commands.
 
+use facts::drain::{DrainMode, Trigger};
+use facts::text::{Text, one_line};
+use facts::volume::VolumeId;
+use host::clock;
+use host::mounts::Detail;
+use host::worker::Job;
+use model::Command;
+use model::event::{Event, EventKind};
+use model::settings::Mode;
+use model::storage::mounts::Storage;
+use model::storage::selection::selects;
+use model::task::{Subject, Survey};
+use model::time::seconds;
 use tokio::sync::oneshot;
 
 use super::protocol::{ProcessList, Question, Reply};
-use super::waiters::{Awaited, FreshProof, Waiter, Wish};
+use super::waiters::{Awaited, FreshProof, VolumeRequest, Waiter};
 use super::{Daemon, Input};
-use crate::host::clock;
-use crate::host::mounts::Detail;
-use crate::host::worker::Job;
-use crate::model::Command;
-use crate::model::drain::{Manner, Trigger};
-use crate::model::event::{Event, EventKind};
-use crate::model::role::selects;
-use crate::model::settings::Mode;
-use crate::model::storage::{Storage, VolumeId};
-use crate::model::task::{Subject, Survey};
-use crate::model::time::seconds;
 use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
-use crate::text::{Text, one_line};
 
 impl Daemon {
     pub(super) fn answer(&mut self, question: Question, answer: oneshot::Sender<Reply>) {
         self.model.world.now = clock::now();
-        let mut wait = |volume: VolumeId, wish: Wish, answer: oneshot::Sender<Reply>| {
-            self.waiters.push(Waiter { request: Awaited::Volume(volume, wish), answer })
-        };
+        let mut wait =
+            |volume: VolumeId, request: VolumeRequest, answer: oneshot::Sender<Reply>| {
+                self.waiters.push(Waiter { request: Awaited::Volume(volume, request), answer })
+            };
         let reply = match question {
             Question::Status => Reply::Status(Box::new(self.status())),
             Question::Processes => Reply::Processes(ProcessList {
@@ -34,22 +36,22 @@ impl Daemon {
             Question::Check { volume, fence } => {
                 return wait(
                     volume,
-                    Wish::Proof(FreshProof::new(self.model.world.now, fence)),
+                    VolumeRequest::Proof(FreshProof::new(self.model.world.now, fence)),
                     answer,
                 );
             }
             Question::Unmount { volume, point } => {
                 match self.model.unmount(&volume, point.as_ref()) {
-                    Ok(()) => return wait(volume, Wish::Unmount, answer),
+                    Ok(()) => return wait(volume, VolumeRequest::Unmount, answer),
                     Err(refusal) => Reply::Refused(refusal.to_string()),
                 }
             }
             Question::Unfence(volume) => {
                 self.model.world.put_back(&volume);
-                return wait(volume, Wish::Unfence, answer);
+                return wait(volume, VolumeRequest::Unfence, answer);
             }
             Question::ReleaseDisks(volume) => match self.model.begin_release(&volume) {
-                Ok(()) => return wait(volume, Wish::Disks, answer),
+                Ok(()) => return wait(volume, VolumeRequest::Disks, answer),
                 Err(refusal) => Reply::Refused(refusal.to_string()),
             },
             Question::Review(volumes) => {
@@ -92,7 +94,9 @@ impl Daemon {
                 let findings = self.examine();
                 return later(answer, async move { Ok(Reply::Findings(findings.await)) });
             }
-            Question::Plan(manner) => return self.rehearse(Trigger::Command, manner, Some(answer)),
+            Question::Plan(drain_mode) => {
+                return self.dry_run(Trigger::Command, drain_mode, Some(answer));
+            }
             Question::Command(command) => self.obey(command),
         };
         let _ = answer.send(reply);
@@ -110,15 +114,16 @@ impl Daemon {
         }
     }
 
-    pub(super) fn rehearse(
+    pub(super) fn dry_run(
         &mut self,
         trigger: Trigger,
-        manner: Option<Manner>,
+        drain_mode: Option<DrainMode>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
-        self.sense_mounts(Detail::Everything);
+        self.observe_mounts(Detail::Everything);
         let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
-        let cluster = self.performer.cluster.clone().filter(|_| manner != Some(Manner::InPlace));
+        let cluster =
+            self.performer.cluster.clone().filter(|_| drain_mode != Some(DrainMode::InPlace));
         let survey = async move {
             let is_layered =
                 |it: &&Subject| it.managed && !it.points.is_empty() && it.storage.is_layered();
@@ -134,18 +139,18 @@ impl Daemon {
             anyhow::Ok(survey)
         };
         self.performer.spawn(async move {
-            Input::Rehearsed(trigger, manner, survey.await.map_err(one_line), answer)
+            Input::DryRunSurveyed(trigger, drain_mode, survey.await.map_err(one_line), answer)
         });
     }
 
-    pub(super) fn rehearsed(
+    pub(super) fn dry_run_surveyed(
         &mut self,
         trigger: Trigger,
-        manner: Option<Manner>,
+        drain_mode: Option<DrainMode>,
         survey: Result<Survey, String>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
-        let plan = survey.map(|survey| self.model.plan(trigger, manner, survey));
+        let plan = survey.map(|survey| self.model.plan(trigger, drain_mode, survey));
         if self.model.world.settings.mode == Mode::Observe {
             let message = match &plan {
                 Ok(plan) => format!("Only observing. For this {trigger} the daemon would {plan}"),

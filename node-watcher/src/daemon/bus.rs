@@ -7,24 +7,24 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use facts::drain::ShutdownKind;
+use facts::text::one_line;
 use futures_util::{Stream, StreamExt};
+use host::logind::Logind;
+use host::systemd::{self, Systemd};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::Input;
-use crate::host::logind::Logind;
-use crate::host::systemd::{self, Systemd};
-use crate::model::drain::ShutdownKind;
-use crate::text::one_line;
 
 /// A cancelled shutdown may send no signal.
 const DURING_SHUTDOWN: Duration = Duration::from_secs(1);
 
-pub enum News {
+pub enum BusEvent {
     Systemd(Option<Systemd>),
     Lock(OwnedFd),
     /// Whether kubelet has a delay lock too.
-    Rival(bool),
+    CompetingDrain(bool),
     /// Whether the stop unit is active, if it is installed.
     StopUnit(Option<bool>),
     Looked {
@@ -65,8 +65,8 @@ impl Follower {
                 Err(error) => error,
             };
             let trouble = Some(format!("D-Bus cannot be reached: {}", one_line(error)));
-            self.tell(News::Systemd(None)).await;
-            self.tell(News::Looked { limit: None, shutdown: Shutdown::Unknown, trouble }).await;
+            self.tell(BusEvent::Systemd(None)).await;
+            self.tell(BusEvent::Looked { limit: None, shutdown: Shutdown::Unknown, trouble }).await;
             tokio::time::sleep(pause).await;
             pause = Duration::from_secs(10).min(pause * 2);
         }
@@ -98,7 +98,7 @@ impl Follower {
             if let Some(systemd) = &systemd
                 && let Ok(state) = stop_unit(systemd).await
             {
-                self.tell(News::StopUnit(state)).await;
+                self.tell(BusEvent::StopUnit(state)).await;
             }
             let looked = look(&logind, systemd.as_ref()).await;
             let (limit, shutdown) = *looked.as_ref().unwrap_or(&(None, Shutdown::Unknown));
@@ -110,7 +110,7 @@ impl Follower {
                 match logind.lock().await {
                     Ok(lock) => {
                         has_fresh_lock = true;
-                        self.tell(News::Lock(lock)).await;
+                        self.tell(BusEvent::Lock(lock)).await;
                     }
                     Err(error) => {
                         trouble = Some(format!("logind gives no lock: {}", one_line(error)))
@@ -119,13 +119,13 @@ impl Follower {
             }
             // Later in a shutdown, kubelet lets go because it has stopped the pods.
             if std::mem::replace(&mut before, shutdown) == Shutdown::None
-                && let Ok(rival) = logind.has_lock_of("kubelet").await
+                && let Ok(competing_drain) = logind.has_lock_of("kubelet").await
             {
-                self.tell(News::Rival(rival)).await;
+                self.tell(BusEvent::CompetingDrain(competing_drain)).await;
             }
             let unsettled = shutdown != Shutdown::None || trouble.is_some();
             let pause = if limit.is_some() { DURING_SHUTDOWN } else { 5 * DURING_SHUTDOWN };
-            self.tell(News::Looked { limit, shutdown, trouble }).await;
+            self.tell(BusEvent::Looked { limit, shutdown, trouble }).await;
             tokio::select! {
                 () = self.prompt.notified() => {}
                 () = replaced.notified() => has_fresh_lock = false,
@@ -152,12 +152,12 @@ impl Follower {
             std::future::ready(job.args().is_ok_and(|it| it.unit == systemd::STOP_UNIT))
         });
         streams.spawn(relay(ended, self.prompt.clone()));
-        self.tell(News::Systemd(Some(systemd.clone()))).await;
+        self.tell(BusEvent::Systemd(Some(systemd.clone()))).await;
         Ok(systemd)
     }
 
-    async fn tell(&self, news: News) {
-        let _ = self.inputs.send(Input::Bus(news)).await;
+    async fn tell(&self, cluster_event: BusEvent) {
+        let _ = self.inputs.send(Input::Bus(cluster_event)).await;
     }
 }
 

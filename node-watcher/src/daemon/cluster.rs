@@ -1,17 +1,17 @@
 //! The event loop's side of a cluster's watch and of an autoscaler's notice.
 
+use facts::text::one_line;
+use host::clock;
+use host::mounts::Detail;
+use model::cluster::ClusterEvent;
+use model::settings::Mode;
+use model::{Command, Observation};
 use tokio::sync::{mpsc, watch};
 
 use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
-use crate::host::clock;
-use crate::host::mounts::Detail;
-use crate::model::cluster::News;
-use crate::model::settings::Mode;
-use crate::model::{Command, Observation};
 use crate::orchestrator::hooks;
-use crate::text::one_line;
 
 /// Wakes the receivers only for something new.
 pub(super) fn update<T: PartialEq>(sender: &watch::Sender<T>, now: T) {
@@ -24,47 +24,59 @@ impl Daemon {
     pub(super) fn join_cluster(&mut self) {
         let Some(cluster) = self.performer.cluster.clone() else { return };
         self.tell_cluster();
-        let (news, mut heard) = mpsc::channel(1);
-        tokio::spawn(cluster.clone().follow(self.focus.subscribe(), news));
+        let (cluster_event, mut heard) = mpsc::channel(1);
+        tokio::spawn(fleet::node::follow(
+            cluster.clone(),
+            self.watch_scope.subscribe(),
+            cluster_event,
+        ));
         let inputs = self.performer.inputs.clone();
         tokio::spawn(async move {
-            while let Some(news) = heard.recv().await {
-                let _ = inputs.send(Input::Cluster(news)).await;
+            while let Some(cluster_event) = heard.recv().await {
+                let _ = inputs.send(Input::Cluster(cluster_event)).await;
             }
         });
-        if self.config.mode == Mode::Enforce {
-            tokio::spawn(cluster.clone().relay(self.handle.events.subscribe()));
-            let (facts, standing) = (self.handle.facts.clone(), self.standing.subscribe());
-            self.performer.outbox.add_cluster(facts, standing, move |facts, standing| {
-                let cluster = cluster.clone();
-                async move { cluster.publish(&facts, &standing).await }
-            });
+        if self.config.shutdown.mode == Mode::Enforce {
+            let (relay, events) = (cluster.clone(), self.handle.events.subscribe());
+            tokio::spawn(async move { relay.relay(events).await });
+            let (facts, node_conditions) =
+                (self.handle.facts.clone(), self.node_conditions.subscribe());
+            self.performer.outbox.add_cluster(
+                facts,
+                node_conditions,
+                move |facts, node_conditions| {
+                    let cluster = cluster.clone();
+                    async move { cluster.publish(&facts, &node_conditions).await }
+                },
+            );
         }
     }
 
-    pub(super) fn hear_cluster(&mut self, news: News) {
+    pub(super) fn hear_cluster(&mut self, cluster_event: ClusterEvent) {
         let known = &self.model.world.cluster;
-        match &news {
-            News::Root(root) if Some(root) != known.root.as_ref() => self.mounts.forget(),
+        match &cluster_event {
+            ClusterEvent::Root(root) if Some(root) != known.root.as_ref() => self.mounts.forget(),
             // kubelet takes its lock as it starts, and logind tells nobody.
-            News::View(view) if view.unready != known.view.unready => self.prompt_bus.notify_one(),
+            ClusterEvent::View(view) if view.unready != known.view.unready => {
+                self.prompt_bus.notify_one()
+            }
             _ => {}
         }
-        self.model.observe(Observation::Cluster(news), clock::now());
-        self.sense_mounts(Detail::Verdicts);
+        self.model.observe(Observation::Cluster(cluster_event), clock::now());
+        self.observe_mounts(Detail::Verdicts);
     }
 
     pub(super) fn tell_cluster(&mut self) {
         if self.performer.cluster.is_some() {
-            update(&self.focus, self.model.focus());
-            update(&self.standing, self.model.standing());
+            update(&self.watch_scope, self.model.watch_scope());
+            update(&self.node_conditions, self.model.node_conditions());
             self.note(Topic::Cluster, self.model.world.cluster_problem());
         }
     }
 
     pub(super) fn await_notice(&mut self) {
         let (hooks, daemon) = (self.config.hooks.clone(), self.handle.clone());
-        if hooks.notice.is_empty() || self.config.mode == Mode::Observe {
+        if hooks.notice.is_empty() || self.config.shutdown.mode == Mode::Observe {
             return;
         }
         let task = tokio::spawn(async move {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use model::event::{Event, EventKind};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
@@ -16,11 +17,10 @@ use tokio::time::timeout;
 
 use super::Handle;
 use super::protocol::{Reply, Request};
-use crate::model::event::{Event, EventKind};
 
 const MOST_CLIENTS: usize = 256;
 const LARGEST_REQUEST: u64 = 64 * 1024;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn bind(path: &Path) -> Result<UnixListener> {
     if let Ok(existing) = fs::symlink_metadata(path) {
@@ -57,7 +57,7 @@ async fn converse(stream: UnixStream, daemon: Handle) -> Result<()> {
     let (input, mut output) = stream.into_split();
     let mut input = BufReader::new(input.take(LARGEST_REQUEST));
     let mut line = String::new();
-    timeout(PATIENCE, input.read_line(&mut line)).await??;
+    timeout(TIMEOUT, input.read_line(&mut line)).await??;
     if line.len() as u64 == LARGEST_REQUEST {
         return send(&mut output, &Reply::Refused("the request is larger than 64 KiB".into()))
             .await;
@@ -123,8 +123,8 @@ async fn facts(
             None if follow => daemon.facts.changed().await?,
             None => {
                 let damage = {
-                    let shelf = daemon.facts.borrow();
-                    shelf.damage.clone().or(shelf.failure.clone())
+                    let cache = daemon.facts.borrow();
+                    cache.damage.clone().or(cache.failure.clone())
                 };
                 return send(output, &Reply::End { damage }).await;
             }

@@ -3,7 +3,17 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use facts::text::one_line;
 use futures_util::future::OptionFuture;
+use host::disks::watch::{DiskWatch, WriteWatch};
+use host::mounts::Detail;
+use host::network::NetworkWatch;
+use host::worker::Job;
+use host::{clock, memory};
+use model::drain::{Drain, Phase};
+use model::event::{Event, EventKind};
+use model::time::BootTime;
+use model::{Action, Observation};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
@@ -11,16 +21,6 @@ use tokio::sync::mpsc;
 use super::problems::Topic;
 use super::protocol::Question;
 use super::{Daemon, Input};
-use crate::host::disks::watch::{DiskWatch, WriteWatch};
-use crate::host::mounts::Detail;
-use crate::host::network::NetworkWatch;
-use crate::host::worker::Job;
-use crate::host::{clock, memory};
-use crate::model::drain::{Drain, Phase};
-use crate::model::event::{Event, EventKind};
-use crate::model::time::BootTime;
-use crate::model::{Action, Observation};
-use crate::text::one_line;
 
 /// Process events gather for this long, so that a storm is handled in batches: while an exit
 /// matters, and otherwise.
@@ -41,7 +41,7 @@ impl Input {
                 | Question::Command(_),
                 _,
             )
-            | Self::Rehearsed(..) => Detail::Everything,
+            | Self::DryRunSurveyed(..) => Detail::Everything,
             Self::Question(..) => Detail::Volumes,
             _ => Detail::Verdicts,
         }
@@ -121,8 +121,8 @@ impl Daemon {
 
     fn turn(&mut self, input: Option<Input>) {
         // Whatever the input, it is judged against the mount table as it is now.
-        self.sense_mounts(input.as_ref().map_or(Detail::Verdicts, Input::detail));
-        self.sense_processes(input.is_some() || self.needs_processes());
+        self.observe_mounts(input.as_ref().map_or(Detail::Verdicts, Input::detail));
+        self.observe_processes(input.is_some() || self.needs_processes());
         let was_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
         match input {
             Some(Input::Question(question, answer)) => {
@@ -132,17 +132,17 @@ impl Daemon {
                 }
                 self.answer(question, answer);
             }
-            Some(Input::Bus(news)) => self.hear(news),
+            Some(Input::Bus(cluster_event)) => self.hear(cluster_event),
             Some(Input::Finished(ticket, result)) => {
                 self.performer.running.remove(&ticket);
                 self.model.observe(Observation::Finished(ticket, result), clock::now());
             }
-            Some(Input::Rehearsed(trigger, manner, survey, answer)) => {
-                self.rehearsed(trigger, manner, survey, answer)
+            Some(Input::DryRunSurveyed(trigger, drain_mode, survey, answer)) => {
+                self.dry_run_surveyed(trigger, drain_mode, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
             Some(Input::Event(event)) => self.report(event),
-            Some(Input::Cluster(news)) => self.hear_cluster(news),
+            Some(Input::Cluster(cluster_event)) => self.hear_cluster(cluster_event),
             Some(Input::Sleep(sleeping)) => {
                 self.model.observe(Observation::Sleep(sleeping), clock::now())
             }
@@ -159,7 +159,7 @@ impl Daemon {
             None => {}
         }
         if !was_draining && self.model.drain.as_ref().is_some_and(Drain::is_draining) {
-            self.sense_mounts(Detail::Everything);
+            self.observe_mounts(Detail::Everything);
         }
         // Once to start what they need, and once for what acting has settled at no cost.
         self.serve_waiters();
@@ -174,7 +174,7 @@ impl Daemon {
         // A drain that is taken over needs systemd, and may have been cancelled meanwhile.
         let actions = if self.ready { self.model.actions(clock::now()) } else { Vec::new() };
         // Stored before it is done, so that the next daemon knows what there is to undo.
-        let memory = self.model.memory_if_changed();
+        let memory = self.model.state_if_changed();
         if let Some(memory) = &memory {
             let stored = self.runtime.remember(memory);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
@@ -187,7 +187,7 @@ impl Daemon {
                 Action::Start(ticket, task) => self.performer.start(ticket, *task),
                 Action::Cancel(ticket) => self.performer.cancel(ticket),
                 Action::Report(event) => self.report(event),
-                Action::Rehearse(trigger) => self.rehearse(trigger, None, None),
+                Action::DryRun(trigger) => self.dry_run(trigger, None, None),
             }
         }
         // After the facts, which would otherwise wait for its syncs.
@@ -196,19 +196,19 @@ impl Daemon {
         }
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
-        self.keep_vigil();
+        self.watch_holder_exits();
         if let Some(writes) = &mut self.writes {
             writes.keep(self.model.world.fenced_devices());
         }
-        self.chronicler.note(self.model.drain.as_ref(), &self.model.world);
-        let unwritten = self.chronicler.failure();
+        self.timeline_writer.note(self.model.drain.as_ref(), &self.model.world);
+        let unwritten = self.timeline_writer.failure();
         self.note(
             Topic::Timeline,
             unwritten.map(|it| format!("`report` will lack this drain: {it}")),
         );
         let (failure, damage, fresh_start) = {
-            let shelf = self.handle.facts.borrow();
-            (shelf.failure.clone(), shelf.damage.clone(), shelf.fresh_start.clone())
+            let cache = self.handle.facts.borrow();
+            (cache.failure.clone(), cache.damage.clone(), cache.fresh_start.clone())
         };
         self.note(
             Topic::FactLog,
@@ -226,7 +226,8 @@ impl Daemon {
                 self.note(Topic::FdStore, Some(format!("cannot release the lock: {error}")))
             }
         }
-        if let Some(notice) = self.crier.cry(self.model.drain.as_ref(), clock::now()) {
+        if let Some(notice) = self.wall_notifier.notice_due(self.model.drain.as_ref(), clock::now())
+        {
             let workers = self.performer.workers.clone();
             self.performer.spawn(async move {
                 let failure = workers.run::<()>(Job::Wall(notice)).await.err().map(one_line);
@@ -242,10 +243,10 @@ impl Daemon {
     }
 
     fn next_wake(&self) -> Option<BootTime> {
-        let blind = !self.model.world.volumes.in_sync
+        let incomplete_list = !self.model.world.volumes.in_sync
             || self.needs_processes() && !self.processes.is_live();
-        let again = blind.then(|| clock::now() + LOOK_AGAIN);
-        let notice = self.crier.next(self.model.drain.as_ref());
+        let again = incomplete_list.then(|| clock::now() + LOOK_AGAIN);
+        let notice = self.wall_notifier.next(self.model.drain.as_ref());
         [self.model.next_wake().filter(|_| self.ready), notice, again].into_iter().flatten().min()
     }
 
@@ -270,6 +271,6 @@ impl Daemon {
         while self.model.drain.as_ref().is_some_and(publishing) {
             self.turn(inputs.recv().await);
         }
-        self.chronicler.finish().await;
+        self.timeline_writer.finish().await;
     }
 }

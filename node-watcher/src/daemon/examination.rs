@@ -1,19 +1,20 @@
 //! The part of `doctor` that needs the daemon's own credentials, view and problems.
 
+use facts::text::{listed, one_line};
+use fleet::finding::{Check, Finding};
+use host::worker::Job;
+use model::cluster::Life;
+use model::task::Survey;
+use model::time::spoken;
+
 use super::Daemon;
 use super::problems::Topic;
 use crate::config::Config;
-use crate::doctor::{Check, Finding};
-use crate::host::worker::Job;
-use crate::model::cluster::Life;
-use crate::model::task::Survey;
-use crate::model::time::spoken;
-use crate::text::{listed, one_line};
 
 impl Daemon {
     pub(super) fn examine(&self) -> impl Future<Output = Vec<Finding>> + use<> {
         let problems = self.problems.iter().filter_map(|(topic, problem)| finding(*topic, problem));
-        let mut findings: Vec<Finding> = problems.chain(self.slow_tenants()).collect();
+        let mut findings: Vec<Finding> = problems.chain(self.slow_workloads()).collect();
         if Config::load(self.loaded.named.as_deref()).is_ok_and(|it| !it.agrees_with(&self.loaded))
         {
             let message = "the files have changed since the daemon read them";
@@ -24,7 +25,7 @@ impl Daemon {
         }
         let (cluster, workers) = (self.performer.cluster.clone(), self.performer.workers.clone());
         let world = &self.model.world;
-        let (subjects, tenants) = (world.subjects(), world.cluster.view.tenants.clone());
+        let (subjects, workloads) = (world.subjects(), world.cluster.view.workloads.clone());
         async move {
             if let Some(cluster) = cluster {
                 findings.extend(cluster.examine().await);
@@ -42,12 +43,12 @@ impl Daemon {
                 {
                     let volume = subject.points.first().unwrap_or(&subject.storage.source);
                     if let Some(workload) = &mut holder.workload {
-                        let tenant = tenants.iter().find(|it| it.id == workload.name);
+                        let known = workloads.iter().find(|it| it.id == workload.name);
                         // It stops before its volumes are unmounted, and takes its copies along.
-                        if tenant.is_some_and(|it| !it.stays && !it.turn.is_late()) {
+                        if known.is_some_and(|it| !it.stays && !it.stage.is_late()) {
                             continue;
                         }
-                        workload.title = tenant.map(|it| it.name.clone());
+                        workload.title = known.map(|it| it.name.clone());
                     }
                     findings.push(Check::Pins.warning(
                         format!("{holder} keeps a private copy of {volume} until it stops"),
@@ -62,11 +63,12 @@ impl Daemon {
         }
     }
 
-    fn slow_tenants(&self) -> Option<Finding> {
+    fn slow_workloads(&self) -> Option<Finding> {
         self.performer.cluster.as_ref()?;
         let deadline = self.fitted_deadline();
-        let tenants = self.model.world.cluster.view.tenants.iter();
-        let slow = tenants.filter(|it| !it.stays && it.life != Life::Ended && it.grace > deadline);
+        let workloads = self.model.world.cluster.view.workloads.iter();
+        let slow =
+            workloads.filter(|it| !it.stays && it.life != Life::Ended && it.grace > deadline);
         let slow = listed(slow.map(|it| format!("{} ({})", it.name, spoken(it.grace))));
         Some(Finding::of_slow_workloads(&slow, deadline))
     }

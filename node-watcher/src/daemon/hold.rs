@@ -6,9 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use host::fdstore;
 use tokio::sync::watch;
-
-use crate::host::fdstore;
 
 /// Less than systemd's start timeout, after which the next daemon would get the lock.
 const LONGEST_START: Duration = Duration::from_secs(45);

@@ -7,17 +7,17 @@ mod control;
 mod event_loop;
 mod examination;
 mod hold;
+mod holder_exits;
+mod observers;
 mod perform;
 mod problems;
 pub mod protocol;
 mod reload;
 mod roll;
 pub mod runtime;
-mod senses;
 mod sleep;
 mod start;
 mod traffic;
-mod vigil;
 mod waiters;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,44 +25,52 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use facts::PreviousShutdown;
+use facts::detach::{self, Decision, NodeState};
+use facts::device::BlockDevice;
+use facts::drain::{DrainMode, Trigger};
+use facts::log::FactCache;
+use facts::text::Text;
+use facts::volume::VolumeId;
+use host::disks::watch::WriteWatch;
+use host::mounts::MountWatch;
+use host::processes::ProcessFeed;
+use model::Model;
+use model::cluster::{ClusterEvent, NodeConditions, WatchScope};
+use model::event::{Event, EventKind};
+use model::task::{Done, Survey, Ticket};
 use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
 use tokio::task::AbortHandle;
 
-pub use start::run;
-
 use crate::config::Config;
-use crate::facts::detach::{self, Decision, NodeState};
-use crate::facts::{PreviousShutdown, Shelf};
-use crate::host::disks::watch::WriteWatch;
-use crate::host::mounts::MountWatch;
-use crate::host::processes::ProcessFeed;
-use crate::model::Model;
-use crate::model::cluster::{Focus, News, Standing};
-use crate::model::drain::{Manner, Trigger};
-use crate::model::event::{Event, EventKind};
-use crate::model::storage::{BlockDevice, VolumeId};
-use crate::model::task::{Done, Survey, Ticket};
+use crate::report::journal;
 use crate::report::status::Status;
-use crate::report::{journal, wall::Crier};
-use crate::text::Text;
-use crate::timeline::Chronicler;
+use crate::report::wall::WallNotifier;
+use crate::timeline::TimelineWriter;
 use protocol::{Question, Reply};
+
+pub use start::run;
 
 /// An HTTP connection has 10 s in all.
 const REVIEW_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(8);
 
 enum Input {
     Question(Question, oneshot::Sender<Reply>),
-    Bus(bus::News),
+    Bus(bus::BusEvent),
     Network,
     Disks,
     Written(Vec<BlockDevice>),
     HoldersGone(VolumeId),
-    Cluster(News),
+    Cluster(ClusterEvent),
     Sleep(bool),
     Finished(Ticket, Result<Done, String>),
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
-    Rehearsed(Trigger, Option<Manner>, Result<Survey, String>, Option<oneshot::Sender<Reply>>),
+    DryRunSurveyed(
+        Trigger,
+        Option<DrainMode>,
+        Result<Survey, String>,
+        Option<oneshot::Sender<Reply>>,
+    ),
     Problem(problems::Topic, Option<String>),
     Event(Event),
 }
@@ -74,7 +82,7 @@ struct Daemon {
     is_reloading: bool,
     /// The task that runs `hooks.notice`.
     notice: Option<AbortHandle>,
-    chronicler: Chronicler,
+    timeline_writer: TimelineWriter,
     node: Text,
     listen: Option<SocketAddr>,
     model: Model,
@@ -84,17 +92,17 @@ struct Daemon {
     /// Has the bus follower look again.
     prompt_bus: Arc<Notify>,
     /// Tells the cluster's watch what to follow.
-    focus: watch::Sender<Focus>,
-    standing: watch::Sender<Standing>,
+    watch_scope: watch::Sender<WatchScope>,
+    node_conditions: watch::Sender<NodeConditions>,
     withdrawn: watch::Sender<BTreeSet<Text>>,
     performer: perform::Performer,
     runtime: runtime::RuntimeDir,
     handle: Handle,
     problems: problems::Problems,
     waiters: Vec<waiters::Waiter>,
-    vigils: BTreeMap<VolumeId, vigil::Vigil>,
+    exit_watches: BTreeMap<VolumeId, holder_exits::HolderExitWatch>,
     writes: Option<WriteWatch>,
-    crier: Crier,
+    wall_notifier: WallNotifier,
     event_counts: BTreeMap<EventKind, u64>,
     previous_shutdown: Option<PreviousShutdown>,
     /// Whether systemd has been told that start-up is over.
@@ -108,7 +116,7 @@ pub struct Handle {
     events: broadcast::Sender<Arc<Event>>,
     /// The same with every mount change, which is worked out only while somebody listens.
     all_events: broadcast::Sender<Arc<Event>>,
-    pub facts: watch::Receiver<Shelf>,
+    pub facts: watch::Receiver<FactCache>,
 }
 
 impl Handle {
@@ -128,10 +136,10 @@ impl Handle {
     /// The detach rule over this node's log. Before a yes, its volumes are proven once more.
     pub async fn may_detach(&self, subject: &detach::Subject) -> Decision {
         let decide = || {
-            let shelf = self.facts.borrow();
-            match shelf.damage.as_ref().or(shelf.failure.as_ref()) {
+            let cache = self.facts.borrow();
+            match cache.damage.as_ref().or(cache.failure.as_ref()) {
                 Some(trouble) => Decision::unknown(trouble),
-                None => detach::decide(&shelf.facts, subject, NodeState::MayBeRunning),
+                None => detach::decide(&cache.facts, subject, NodeState::MayBeRunning),
             }
         };
         let first = decide();

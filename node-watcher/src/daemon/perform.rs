@@ -5,25 +5,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use facts::drain::Outcome;
+use facts::log::Recorder;
+use facts::statement::Statement;
+use facts::text::one_line;
+use fleet::node::Cluster;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use host::ebpf::KernelReader;
+use host::signals;
+use host::standalone::Standalone;
+use host::systemd::Systemd;
+use host::worker::{Job, Workers};
+use model::drain::PostDrainAction;
+use model::task::{Done, Task, Ticket};
+use model::traffic::Sample;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use super::Input;
-use crate::config::Hooks;
-use crate::facts::{Outbox, Recorder};
-use crate::host::ebpf::KernelReader;
-use crate::host::signals;
-use crate::host::systemd::Systemd;
-use crate::host::worker::{Job, Workers};
-use crate::model::drain::{Errand, Outcome};
-use crate::model::fact::Statement;
-use crate::model::task::{Done, Task, Ticket};
-use crate::model::traffic::Sample;
-use crate::orchestrator::{Cluster, External, Standalone, hooks};
-use crate::text::one_line;
+use crate::config::HooksConfig;
+use crate::orchestrator::{External, hooks};
+use crate::outbox::Outbox;
 use crate::traffic::Balancers;
 
 /// How long a shutdown waits for its receivers to take a final fact: one that authorises a detach
@@ -41,7 +45,7 @@ pub struct Performer {
     pub balancers: Arc<Balancers>,
     pub agent_stopped: bool,
     pub stop_phase: bool,
-    pub hooks: Hooks,
+    pub hooks: HooksConfig,
     pub recorder: Recorder,
     pub outbox: Outbox,
     pub reader: Option<KernelReader>,
@@ -80,8 +84,8 @@ impl Performer {
         let (host, external, reader) = (self.standalone(), self.external.clone(), self.reader);
         let mut outbox = self.outbox.clone();
         // Only the end of a resume starts the agent, so waiting for it could be for ever.
-        if self.agent_stopped && self.cluster.as_ref().is_some_and(Cluster::needs_agent) {
-            outbox.cluster_patience = Some(WARNING / 2);
+        if self.agent_stopped && self.cluster.as_ref().is_some_and(|it| it.needs_agent()) {
+            outbox.cluster_timeout = Some(WARNING / 2);
         }
         let finished = |()| Done::Finished;
         let cluster = self.cluster.clone().context("this node is in no cluster");
@@ -104,29 +108,29 @@ impl Performer {
             Task::Survey(subjects) => {
                 async move { host.survey(subjects).await.map(Done::Surveyed) }.boxed()
             }
-            Task::Announce { trigger, manner, left, volumes } => {
-                async move { external.drain(trigger, manner, left, volumes).await.map(finished) }
-                    .boxed()
+            Task::Announce { trigger, drain_mode, left, volumes } => async move {
+                external.drain(trigger, drain_mode, left, volumes).await.map(finished)
             }
+            .boxed(),
             Task::Cordon => async move { cluster?.cordon().await.map(finished) }.boxed(),
             Task::Uncordon { only_forget } => {
                 async move { cluster?.uncordon(only_forget).await.map(finished) }.boxed()
             }
-            Task::Evict { tenant, name, force, needs_room } => async move {
-                cluster?.evict(&tenant, &name, force, needs_room).await.map(Done::Evicted)
+            Task::Evict { workload, name, force, needs_room } => async move {
+                cluster?.evict(&workload, &name, force, needs_room).await.map(Done::Evicted)
             }
             .boxed(),
-            Task::Withdraw { target, care } => async move {
+            Task::Withdraw { target, options } => async move {
                 let endpoints = host.workers.run(Job::Endpoints(target.processes.clone())).await?;
                 let cluster = cluster.as_ref().ok();
-                balancers.withdraw(&target, endpoints, care, cluster).await.map(Done::Withdrawn)
+                balancers.withdraw(&target, endpoints, options, cluster).await.map(Done::Withdrawn)
             }
             .boxed(),
             Task::Sample(target) => async move {
-                let job = Job::Connections(target.processes, target.exposure.terms.done);
+                let job = Job::Connections(target.processes, target.exposure.policy.done);
                 let mut sample: Sample = host.workers.run(job).await?;
                 if let Ok(cluster) = cluster {
-                    cluster.keep_turn(&target.id).await;
+                    cluster.renew_group_lock(&target.id).await;
                 }
                 sample.busy = sample.busy.max(balancers.keep_out(&target.id).await);
                 sample.open = sample.open.max(sample.busy);
@@ -136,48 +140,46 @@ impl Performer {
             Task::HandBack(id) => {
                 async move { balancers.hand_back(&id).await.map(finished) }.boxed()
             }
-            Task::SkipDelay { tenant, .. } => {
-                async move { cluster?.nomad()?.skip_delay(tenant.as_str()).await.map(finished) }
+            Task::SkipDelay { workload, .. } => {
+                async move { cluster?.skip_delay(&workload).await.map(finished) }.boxed()
+            }
+            Task::Serve { workload, name } => {
+                async move { cluster?.open_readiness_gate(&workload, &name).await.map(finished) }
                     .boxed()
             }
-            Task::Serve { tenant, name } => async move {
-                cluster?.kubernetes()?.open_gate(tenant.as_str(), name.as_str()).await.map(finished)
-            }
-            .boxed(),
             Task::Exclude { force } => {
-                async move { cluster?.kubernetes()?.exclude(force).await.map(Done::Evicted) }
-                    .boxed()
+                async move { cluster?.exclude(force).await.map(Done::Evicted) }.boxed()
             }
-            Task::Include => {
-                async move { cluster?.kubernetes()?.include().await.map(finished) }.boxed()
-            }
-            Task::SignalTenant { processes, kill, .. } => {
+            Task::Include => async move { cluster?.include().await.map(finished) }.boxed(),
+            Task::SignalWorkload { processes, kill, .. } => {
                 let sent: Vec<_> =
                     processes.into_iter().map(|it| signals::send(it, kill)).collect();
                 async move { Ok(sent.into_iter().collect::<Result<(), _>>().map(finished)?) }
                     .boxed()
             }
-            Task::StopAgent { unit, patience } => {
-                async move { host.stop_agent(&unit, patience).await.map(finished) }.boxed()
+            Task::StopAgent { unit, timeout } => {
+                async move { host.stop_agent(&unit, timeout).await.map(finished) }.boxed()
             }
-            Task::ReadClaims { papers, .. } => self.job(Job::Claims(papers), Done::Claims),
+            Task::ReadClaims { csi_metadata, .. } => {
+                self.job(Job::Claims(csi_metadata), Done::Claims)
+            }
             Task::DetachLoop { device, on } => {
                 self.job(Job::DetachLoop(device, Box::new(on)), finished)
             }
             Task::Audit { subject, .. } => self.job(Job::Audit(Box::new(subject)), Done::Audited),
-            Task::Errand { errand: Errand::Leave, agent } => {
-                let told = outbox.acknowledged(self.recorder.shelf.borrow().last_seq());
+            Task::PostDrainAction { action: PostDrainAction::Leave, agent } => {
+                let told = outbox.acknowledged(self.recorder.cache.borrow().last_seq());
                 async move {
                     let _ = timeout(WARNING, told).await;
                     cluster?
-                        .leave(host.stop_agent(&agent, Duration::from_secs(5)))
+                        .leave(host.stop_agent(&agent, Duration::from_secs(5)).boxed())
                         .await
                         .map(finished)
                 }
                 .boxed()
             }
-            Task::Errand { errand: Errand::OnDrained, .. } => {
-                let (hooks, facts) = (self.hooks.clone(), &self.recorder.shelf.borrow().facts);
+            Task::PostDrainAction { action: PostDrainAction::OnDrained, .. } => {
+                let (hooks, facts) = (self.hooks.clone(), &self.recorder.cache.borrow().facts);
                 let fact =
                     facts.iter().rfind(|it| matches!(it.statement, Statement::Final(_))).cloned();
                 let fact = fact.context("there is no final fact");
@@ -203,13 +205,15 @@ impl Performer {
             Task::OpenMappings { mappings, disks, .. } => {
                 self.job(Job::OpenMappings(mappings, disks), finished)
             }
-            Task::Learn { subject, .. } => self.job(Job::Learn(Box::new(subject)), Done::Learnt),
+            Task::Identify { subject, .. } => {
+                self.job(Job::Identify(Box::new(subject)), Done::Identified)
+            }
             Task::Reach(peers) => self.job(Job::Reach(peers), Done::Reached),
             Task::Prove { subject, fence, .. } => {
                 self.job(Job::Prove { subject: Box::new(subject), reader, fence }, Done::Judged)
             }
             Task::Unfence { fence, .. } => {
-                let told = outbox.acknowledged(self.recorder.shelf.borrow().last_seq());
+                let told = outbox.acknowledged(self.recorder.cache.borrow().last_seq());
                 let lowered = self.job(Job::Unfence(fence), finished);
                 async {
                     timeout(WARNING, told)
@@ -222,7 +226,7 @@ impl Performer {
             }
             Task::Restore(undo) => {
                 let retraction = {
-                    let facts = &self.recorder.shelf.borrow().facts;
+                    let facts = &self.recorder.cache.borrow().facts;
                     facts
                         .iter()
                         .rfind(|it| matches!(it.statement, Statement::Retraction { .. }))

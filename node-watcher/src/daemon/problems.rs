@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use model::event::{Event, EventKind};
+
 use super::Daemon;
-use crate::model::event::{Event, EventKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Topic {
@@ -60,7 +61,7 @@ impl Daemon {
         what: &str,
         result: Result<T, impl std::fmt::Display>,
     ) -> Option<T> {
-        let error = result.as_ref().err().map(crate::text::one_line);
+        let error = result.as_ref().err().map(facts::text::one_line);
         self.note(topic, error.map(|error| format!("{what}: {error}")));
         result.ok()
     }

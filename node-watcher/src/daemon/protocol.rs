@@ -1,20 +1,22 @@
 //! What passes over the control socket: one request, then lines of replies, all JSON. It is
 //! private to this program; the verbs' `--json` is the public form.
 
+use facts::device::DeviceNumber;
+use facts::drain::DrainMode;
+use facts::text::Text;
+use facts::verdict::Holder;
+use facts::volume::{VolumeId, VolumeReport};
+use facts::{Record, detach};
+use fleet::finding::Finding;
+use model::Command;
+use model::drain::Plan;
+use model::event::Event;
+use model::process::Process;
+use model::storage::history::History;
+use model::storage::mounts::Storage;
 use serde::{Deserialize, Serialize};
 
-use crate::doctor::Finding;
-use crate::facts::{Record, detach};
-use crate::model::Command;
-use crate::model::drain::{Manner, Plan};
-use crate::model::event::Event;
-use crate::model::history::History;
-use crate::model::process::Process;
-use crate::model::storage::{DeviceNumber, Storage, VolumeId};
-use crate::model::verdict::Holder;
-use crate::model::volume::VolumeReport;
 use crate::report::status::{Source, Status};
-use crate::text::Text;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -57,7 +59,7 @@ pub enum Question {
     Reload,
     /// What only the daemon can tell `doctor`.
     Examine,
-    Plan(Option<Manner>),
+    Plan(Option<DrainMode>),
     Command(Command),
 }
 

@@ -6,15 +6,15 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use facts::text::one_line;
+use host::fdstore;
+use model::drain::Phase;
+use model::event::{Event, EventKind};
 use tokio::task::AbortHandle;
 
 use super::Daemon;
 use super::problems::Topic;
 use crate::config::Config;
-use crate::host::fdstore;
-use crate::model::drain::Phase;
-use crate::model::event::{Event, EventKind};
-use crate::text::one_line;
 
 const ENVIRONMENT: &str = "/etc/node-watcher/environment";
 /// For the answer to be sent, and for the workers to be reaped.
@@ -40,7 +40,8 @@ impl Daemon {
     fn may_reload(&self) -> Result<()> {
         let (new, old) = (Config::load(self.loaded.named.as_deref())?, &self.loaded);
         ensure!(
-            (&new.socket, &new.state_dir) == (&old.socket, &old.state_dir),
+            (&new.daemon.socket, &new.daemon.state_dir)
+                == (&old.daemon.socket, &old.daemon.state_dir),
             "daemon.socket and daemon.state_dir change only with a restart"
         );
         let is_at_rest = self.model.drain.as_ref().is_none_or(|drain| {
@@ -53,7 +54,7 @@ impl Daemon {
             "a volume is being checked or released; reload when that is done"
         );
         ensure!(
-            self.model.drain.is_none() || new.orchestrator == old.orchestrator,
+            self.model.drain.is_none() || new.orchestrator.kind == old.orchestrator.kind,
             "orchestrator.kind cannot change on a drained node; run `node-watcher resume` first"
         );
         Ok(())

@@ -4,6 +4,16 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use facts::drain::{Outcome, Trigger};
+use facts::text::{listed, one_line};
+use fleet::node::Cluster;
+use host::logind::Logind;
+use host::systemd::system_bus;
+use model::drain::Phase;
+use model::event::{Event, EventKind};
+use model::roll::{Action, Condition, Duty, Order, Progress, Report, RollMessages, decode, encode};
+use model::settings::Mode;
+use model::{Command, Request};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -11,16 +21,7 @@ use super::problems::Topic;
 use super::protocol::{Question, Reply};
 use super::{Daemon, Handle, Input};
 use crate::config::RollConfig;
-use crate::host::logind::Logind;
-use crate::host::systemd::system_bus;
-use crate::model::drain::{Outcome, Phase, Trigger};
-use crate::model::event::{Event, EventKind};
-use crate::model::roll::{Action, Condition, Duty, Mail, Order, Progress, Report, decode, encode};
-use crate::model::settings::Mode;
-use crate::model::{Command, Request};
-use crate::orchestrator::Cluster;
 use crate::report::status::DrainStatus;
-use crate::text::{listed, one_line};
 
 const BUSY: Duration = Duration::from_secs(1);
 /// How often the sentinel is looked for.
@@ -40,7 +41,8 @@ impl Daemon {
         let config = self.config.roll.clone();
         let takes_part = !config.obey.is_empty() || config.reboot_when_required;
         let cluster = self.performer.cluster.clone();
-        let Some(cluster) = cluster.filter(|_| takes_part && self.config.mode == Mode::Enforce)
+        let Some(cluster) =
+            cluster.filter(|_| takes_part && self.config.shutdown.mode == Mode::Enforce)
         else {
             return;
         };
@@ -56,10 +58,11 @@ impl Agent {
     async fn run(mut self) {
         let mut failures = 0;
         loop {
-            let (cluster, (post, mail)) = (self.cluster.clone(), watch::channel(None));
+            let (cluster, (post, messages)) = (self.cluster.clone(), watch::channel(None));
+            let deliver = |messages: RollMessages| super::cluster::update(&post, Some(messages));
             let Err(error) = tokio::select! {
-                ended = cluster.follow_mail(post) => ended,
-                ended = self.serve(mail, &mut failures) => ended,
+                ended = cluster.follow_roll_messages(&deliver) => ended,
+                ended = self.serve(messages, &mut failures) => ended,
             };
             failures += 1;
             // The agent is not up yet after a boot, and the cluster's watch says so.
@@ -72,31 +75,31 @@ impl Agent {
 
     async fn serve(
         &mut self,
-        mut mail: watch::Receiver<Option<Mail>>,
+        mut messages: watch::Receiver<Option<RollMessages>>,
         failures: &mut u32,
     ) -> Result<Infallible> {
         loop {
-            let latest = mail.borrow_and_update().clone();
+            let latest = messages.borrow_and_update().clone();
             if let Some(latest) = latest {
                 self.answer(latest).await?;
                 *failures = 0;
             }
             let is_idle = self.report.progress == Progress::Idle;
             tokio::select! {
-                changed = mail.changed() => changed?,
+                changed = messages.changed() => changed?,
                 () = sleep(if is_idle { IDLE } else { BUSY }), if !is_idle || self.config.reboot_when_required => {}
             }
         }
     }
 
-    async fn answer(&mut self, mail: Mail) -> Result<()> {
+    async fn answer(&mut self, messages: RollMessages) -> Result<()> {
         if !std::mem::replace(&mut self.has_recalled, true)
-            && let Some(Ok(last)) = mail.report.as_deref().map(decode::<Report>)
+            && let Some(Ok(last)) = messages.report.as_deref().map(decode::<Report>)
             && last.boot == self.report.boot
         {
             self.report = last;
         }
-        let order = mail.order.as_deref().map(decode::<Order>).transpose();
+        let order = messages.order.as_deref().map(decode::<Order>).transpose();
         let order = order.map_err(|error| anyhow!("its order cannot be read: {error}"))?;
         let mut report = Report {
             obeys: self.config.obey.clone(),
@@ -105,7 +108,7 @@ impl Agent {
         };
         let duty = report.follow(order.as_ref(), condition(self.daemon.status().await?.drain));
         // A report that was not published has not happened, and its duty comes up again.
-        if mail.report != Some(encode(&report)) {
+        if messages.report != Some(encode(&report)) {
             self.cluster.report(&report).await?;
         }
         let before = std::mem::replace(&mut self.report, report);

@@ -8,11 +8,10 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use host::clock;
+use model::SavedState;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use crate::host::clock;
-use crate::model::Memory;
 
 const VERSION: u32 = 1;
 const STATE: &str = "state.json";
@@ -40,13 +39,13 @@ impl RuntimeDir {
     }
 
     /// State that cannot be read is moved aside, not overwritten.
-    pub fn recall(&self) -> Result<Memory> {
+    pub fn recall(&self) -> Result<SavedState> {
         self.read(STATE).map(Option::unwrap_or_default).inspect_err(|_| {
             let _ = fs::rename(self.dir.join(STATE), self.dir.join("state.unreadable"));
         })
     }
 
-    pub fn remember(&mut self, memory: &Memory) -> Result<()> {
+    pub fn remember(&mut self, memory: &SavedState) -> Result<()> {
         let bytes = self.encode(memory)?;
         if bytes != self.saved {
             self.write(STATE, &bytes)?;

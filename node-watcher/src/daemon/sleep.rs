@@ -3,17 +3,18 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use facts::log::FactCache;
+use facts::statement::Statement;
 use futures_util::StreamExt;
+use host::logind::Logind;
+use host::systemd;
 use tokio::sync::watch;
 
 use super::{Handle, Input};
-use crate::facts::{Outbox, Shelf};
-use crate::host::logind::Logind;
-use crate::host::systemd;
-use crate::model::fact::Statement;
+use crate::outbox::Outbox;
 
 /// The longest that a suspend waits for the fact and its receivers.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Sleeper {
     pub daemon: Handle,
@@ -40,7 +41,7 @@ impl Sleeper {
         loop {
             let sleeping = logind.0.preparing_for_sleep().await?;
             if sleeping != is_asleep(&self.daemon.facts.borrow()) {
-                let _ = tokio::time::timeout(PATIENCE, self.tell(sleeping)).await;
+                let _ = tokio::time::timeout(TIMEOUT, self.tell(sleeping)).await;
             }
             if sleeping || !*self.wants_lock.borrow_and_update() {
                 lock = None;
@@ -61,17 +62,17 @@ impl Sleeper {
         let _ = self.daemon.inputs.send(Input::Sleep(sleeping)).await;
         let mut facts = self.daemon.facts.clone();
         let said =
-            facts.wait_for(|shelf| is_asleep(shelf) == sleeping).await.map(|it| it.last_seq());
+            facts.wait_for(|cache| is_asleep(cache) == sleeping).await.map(|it| it.last_seq());
         self.outbox.clone().acknowledged(said.unwrap_or_default()).await;
     }
 }
 
 /// Whether that is the log's last word on it.
-fn is_asleep(shelf: &Shelf) -> bool {
+fn is_asleep(cache: &FactCache) -> bool {
     let word = |statement: &Statement| match statement {
         Statement::Suspended { .. } => Some(true),
         Statement::Woke | Statement::BootStarted => Some(false),
         _ => None,
     };
-    shelf.facts.iter().rev().find_map(|fact| word(&fact.statement)).unwrap_or(false)
+    cache.facts.iter().rev().find_map(|fact| word(&fact.statement)).unwrap_or(false)
 }

@@ -2,10 +2,24 @@
 //! reported, and done without.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use facts::PreviousShutdown;
+use facts::log::Recorder;
+use facts::text::Text;
+use host::ebpf::Probes;
+use host::mounts::MountWatch;
+use host::processes::ProcessFeed;
+use host::worker::{Job, Workers};
+use host::{clock, fdstore};
+use model::event::{Event, EventKind};
+use model::settings::{OrchestratorKind, Settings};
+use model::storage::selection::Selection;
+use model::traffic::TrafficSettings;
+use model::{Command, Model, SavedState};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, broadcast, mpsc};
@@ -17,22 +31,11 @@ use super::problems::Topic;
 use super::runtime::RuntimeDir;
 use super::sleep::Sleeper;
 use super::{Daemon, Handle, control};
-use crate::config::Config;
-use crate::facts::{Outbox, PreviousShutdown, Recorder};
-use crate::host::ebpf::Probes;
-use crate::host::mounts::MountWatch;
-use crate::host::processes::ProcessFeed;
-use crate::host::worker::{Job, Workers};
-use crate::host::{clock, fdstore};
-use crate::model::event::{Event, EventKind};
-use crate::model::role::Selection;
-use crate::model::settings::{OrchestratorKind, Settings};
-use crate::model::traffic::TrafficSettings;
-use crate::model::{Command, Memory, Model};
-use crate::orchestrator::{Cluster, External};
+use crate::config::{Config, UnitName};
+use crate::orchestrator::External;
+use crate::outbox::Outbox;
 use crate::report::{http, journal};
-use crate::text::Text;
-use crate::timeline::Chronicler;
+use crate::timeline::TimelineWriter;
 use crate::traffic::Balancers;
 use crate::webhook::Webhook;
 
@@ -55,69 +58,79 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     let runtime = RuntimeDir::open(config.runtime_dir())?;
     let node = Text::new(nix::unistd::gethostname()?.as_encoded_bytes());
     let recorder = Recorder::start(
-        &config.state_dir,
+        &config.daemon.state_dir,
         node.clone(),
         runtime.boot_id.clone(),
-        config.keep_facts,
+        config.facts.keep,
     )?;
-    let socket = control::bind(&config.socket)?;
-    config.state_dir = config.state_dir.canonicalize().unwrap_or(config.state_dir);
-    let own =
-        [std::env::current_exe()?, config.state_dir.clone(), config.runtime_dir().canonicalize()?];
+    let socket = control::bind(&config.daemon.socket)?;
+    config.daemon.state_dir =
+        config.daemon.state_dir.canonicalize().unwrap_or(config.daemon.state_dir.clone());
+    let own = [
+        std::env::current_exe()?,
+        config.daemon.state_dir.clone(),
+        config.runtime_dir().canonicalize()?,
+    ];
     // A working directory on a volume would make the daemon its holder.
     std::env::set_current_dir("/")?;
 
     let workers = Workers::default();
     let settings = settings(&config, own.map(Text::from).into(), &workers).await;
-    let probes = if config.ebpf { Probes::attach() } else { Probes::none("daemon.ebpf is false") };
+    let probes =
+        if config.daemon.ebpf { Probes::attach() } else { Probes::none("daemon.ebpf is false") };
     let recalled = runtime.recall();
-    let unrecalled = recalled.as_ref().err().map(crate::text::one_line);
+    let unrecalled = recalled.as_ref().err().map(facts::text::one_line);
     let (inputs, queue) = mpsc::channel(256);
     let handle = Handle {
         inputs: inputs.clone(),
         events: broadcast::Sender::new(1024),
         all_events: broadcast::Sender::new(4096),
-        facts: recorder.shelf.clone(),
+        facts: recorder.cache.clone(),
     };
     let external = External {
-        hook: config.hook.clone(),
+        config: config.external.clone(),
         node: node.clone(),
         boot_id: runtime.boot_id.clone(),
     };
-    let webhook = config.fact_webhook.clone().map(|url| Webhook {
-        url,
+    let webhook = config.facts.webhook.clone().map(|url| Webhook {
+        url: url.0,
         timeout: Duration::from_secs(10),
-        ca_file: config.fact_ca_file.clone(),
+        ca_file: config.facts.ca_file.clone(),
     });
     let performer = Performer {
         inputs: inputs.clone(),
         workers,
         systemd: None,
         external: Arc::new(external),
-        cluster: Cluster::new(&config, &runtime.boot_id),
-        balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.state_dir)),
+        cluster: crate::orchestrator::cluster(&config, &runtime.boot_id),
+        balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.daemon.state_dir)),
         agent_stopped: false,
         stop_phase: false,
         hooks: config.hooks.clone(),
-        outbox: Outbox::start(webhook, &config.state_dir, recorder.shelf.clone()),
+        outbox: Outbox::start(webhook, &config.daemon.state_dir, recorder.cache.clone()),
         recorder,
         reader: probes.openers.clone().ok(),
         running: Default::default(),
     };
-    let chronicler = Chronicler::start(&config.state_dir, node.clone(), runtime.boot_id.clone());
+    let timeline_writer =
+        TimelineWriter::start(&config.daemon.state_dir, node.clone(), runtime.boot_id.clone());
     // After all that reads the state directory.
     let (hold, wants_lock) = Hold::new(inherited);
     let mut daemon = Daemon {
-        model: Model::new(settings, recalled.unwrap_or_else(|_| Memory::default()), clock::now()),
+        model: Model::new(
+            settings,
+            recalled.unwrap_or_else(|_| SavedState::default()),
+            clock::now(),
+        ),
         mounts: MountWatch::new().context("watching the mount table")?,
         performer,
         processes: ProcessFeed::new(probes),
         prompt_bus: Arc::new(Notify::new()),
-        focus: Default::default(),
-        standing: Default::default(),
+        watch_scope: Default::default(),
+        node_conditions: Default::default(),
         withdrawn: Default::default(),
         handle: handle.clone(),
-        chronicler,
+        timeline_writer,
         config,
         loaded,
         is_reloading: false,
@@ -128,9 +141,9 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         listen: None,
         problems: Default::default(),
         waiters: Vec::new(),
-        vigils: Default::default(),
+        exit_watches: Default::default(),
         writes: None,
-        crier: Default::default(),
+        wall_notifier: Default::default(),
         event_counts: Default::default(),
         previous_shutdown: None,
         ready: false,
@@ -154,31 +167,34 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
 
 async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Settings {
     // The mount table has paths with their links resolved. One that does not exist yet stays.
-    let resolve = async |paths: &[Text]| {
+    let resolve = async |paths: &[PathBuf]| {
         let resolved = paths.iter().map(async |path| {
-            workers.run(Job::Resolve(path.clone())).await.unwrap_or_else(|_| path.clone())
+            let path = Text::from(path.as_path());
+            workers.run(Job::Resolve(path.clone())).await.unwrap_or(path)
         });
         futures_util::future::join_all(resolved).await
     };
-    let (include, exclude) = tokio::join!(resolve(&config.include), resolve(&config.exclude));
+    let (include, exclude) =
+        tokio::join!(resolve(&config.volumes.include), resolve(&config.volumes.exclude));
     Settings {
-        mode: config.mode,
-        orchestrator: config.orchestrator.unwrap_or(OrchestratorKind::Standalone),
-        deadline: config.deadline,
+        mode: config.shutdown.mode,
+        orchestrator: config.orchestrator.kind.unwrap_or(OrchestratorKind::Standalone),
+        deadline: config.shutdown.deadline,
         selection: Selection { include, exclude, own, root: None },
-        units: Some(config.units.clone()).filter(|units| !units.is_empty()),
-        leftovers: config.leftovers,
-        leftover_grace: config.leftover_grace,
-        protect: config.protect.clone(),
-        reserve: config.reserve,
-        placement_timeout: config.placement_timeout,
-        agent_unit: config.agent_unit.clone(),
-        on_reboot: config.on_reboot,
-        leave_on_poweroff: config.leave_on_poweroff,
+        units: Some(config.standalone.units.iter().map(UnitName::text).collect())
+            .filter(|units: &Vec<Text>| !units.is_empty()),
+        leftovers: config.shutdown.leftovers,
+        leftover_grace: config.shutdown.leftover_grace,
+        protect: config.shutdown.protect.iter().map(Text::new).collect(),
+        reserve: config.shutdown.reserve,
+        placement_timeout: config.orchestrator.placement_timeout,
+        agent_unit: config.orchestrator.unit.as_ref().map(UnitName::text),
+        on_reboot: config.shutdown.on_reboot,
+        leave_on_poweroff: config.shutdown.leave_on_poweroff,
         has_on_drained: !config.hooks.on_drained.is_empty(),
         traffic: TrafficSettings {
             has_balancers: !config.traffic.haproxy.is_empty() || !config.traffic.command.is_empty(),
-            excludes_node: config.orchestrator == Some(OrchestratorKind::Kubernetes)
+            excludes_node: config.orchestrator.kind == Some(OrchestratorKind::Kubernetes)
                 && config.kubernetes.exclude_from_load_balancers,
             timeout: config.traffic.timeout,
             quiet: config.traffic.quiet,
@@ -231,7 +247,7 @@ impl Daemon {
     }
 
     async fn listen(&mut self) {
-        let Some(address) = self.config.listen else { return };
+        let Some(address) = self.config.daemon.listen.0 else { return };
         let bound = TcpListener::bind(address).await;
         if let Some(listener) =
             self.note_failure(Topic::Http, &format!("no HTTP on {address}"), bound)
@@ -254,7 +270,7 @@ impl Daemon {
         self.previous_shutdown = previous;
         // A mark that cannot be read still means that an operator wants out.
         let bypass =
-            self.runtime.bypass().unwrap_or_else(|error| Some(crate::text::one_line(error)));
+            self.runtime.bypass().unwrap_or_else(|error| Some(facts::text::one_line(error)));
         if let Some(reason) = bypass {
             let _ = self.model.command(Command::Bypass { reason }, clock::now());
         }

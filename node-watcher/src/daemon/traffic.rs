@@ -2,22 +2,22 @@
 
 use std::time::Duration;
 
+use facts::text::listed;
+use model::event::{Event, EventKind};
+use model::settings::Mode;
 use tokio::time::Instant;
 
 use super::problems::Topic;
 use super::{Daemon, Input};
-use crate::model::event::{Event, EventKind};
-use crate::model::settings::Mode;
-use crate::text::listed;
 
 /// A workload that is still starting is no problem.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// By then a tenant that was stopped in place has been replaced.
+const TIMEOUT: Duration = Duration::from_secs(30);
+/// By then a workload that was stopped in place has been replaced.
 const MOVED: Duration = Duration::from_secs(600);
 
 impl Daemon {
     pub(super) fn restore_traffic(&mut self) {
-        if self.config.mode == Mode::Observe {
+        if self.config.shutdown.mode == Mode::Observe {
             return;
         }
         self.withdrawn.send_replace(self.model.withdrawn());
@@ -38,14 +38,14 @@ impl Daemon {
                     .failure
                     .map(|it| format!("a withdrawal may have to be undone by hand: {it}"));
                 let problems =
-                    listed(pass.waiting.iter().filter(|_| waited > PATIENCE).chain(&lost));
+                    listed(pass.waiting.iter().filter(|_| waited > TIMEOUT).chain(&lost));
                 let _ = inputs
                     .send(Input::Problem(
                         Topic::Traffic,
                         Some(problems).filter(|it| !it.is_empty()),
                     ))
                     .await;
-                let pause = (waited / 20).clamp(Duration::from_millis(500), PATIENCE);
+                let pause = (waited / 20).clamp(Duration::from_millis(500), TIMEOUT);
                 tokio::select! {
                     () = tokio::time::sleep(pause), if !pass.waiting.is_empty() => {}
                     changed = withdrawn.changed() => match changed {

@@ -1,14 +1,13 @@
 //! Questions whose answer has to wait for the model: a proof, an unmount, a fence's end.
 
+use facts::volume::{VolumeId, VolumeReport};
+use model::task::Key;
+use model::time::BootTime;
+use model::world::World;
 use tokio::sync::oneshot;
 
 use super::Daemon;
 use super::protocol::Reply;
-use crate::model::storage::VolumeId;
-use crate::model::task::Key;
-use crate::model::time::BootTime;
-use crate::model::volume::VolumeReport;
-use crate::model::world::World;
 
 pub struct Waiter {
     pub request: Awaited,
@@ -16,11 +15,11 @@ pub struct Waiter {
 }
 
 pub enum Awaited {
-    Volume(VolumeId, Wish),
+    Volume(VolumeId, VolumeRequest),
     Review(Vec<VolumeId>),
 }
 
-pub enum Wish {
+pub enum VolumeRequest {
     Proof(FreshProof),
     Unmount,
     Unfence,
@@ -71,8 +70,8 @@ impl Daemon {
 
 impl Waiter {
     fn progress(&mut self, world: &mut World) -> Option<Reply> {
-        let (id, wish) = match &mut self.request {
-            Awaited::Volume(id, wish) => (&*id, wish),
+        let (id, request) = match &mut self.request {
+            Awaited::Volume(id, request) => (&*id, request),
             Awaited::Review(ids) => return world.is_reviewed(ids).then(|| reviewed(ids, world)),
         };
         let Some(volume) = world.volumes.get(id) else {
@@ -83,10 +82,10 @@ impl Waiter {
             Some(error) => Reply::Refused(error.to_owned()),
             None => Reply::Done(String::new()),
         };
-        match wish {
-            Wish::Unmount if world.tasks.is_running(&Key::Unmount(id.clone())) => None,
-            Wish::Unmount => Some(outcome(Key::Unmount(id.clone()), world)),
-            Wish::Unfence if !volume.unfencing => match world.disks_beneath(id) {
+        match request {
+            VolumeRequest::Unmount if world.tasks.is_running(&Key::Unmount(id.clone())) => None,
+            VolumeRequest::Unmount => Some(outcome(Key::Unmount(id.clone()), world)),
+            VolumeRequest::Unfence if !volume.unfencing => match world.disks_beneath(id) {
                 Some(disks) if disks.unfencing || disks.reopening => None,
                 Some(disks) => {
                     let warning = world.tasks.error(&Key::Mappings(disks.storage.id.clone()));
@@ -94,22 +93,22 @@ impl Waiter {
                 }
                 None => Some(report),
             },
-            Wish::Disks => match world.close_for_release(id) {
+            VolumeRequest::Disks => match world.close_for_release(id) {
                 Ok(Some(disks)) => {
-                    let proof = Wish::DisksProof(FreshProof::new(world.now, true));
+                    let proof = VolumeRequest::DisksProof(FreshProof::new(world.now, true));
                     self.request = Awaited::Volume(disks, proof);
                     self.progress(world)
                 }
                 Ok(None) => None,
                 Err(reason) => Some(Reply::Refused(reason)),
             },
-            Wish::Unfence => {
+            VolumeRequest::Unfence => {
                 let keys = [Key::Unfence(id.clone()), Key::VolumeFact(id.clone())];
                 let error = keys.iter().find_map(|key| world.tasks.error(key))?;
                 Some(Reply::Refused(format!("the fence stays for now: {error}")))
             }
-            Wish::Proof(proof) => proof.progress(id, world).map(Reply::Volume),
-            Wish::DisksProof(proof) => {
+            VolumeRequest::Proof(proof) => proof.progress(id, world).map(Reply::Volume),
+            VolumeRequest::DisksProof(proof) => {
                 let disks = proof.progress(id, world)?;
                 let error = world.tasks.error(&Key::Mappings(id.clone()));
                 Some(Reply::Disks(disks, error.map(str::to_owned)))

@@ -1,23 +1,24 @@
 //! The two layers of the hold, as logind and systemd themselves see them.
 
+use crate::config::UnitName;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use facts::text::{Text, listed, one_line};
+use facts::workload::WorkloadKind;
+use fleet::finding::{Check, Finding};
+use host::logind::{self, Logind};
+use host::processes::orchestrator_agent;
+use host::systemctl::{self, Properties};
+use host::systemd::{self, STOP_UNIT, UNIT};
+use model::drain::Schedule;
+use model::process::ProcessTree;
+use model::settings::OrchestratorKind;
+use model::time::spoken;
 
-use super::{Check, Finding};
 use crate::config::Config;
-use crate::host::logind::{self, Logind};
-use crate::host::processes::orchestrator_agent;
-use crate::host::systemctl::{self, Properties};
-use crate::host::systemd::{self, STOP_UNIT, UNIT};
-use crate::model::drain::Budget;
-use crate::model::process::ProcessTree;
-use crate::model::settings::OrchestratorKind;
-use crate::model::time::spoken;
-use crate::model::workload::WorkloadKind;
 use crate::report::status::{HoldState, Status};
-use crate::text::{Text, listed, one_line};
 
 /// The lock, its limit, and kubelet's lock beside it.
 pub fn logind(config: &Config, status: Option<&Status>) -> Vec<Finding> {
@@ -31,7 +32,7 @@ pub fn logind(config: &Config, status: Option<&Status>) -> Vec<Finding> {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let answer = runtime.map_err(one_line).and_then(|it| it.block_on(ask).map_err(one_line));
-    let (is_locked, has_rival, limit) = match answer {
+    let (is_locked, has_competing_drain, limit) = match answer {
         Ok(answer) => answer,
         Err(error) => {
             let message = format!("logind cannot be asked: {error}");
@@ -41,14 +42,14 @@ pub fn logind(config: &Config, status: Option<&Status>) -> Vec<Finding> {
             ];
         }
     };
-    let mut findings = vec![lock(is_locked, status), self::limit(limit, config.deadline)];
-    if has_rival {
-        findings.push(Check::Rivals.warning(
+    let mut findings = vec![lock(is_locked, status), self::limit(limit, config.shutdown.deadline)];
+    if has_competing_drain {
+        findings.push(Check::CompetingDrains.warning(
             "kubelet's graceful shutdown is on: it stops pods at once, and honours no disruption budget",
             "set kubelet's shutdownGracePeriod and shutdownGracePeriodCriticalPods to 0, and restart it",
         ));
-    } else if config.orchestrator == Some(OrchestratorKind::Kubernetes) {
-        findings.push(Check::Rivals.ok("kubelet's graceful shutdown is off"));
+    } else if config.orchestrator.kind == Some(OrchestratorKind::Kubernetes) {
+        findings.push(Check::CompetingDrains.ok("kubelet's graceful shutdown is off"));
     }
     findings
 }
@@ -71,7 +72,7 @@ fn limit(limit: Duration, deadline: Duration) -> Finding {
     let file = logind::limit_file(Path::new("/")).map(Text::from);
     let origin = file.map_or("by default".to_owned(), |file| format!("as {file} says"));
     let message = format!("logind waits up to {}, {origin}", spoken(limit));
-    if Budget::fitted(deadline, Some(limit)) == deadline {
+    if Schedule::fitted(deadline, Some(limit)) == deadline {
         return Check::Limit.ok(message);
     }
     // An upgrade would undo an edit of a package's file.
@@ -135,8 +136,13 @@ pub fn units(config: &Config, tree: &ProcessTree) -> Result<Vec<Finding>> {
         ));
     }
     let agent = orchestrator_agent(tree).and_then(|it| it.workload.as_ref()?.unit.clone());
-    if let Some(unit) =
-        config.agent_unit.clone().or(agent).filter(|it| !stop.lists("After", it.as_str()))
+    if let Some(unit) = config
+        .orchestrator
+        .unit
+        .as_ref()
+        .map(UnitName::text)
+        .or(agent)
+        .filter(|it| !stop.lists("After", it.as_str()))
     {
         findings.push(Check::Ordering.warning(
             format!("{unit} may stop before the drain, if a shutdown skips logind"),

@@ -4,19 +4,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
+use facts::text::{Text, listed};
+use fleet::finding::{Check, Finding};
+use host::ebpf::KERNEL_BTF;
+use host::processes::orchestrator_agent;
+use host::systemctl::Properties;
+use host::systemd::mount_unit;
+use host::{inspect, mounts};
+use model::process::ProcessTree;
+use model::settings::OrchestratorKind;
+use model::task::Subject;
 
-use super::{Check, Finding};
 use crate::config::Config;
-use crate::host::ebpf::KERNEL_BTF;
-use crate::host::processes::orchestrator_agent;
-use crate::host::systemctl::Properties;
-use crate::host::systemd::mount_unit;
-use crate::host::{inspect, mounts};
-use crate::model::process::ProcessTree;
-use crate::model::settings::OrchestratorKind;
-use crate::model::task::Subject;
 use crate::report::status::Status;
-use crate::text::{Text, listed};
 
 const OLDEST_KERNEL: [u32; 2] = [5, 10];
 
@@ -43,7 +43,7 @@ pub fn kernel(status: Option<&Status>) -> Result<Vec<Finding>> {
 }
 
 pub fn orchestrator(config: &Config, status: Option<&Status>, tree: &ProcessTree) -> Finding {
-    let wanted = config.orchestrator.unwrap_or(OrchestratorKind::Standalone);
+    let wanted = config.orchestrator.kind.unwrap_or(OrchestratorKind::Standalone);
     if let Some(kind) = status.map(|it| it.orchestrator).filter(|kind| *kind != wanted) {
         let message =
             format!("the configuration says {wanted}, and the daemon still runs as {kind}");
@@ -66,7 +66,7 @@ pub fn orchestrator(config: &Config, status: Option<&Status>, tree: &ProcessTree
     let fix = format!(
         "set orchestrator.kind = \"{its}\" in /etc/node-watcher/config.toml, then `systemctl reload node-watcher`"
     );
-    match config.orchestrator {
+    match config.orchestrator.kind {
         None => Check::Orchestrator
             .failure(format!("{agent} runs here, and orchestrator.kind is not set"), fix),
         Some(kind) if kind == its || kind == OrchestratorKind::External => {

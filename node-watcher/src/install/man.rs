@@ -49,12 +49,12 @@ pub fn of_configuration() -> String {
          unit: 90s, 5 min, 1h30m. \"systemctl reload node-watcher\" applies a change."
     ))]);
     page.control("SH", ["KEYS"]);
-    for section in KEYS.chunk_by(|a, b| a.section() == b.section()) {
-        page.control("SS", [format!("[{}]", section[0].section()).as_str()]);
+    for section in KEYS.chunk_by(|a, b| a.section == b.section) {
+        page.control("SS", [format!("[{}]", section[0].section).as_str()]);
         for key in section {
             let (default, meaning) = key.described().unwrap_or_default();
             let default = if default.is_empty() { "none" } else { &default };
-            item(&mut page, key.field(), &format!("{meaning} Default: {default}."));
+            item(&mut page, key.field, &format!("{meaning} Default: {default}."));
         }
     }
     end(page, "node-watcher(8)")

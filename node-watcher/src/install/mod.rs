@@ -10,9 +10,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap_complete::Shell;
-
-use crate::host::systemd::{STOP_UNIT, UNIT};
-use crate::text::Text;
+use facts::text::Text;
+use host::systemd::{STOP_UNIT, UNIT};
 
 /// Where a package puts the program, and where the shipped units look for it.
 pub const PACKAGED: &str = "/usr/bin/node-watcher";

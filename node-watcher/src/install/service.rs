@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use host::systemctl;
+use host::systemd::{STOP_UNIT, UNIT};
 
 use crate::config::Config;
-use crate::host::systemctl;
-use crate::host::systemd::{STOP_UNIT, UNIT};
 
 /// An upgrade only restarts the daemon, whose lock waits in the fd store meanwhile. It leaves off
 /// what an operator has turned off.

@@ -4,18 +4,18 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use facts::drain::{DrainMode, Trigger};
+use facts::text::Text;
+use facts::volume::VolumeReport;
+use model::time::seconds;
 use serde::Serialize;
+use support::hook::Call;
 
-use crate::config::Hook;
-use crate::hook::Call;
-use crate::model::drain::{Manner, Trigger};
-use crate::model::time::seconds;
-use crate::model::volume::VolumeReport;
-use crate::text::Text;
+use crate::config::ExternalConfig;
 use crate::webhook::Webhook;
 
 pub struct External {
-    pub hook: Hook,
+    pub config: ExternalConfig,
     pub node: Text,
     pub boot_id: String,
 }
@@ -34,7 +34,8 @@ struct Details {
     #[serde(flatten)]
     trigger: Trigger,
     #[serde(skip_serializing_if = "Option::is_none")]
-    manner: Option<Manner>,
+    #[serde(rename = "manner")]
+    drain_mode: Option<DrainMode>,
     seconds_left: f64,
     volumes: Vec<VolumeReport>,
 }
@@ -43,12 +44,15 @@ impl External {
     pub async fn drain(
         &self,
         trigger: Trigger,
-        manner: Option<Manner>,
+        drain_mode: Option<DrainMode>,
         left: Duration,
         volumes: Vec<VolumeReport>,
     ) -> Result<()> {
-        self.tell("drain", Some(Details { trigger, manner, seconds_left: seconds(left), volumes }))
-            .await
+        self.tell(
+            "drain",
+            Some(Details { trigger, drain_mode, seconds_left: seconds(left), volumes }),
+        )
+        .await
     }
 
     pub async fn resume(&self) -> Result<()> {
@@ -58,25 +62,27 @@ impl External {
     async fn tell(&self, event: &'static str, drain: Option<Details>) -> Result<()> {
         let notice = Notice { event, node: &self.node, boot_id: &self.boot_id, drain };
         let body = serde_json::to_string(&notice)? + "\n";
-        if let Some(url) = self.hook.webhook.clone() {
-            Webhook { url, timeout: self.hook.timeout, ca_file: None }.post(body.clone()).await?;
+        if let Some(url) = self.config.webhook.clone() {
+            Webhook { url: url.0, timeout: self.config.timeout, ca_file: None }
+                .post(body.clone())
+                .await?;
         }
-        if self.hook.command.is_empty() {
+        if self.config.command.is_empty() {
             return Ok(());
         }
         let mut variables = vec![("EVENT", event.into()), ("NODE", self.node.as_path().into())];
-        let mut patience = self.hook.timeout;
+        let mut timeout = self.config.timeout;
         if let Some(Details { trigger, seconds_left, .. }) = notice.drain {
             variables.push(("TRIGGER", trigger.to_string().into()));
             variables.push(("SECONDS_LEFT", (seconds_left as u64).to_string().into()));
             // The command may be the whole drain, ending in `confirm`. Only the deadline ends it.
-            patience = patience.max(Duration::from_secs_f64(seconds_left));
+            timeout = timeout.max(Duration::from_secs_f64(seconds_left));
         }
         Call {
-            command: &self.hook.command,
+            command: &self.config.command,
             variables,
             input: body,
-            patience: Some(patience),
+            timeout: Some(timeout),
             quiet: false,
         }
         .run()

@@ -3,14 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow};
+use facts::Record;
+use facts::text::Text;
+use support::hook::Call;
 
-use crate::config::Hooks;
-use crate::facts::Record;
-use crate::hook::Call;
-use crate::text::Text;
+use crate::config::HooksConfig;
 
 /// Runs the notice command once. Returns the time left, if the machine is to be taken away.
-pub async fn notice(hooks: &Hooks) -> Result<Option<Duration>> {
+pub async fn notice(hooks: &HooksConfig) -> Result<Option<Duration>> {
     let (status, answer) =
         Call { command: &hooks.notice, quiet: true, ..Call::default() }.ask().await?;
     status
@@ -27,7 +27,7 @@ fn time_left(answer: &str, usual: Duration, now: SystemTime) -> Result<Duration>
     }
     let until =
         humantime::parse_rfc3339_weak(answer).map(|at| at.duration_since(now).unwrap_or_default());
-    let left = until.ok().or(crate::model::time::duration(answer).ok()).ok_or_else(|| {
+    let left = until.ok().or(model::time::duration(answer).ok()).ok_or_else(|| {
         let start = Text::new(answer.chars().take(40).collect::<String>());
         anyhow!("it printed {start:?}, which is neither a duration nor a time in UTC")
     })?;
@@ -35,10 +35,10 @@ fn time_left(answer: &str, usual: Duration, now: SystemTime) -> Result<Duration>
     Ok(left.max(Duration::from_secs(5)))
 }
 
-pub async fn on_drained(hooks: &Hooks, fact: &Record) -> Result<()> {
+pub async fn on_drained(hooks: &HooksConfig, fact: &Record) -> Result<()> {
     let variables = vec![("EVENT", "drained".into()), ("NODE", fact.node.as_path().into())];
-    let patience = Some(Duration::from_secs(30));
-    Call { command: &hooks.on_drained, variables, input: fact.to_line(), patience, quiet: false }
+    let timeout = Some(Duration::from_secs(30));
+    Call { command: &hooks.on_drained, variables, input: fact.to_line(), timeout, quiet: false }
         .run()
         .await
 }

@@ -1,14 +1,26 @@
-//! Who stops this node's workloads: systemd at our request, a cluster, or something outside.
-//!
-//! The gates that each kind passes are in the model. Here is what they do to the world.
+//! The orchestrator that the configuration has chosen, and the commands of an outside one.
 
-mod cluster;
 mod external;
 pub mod hooks;
-pub mod kubernetes;
-pub mod nomad;
-mod standalone;
 
-pub use cluster::{Cluster, Reporter, StartOver};
+use std::sync::Arc;
+
+use fleet::node::Cluster;
+use kubernetes::node::Kubernetes;
+use model::settings::OrchestratorKind;
+use nomad::node::Nomad;
+
+use crate::config::Config;
 pub use external::External;
-pub use standalone::Standalone;
+
+pub fn cluster(config: &Config, boot_id: &str) -> Option<Cluster> {
+    Some(match config.orchestrator.kind? {
+        OrchestratorKind::Standalone | OrchestratorKind::External => return None,
+        OrchestratorKind::Kubernetes => {
+            Arc::new(Kubernetes::new(config.kubernetes.clone(), boot_id))
+        }
+        OrchestratorKind::Nomad => {
+            Arc::new(Nomad::new(config.nomad.clone(), &config.daemon.state_dir, boot_id))
+        }
+    })
+}

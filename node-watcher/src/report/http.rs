@@ -2,9 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use facts::detach::{Answer, Subject};
 use http_body_util::Full;
 use hyper::body::{Bytes, Incoming};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
@@ -19,11 +21,10 @@ use tokio::time::timeout;
 
 use super::metrics;
 use crate::daemon::Handle;
-use crate::facts::detach::{Answer, Subject};
 
 const MOST_CONNECTIONS: usize = 64;
 /// A connection carries one request, and has this long for all of it, besides a long poll.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_POLL: Duration = Duration::from_secs(60);
 const FACTS_PER_PAGE: usize = 1000;
 
@@ -52,7 +53,7 @@ pub async fn serve(listener: TcpListener, site: Site) {
             http.keep_alive(false).max_buf_size(16 * 1024);
             let connection = http.serve_connection(TokioIo::new(stream), service);
             let mut connection = std::pin::pin!(connection);
-            if timeout(PATIENCE, &mut connection).await.is_err() && waited.load(Relaxed) {
+            if timeout(TIMEOUT, &mut connection).await.is_err() && waited.load(Relaxed) {
                 let _ = timeout(LONGEST_POLL, connection).await;
             }
             drop(place);
@@ -135,10 +136,10 @@ async fn facts(query: &str, daemon: &Handle, waited: &AtomicBool) -> anyhow::Res
     if let Some(_poll) = POLLS.try_acquire().ok().filter(|_| !wait.is_zero()) {
         waited.store(true, Relaxed);
         let _ =
-            timeout(wait, daemon.facts.clone().wait_for(|shelf| shelf.last_seq() > since)).await;
+            timeout(wait, daemon.facts.clone().wait_for(|cache| cache.last_seq() > since)).await;
     }
-    let shelf = daemon.facts.borrow();
-    let facts: Vec<_> = shelf.after(since).iter().take(FACTS_PER_PAGE).collect();
+    let cache = daemon.facts.borrow();
+    let facts: Vec<_> = cache.after(since).iter().take(FACTS_PER_PAGE).collect();
     let next = facts.last().map_or(since, |fact| fact.seq);
     json(&serde_json::json!({ "facts": facts, "next": next }))
 }

@@ -2,13 +2,12 @@
 
 use std::os::fd::AsFd;
 
+use model::event::{Event, EventKind};
 use tracing::Level;
 use tracing_journald::{Priority, PriorityMappings};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
-
-use crate::model::event::{Event, EventKind};
 
 pub fn init() {
     let journal =

@@ -1,17 +1,17 @@
 //! Prometheus metrics, made afresh from the status at each scrape. Every label value is one of
 //! our own fixed words, so the number of series never grows.
 
+use facts::PreviousShutdown;
+use facts::gate::GateState;
+use facts::verdict::Verdict;
+use facts::volume::{Role, VolumeReport};
+use host::clock;
+use model::drain::Phase;
+use model::event::EventKind;
+use model::time::{BootTime, seconds};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::{HoldState, Status};
-use crate::facts::PreviousShutdown;
-use crate::host::clock;
-use crate::model::drain::{GateState, Phase};
-use crate::model::event::EventKind;
-use crate::model::role::Role;
-use crate::model::time::{BootTime, seconds};
-use crate::model::verdict::Verdict;
-use crate::model::volume::VolumeReport;
 
 struct Page(Registry);
 

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use facts::drain::{DrainMode, Trigger};
+use facts::gate::Gate;
+use facts::text::Text;
+use facts::volume::VolumeReport;
+use facts::{PreviousShutdown, words};
+use host::processes::Counts;
+use model::drain::{Drain, Phase};
+use model::event::EventKind;
+use model::settings::{Mode, OrchestratorKind};
+use model::time::{BootTime, seconds};
 use serde::{Deserialize, Serialize};
-
-use crate::facts::PreviousShutdown;
-use crate::host::processes::Counts;
-use crate::model::drain::{Drain, Gate, Manner, Phase, Trigger};
-use crate::model::event::EventKind;
-use crate::model::settings::{Mode, OrchestratorKind};
-use crate::model::time::{BootTime, seconds};
-use crate::model::volume::VolumeReport;
-use crate::model::word::words;
-use crate::text::Text;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -68,7 +68,8 @@ pub struct DrainStatus {
     #[serde(flatten)]
     pub trigger: Trigger,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub manner: Option<Manner>,
+    #[serde(rename = "manner")]
+    pub drain_mode: Option<DrainMode>,
     #[serde(flatten)]
     pub phase: Phase,
     pub seconds_elapsed: f64,
@@ -97,7 +98,7 @@ impl DrainStatus {
         let left = if drain.is_draining() { drain.budget.deadline } else { now };
         Self {
             trigger: drain.trigger,
-            manner: drain.manner,
+            drain_mode: drain.drain_mode,
             phase: drain.phase.clone(),
             seconds_elapsed: seconds(now.since(drain.budget.started)),
             seconds_left: seconds(left.since(now)),

@@ -5,9 +5,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use facts::log::files;
 
 use super::Timeline;
-use crate::facts::files;
 
 const DIR: &str = "timelines";
 const KEPT: usize = 100;

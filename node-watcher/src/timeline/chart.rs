@@ -1,10 +1,11 @@
 //! A timeline for the terminal. It reads the same without colour.
 
 use console::{Alignment, Style, measure_text_width, pad_str};
+use facts::gate::GateState;
+use facts::text::one_line;
 
 use super::{Lane, Timeline, said};
-use crate::model::drain::GateState;
-use crate::text::{folded, one_line};
+use crate::wrap::folded;
 
 /// For a gate's time and state, after its bar.
 const TAIL: usize = 17;

@@ -2,21 +2,20 @@
 
 pub mod archive;
 pub mod chart;
-mod chronicler;
 pub mod page;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::time::Duration;
 
+use facts::gate::{Gate, GateState};
+use facts::text::Text;
+use model::time::{BootTime, spoken};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use chronicler::Chronicler;
-
-use crate::model::drain::{Gate, GateState};
-use crate::model::time::{BootTime, spoken};
-use crate::text::Text;
+pub use writer::TimelineWriter;
 
 /// A gate that counts connections says something new many times a second.
 const MOST_STEPS: usize = 40;

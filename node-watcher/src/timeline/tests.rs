@@ -1,5 +1,6 @@
-use super::*;
 use GateState::{Passed, Waiting};
+
+use super::*;
 
 const HOSTILE: &str = "<script>\"\u{1b}[2J 数据";
 

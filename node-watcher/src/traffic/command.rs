@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use facts::text::one_line;
+use support::hook::Call;
 
 use super::ledger::Entry;
-use crate::hook::Call;
-use crate::text::one_line;
 
 pub enum Answer {
     Done,
@@ -35,7 +35,7 @@ pub async fn tell(
         ("MUST", u8::from(must).to_string().into()),
     ];
     let call =
-        Call { command, variables, patience: Some(Duration::from_secs(30)), ..Call::default() };
+        Call { command, variables, timeout: Some(Duration::from_secs(30)), ..Call::default() };
     let (status, said) = call.ask().await?;
     let said = one_line(said.lines().next().unwrap_or_default());
     Ok(match status.code() {

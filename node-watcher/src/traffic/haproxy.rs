@@ -7,14 +7,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use facts::text::{Text, one_line};
+use model::time::spoken;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
-use crate::model::time::spoken;
-use crate::text::{Text, one_line};
-
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 const LARGEST_ANSWER: u64 = 64 << 20;
 
 /// Bits of `srv_admin_state`.
@@ -48,25 +47,6 @@ pub struct Server {
 }
 
 impl Proxy {
-    pub fn parse(given: &str) -> Result<Self, String> {
-        let bare = ["unix://", "unix@", "tcp://"].iter().find_map(|it| given.strip_prefix(it));
-        let bare = bare.unwrap_or(given);
-        let is_host = |host: &str| {
-            !host.is_empty()
-                && host.chars().all(|it| it.is_ascii_alphanumeric() || "-_.[]:".contains(it))
-        };
-        match bare.rsplit_once(':') {
-            _ if bare.starts_with('/') => Ok(Self::Unix(bare.into())),
-            Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok() => {
-                Ok(Self::Tcp(bare.to_owned()))
-            }
-            _ => Err(format!(
-                "{:?} is neither a socket's absolute path nor HOST:PORT",
-                Text::from(given)
-            )),
-        }
-    }
-
     /// Whether its loopback addresses are this machine's.
     pub fn is_local(&self) -> bool {
         let Self::Tcp(address) = self else { return true };
@@ -110,8 +90,8 @@ impl Proxy {
                 Self::Tcp(address) => exchange(TcpStream::connect(address).await?, command).await,
             }
         };
-        let answer = tokio::time::timeout(PATIENCE, answer).await;
-        let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {}", spoken(PATIENCE))));
+        let answer = tokio::time::timeout(TIMEOUT, answer).await;
+        let answer = answer.unwrap_or_else(|_| Err(anyhow!("no answer in {}", spoken(TIMEOUT))));
         answer.with_context(|| format!("HAProxy {self}"))
     }
 }
@@ -181,6 +161,29 @@ impl Server {
 impl fmt::Display for Server {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.backend, self.name)
+    }
+}
+
+impl std::str::FromStr for Proxy {
+    type Err = String;
+
+    fn from_str(given: &str) -> Result<Self, Self::Err> {
+        let bare = ["unix://", "unix@", "tcp://"].iter().find_map(|it| given.strip_prefix(it));
+        let bare = bare.unwrap_or(given);
+        let is_host = |host: &str| {
+            !host.is_empty()
+                && host.chars().all(|it| it.is_ascii_alphanumeric() || "-_.[]:".contains(it))
+        };
+        match bare.rsplit_once(':') {
+            _ if bare.starts_with('/') => Ok(Self::Unix(bare.into())),
+            Some((host, port)) if is_host(host) && port.parse::<u16>().is_ok() => {
+                Ok(Self::Tcp(bare.to_owned()))
+            }
+            _ => Err(format!(
+                "{:?} is neither a socket's absolute path nor HOST:PORT",
+                Text::from(given)
+            )),
+        }
     }
 }
 

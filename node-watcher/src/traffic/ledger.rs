@@ -5,11 +5,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use facts::log::files;
+use facts::text::{Text, one_line};
 use serde::{Deserialize, Serialize};
 
 use super::haproxy::{Proxy, Server};
-use crate::facts::files;
-use crate::text::{Text, one_line};
 
 const FILE: &str = "traffic.json";
 
@@ -17,7 +17,8 @@ const FILE: &str = "traffic.json";
 pub struct Entry {
     pub id: Text,
     pub name: Text,
-    pub is_tenant: bool,
+    #[serde(rename = "is_tenant")]
+    pub is_workload: bool,
     pub place: Place,
 }
 

@@ -15,12 +15,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use facts::text::Text;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::config::TrafficConfig;
-use crate::text::Text;
-pub use haproxy::Proxy;
 use ledger::Ledger;
+
+pub use haproxy::Proxy;
 
 pub struct Balancers {
     config: TrafficConfig,

@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use facts::text::{Text, listed, one_line};
 use futures_util::future::join_all;
 use tokio::net::TcpStream;
 
-use super::Balancers;
-use super::command;
 use super::ledger::{Entry, Place};
-use crate::text::{Text, listed, one_line};
+use super::{Balancers, command};
 
 /// What one pass over the ledger came to. Each text is a sentence.
 #[derive(Debug, Default)]
@@ -22,12 +21,12 @@ pub struct Restoration {
 }
 
 impl Balancers {
-    /// `is_kept` says whether a workload is to stay out. A tenant that has not come back by the time
+    /// `is_kept` says whether a workload is to stay out. A workload that has not come back by the time
     /// that `tenants_have_moved` is taken to run elsewhere.
     pub async fn restore(
         &self,
         is_kept: impl Fn(&Text) -> bool,
-        tenants_have_moved: bool,
+        workloads_have_moved: bool,
     ) -> Restoration {
         let mut result = Restoration::default();
         let entries = self.ledger.lock().await.entries.clone();
@@ -42,7 +41,7 @@ impl Balancers {
             if is_kept(&entry.id) {
                 continue;
             }
-            let has_moved = tenants_have_moved && entry.is_tenant && !answers;
+            let has_moved = workloads_have_moved && entry.is_workload && !answers;
             match self.put_back(entry, answers, has_moved).await {
                 Ok(place) => {
                     self.ledger.lock().await.remove(entry).await;

@@ -3,15 +3,17 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command};
+use std::str::FromStr;
 use std::time::Duration;
 
+use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use nix::sched::{CloneFlags, unshare};
 
 use super::*;
-use crate::model::traffic::{Care, Target, Withdrawal};
 
 const OURS: &str = "192.0.2.1:80";
-const CAREFUL: Care = Care { budget: false, room: false, last: true, cluster: false };
+const CAREFUL: WithdrawalOptions =
+    WithdrawalOptions { budget: false, room: false, last: true, cluster: false };
 
 struct Lab {
     dir: tempfile::TempDir,
@@ -39,8 +41,8 @@ impl Lab {
             std::thread::sleep(Duration::from_millis(10));
         }
         let config = TrafficConfig {
-            haproxy: vec![Proxy::parse("192.0.2.2:9").unwrap()],
-            ..TrafficConfig::default()
+            haproxy: vec![Proxy::from_str("192.0.2.2:9").unwrap()],
+            ..crate::config::Config::default().traffic.clone()
         };
         let lab = Self { dir, haproxy, config };
         lab.tell("web/other state ready");
@@ -52,10 +54,10 @@ impl Lab {
         Balancers::new(self.config.clone(), self.dir.path())
     }
 
-    async fn withdraw(&self, care: Care) -> Withdrawal {
+    async fn withdraw(&self, options: WithdrawalOptions) -> Withdrawal {
         let target = Target { id: "web".into(), name: "web".into(), ..Target::default() };
         let endpoints = [OURS, "127.0.0.1:80"].map(|it| it.parse::<SocketAddr>().unwrap());
-        self.balancers().withdraw(&target, endpoints.into(), care, None).await.unwrap()
+        self.balancers().withdraw(&target, endpoints.into(), options, None).await.unwrap()
     }
 
     async fn restore(&self) -> usize {
@@ -69,7 +71,7 @@ impl Lab {
     }
 
     async fn out(&self) -> Vec<String> {
-        let servers = Proxy::parse("192.0.2.2:9").unwrap().servers().await.unwrap();
+        let servers = Proxy::from_str("192.0.2.2:9").unwrap().servers().await.unwrap();
         servers.into_iter().filter(|it| !it.is_ready()).map(|it| it.name).collect()
     }
 }
@@ -121,24 +123,24 @@ async fn the_last_healthy_server_stays_until_it_must_go() {
     lab.tell("web/other state drain");
     assert!(matches!(lab.withdraw(CAREFUL).await, Withdrawal::Last(_)));
     assert_eq!(lab.out().await, ["other"]);
-    lab.withdraw(Care::default()).await;
+    lab.withdraw(WithdrawalOptions::default()).await;
     assert_eq!(lab.out().await, ["ours", "other"]);
 }
 
 #[tokio::test]
 async fn a_proxy_that_refuses_is_named_and_the_command_can_say_not_yet() {
     let mut lab = Lab::new();
-    lab.config.haproxy = vec![Proxy::parse("192.0.2.2:8").unwrap()];
+    lab.config.haproxy = vec![Proxy::from_str("192.0.2.2:8").unwrap()];
     let Withdrawal::Made { from, failures } = lab.withdraw(CAREFUL).await else { panic!() };
     assert!(from.is_empty() && failures[0].contains("level admin"), "{failures:?}");
     let script = "test $NODE_WATCHER_MUST = 1 || exit 75";
     lab.config = TrafficConfig {
         command: ["sh", "-c", script].map(String::from).into(),
-        ..TrafficConfig::default()
+        ..crate::config::Config::default().traffic.clone()
     };
     assert!(matches!(lab.withdraw(CAREFUL).await, Withdrawal::Last(_)));
     assert!(
-        matches!(lab.withdraw(Care::default()).await, Withdrawal::Made { from, .. } if from.len() == 1)
+        matches!(lab.withdraw(WithdrawalOptions::default()).await, Withdrawal::Made { from, .. } if from.len() == 1)
     );
 }
 

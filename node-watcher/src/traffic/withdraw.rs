@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
+use facts::text::{Text, listed, one_line};
+use fleet::node::Cluster;
 use futures_util::future::join_all;
+use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 
 use super::Balancers;
 use super::command::{self, Answer};
 use super::haproxy::{Proxy, Server};
 use super::ledger::{Entry, Ledger, Place};
-use crate::model::traffic::{Care, Target, Withdrawal};
-use crate::orchestrator::Cluster;
-use crate::text::{Text, listed, one_line};
 
 /// One proxy's servers, and those of them that are a workload's.
 struct Listing<'a> {
@@ -47,7 +47,12 @@ impl<'a> Listing<'a> {
 }
 
 fn entry(target: &Target, place: Place) -> Entry {
-    Entry { id: target.id.clone(), name: target.name.clone(), is_tenant: target.is_tenant, place }
+    Entry {
+        id: target.id.clone(),
+        name: target.name.clone(),
+        is_workload: target.is_workload,
+        place,
+    }
 }
 
 impl Balancers {
@@ -56,15 +61,15 @@ impl Balancers {
         &self,
         target: &Target,
         mut endpoints: BTreeSet<SocketAddr>,
-        care: Care,
+        options: WithdrawalOptions,
         cluster: Option<&Cluster>,
     ) -> Result<Withdrawal> {
         endpoints.extend(&target.exposure.forwarded);
-        let cluster = cluster.filter(|_| care.cluster && target.is_tenant);
+        let cluster = cluster.filter(|_| options.cluster && target.is_workload);
         if endpoints.is_empty() && target.exposure.gate.is_none() {
             return Ok(Withdrawal::Needless);
         }
-        if let Some(cluster) = cluster {
+        if let Some(cluster) = cluster.filter(|_| options.budget) {
             // With the budget unknown it waits, as for a refusal, until budgets no longer count.
             let unknown = |error| {
                 Some(Withdrawal::Refused(format!(
@@ -72,26 +77,28 @@ impl Balancers {
                     one_line(error)
                 )))
             };
-            if let Some(objection) = cluster.objection(target, care).await.unwrap_or_else(unknown) {
+            if let Some(objection) =
+                cluster.objection(target, options).await.unwrap_or_else(unknown)
+            {
                 return Ok(objection);
             }
         }
         let _alone = self.alone_with(&target.id).await;
         let (mut from, mut failures) = (Vec::new(), Vec::new());
         // The first look changes nothing, so that a last instance is never out for a moment.
-        if care.last
+        if options.last
             && let Some(need) = self.need(&endpoints).await
         {
             return Ok(Withdrawal::Last(need));
         }
-        match self.tell_command(target, &endpoints, care).await {
+        match self.tell_command(target, &endpoints, options).await {
             Ok(Answer::Done) => from.push("traffic.command's balancer".to_owned()),
             Ok(Answer::Unknown) => {}
             Ok(Answer::NotYet(reason)) => return Ok(Withdrawal::Last(reason)),
             Err(error) => failures.push(one_line(error)),
         }
         for listing in self.listings(&endpoints).await {
-            let drained = async { self.drain(listing?, target, &endpoints, care).await }.await;
+            let drained = async { self.drain(listing?, target, &endpoints, options).await }.await;
             match drained {
                 Ok(Ok(place)) => from.extend(place),
                 Ok(Err(need)) => {
@@ -102,7 +109,7 @@ impl Balancers {
             }
         }
         if let Some(cluster) = cluster.filter(|_| target.exposure.gate.is_some()) {
-            match cluster.kubernetes()?.shut_gate(target, care).await {
+            match cluster.shut_readiness_gate(target, options).await {
                 Ok(Withdrawal::Made { from: more, .. }) => from.extend(more),
                 Ok(other) => return Ok(other),
                 Err(error) => failures.push(one_line(error)),
@@ -166,7 +173,7 @@ impl Balancers {
         &self,
         target: &Target,
         endpoints: &BTreeSet<SocketAddr>,
-        care: Care,
+        options: WithdrawalOptions,
     ) -> Result<Answer> {
         if self.config.command.is_empty() || endpoints.is_empty() {
             return Ok(Answer::Unknown);
@@ -174,7 +181,8 @@ impl Balancers {
         let entry = entry(target, Place::Command { endpoints: endpoints.clone() });
         let is_new = self.ledger.lock().await.add(entry.clone()).await;
         let answer =
-            command::tell(&self.config.command, "withdraw", &entry, endpoints, !care.last).await?;
+            command::tell(&self.config.command, "withdraw", &entry, endpoints, !options.last)
+                .await?;
         match answer {
             // An earlier run has taken it out.
             Answer::Unknown if !is_new => return Ok(Answer::Done),
@@ -192,7 +200,7 @@ impl Balancers {
         before: Listing<'_>,
         target: &Target,
         endpoints: &BTreeSet<SocketAddr>,
-        care: Care,
+        options: WithdrawalOptions,
     ) -> Result<Result<Option<String>, String>> {
         let proxy = before.proxy;
         if before.own.is_empty() {
@@ -210,7 +218,7 @@ impl Balancers {
         let after = Listing::read(proxy, endpoints).await?;
         ensure!(!after.own.iter().any(Server::is_ready), "HAProxy {proxy} still has it as ready");
         // Another node may have left in the same moment.
-        let mut were_healthy = before.own.iter().filter(|it| it.is_healthy() && care.last);
+        let mut were_healthy = before.own.iter().filter(|it| it.is_healthy() && options.last);
         Ok(match were_healthy.find_map(|it| after.need_for(it, &ledger)) {
             Some(need) => Err(need),
             None => Ok(Some(format!("HAProxy {proxy} ({})", listed(&after.own)))),

@@ -3,24 +3,27 @@
 mod table;
 
 use std::process::ExitCode;
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand, ValueEnum};
+use facts::text::one_line;
+use fleet::roll::control;
+use fleet::roll::driver::Driver;
+use fleet::roll::fleet::{Fleet, Node};
+use fleet::roll::gates::Gates;
+use fleet::roll::state::{MOST_SLOTS, Roll, RollOptions, RollState, RollStatus, Step};
+use fleet::selector::Selector;
+use kubernetes::roll::KubernetesFleet;
+use model::roll::Action;
+use model::settings::OrchestratorKind;
+use model::time::duration;
+use nomad::roll::NomadFleet;
 
 use super::USAGE;
 use super::output::Output;
 use crate::config::Config;
-use crate::fleet::roll::board::{Board, MOST_SLOTS, Roll, State, Step, Terms};
-use crate::fleet::roll::driver::Driver;
-use crate::fleet::roll::fleet::{Fleet, Node};
-use crate::fleet::roll::gates::Gates;
-use crate::fleet::roll::{control, kubernetes, nomad};
-use crate::model::roll::Action;
-use crate::model::settings::OrchestratorKind;
-use crate::model::time::duration;
-use crate::orchestrator::kubernetes::Selector;
-use crate::text::one_line;
 use table::{Live, Progress};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -111,7 +114,7 @@ struct GateOptions {
 
 fn selector(given: &str) -> Result<String, String> {
     match given.len() {
-        ..=1024 => Selector::parse(given).map(|_| given.to_owned()),
+        ..=1024 => Selector::from_str(given).map(|_| given.to_owned()),
         _ => Err("it is longer than 1,024 bytes".to_owned()),
     }
 }
@@ -121,7 +124,7 @@ pub fn run(
     config: &Config,
     out: Output,
 ) -> Result<ExitCode> {
-    let kind = match (orchestrator, config.orchestrator) {
+    let kind = match (orchestrator, config.orchestrator.kind) {
         (Some(kind), _) => kind,
         (None, Some(OrchestratorKind::Nomad)) => Kind::Nomad,
         (None, Some(OrchestratorKind::Kubernetes)) => Kind::Kubernetes,
@@ -133,8 +136,8 @@ pub fn run(
     let went_well = runtime.block_on(async {
         let performed = async {
             match kind {
-                Kind::Nomad => perform(&nomad::Cluster::open(config).await?, verb, out).await,
-                Kind::Kubernetes => perform(&kubernetes::Cluster::open(config).await?, verb, out).await,
+                Kind::Nomad => perform(&NomadFleet::open(&config.nomad).await?, verb, out).await,
+                Kind::Kubernetes => perform(&KubernetesFleet::open(&config.kubernetes).await?, verb, out).await,
             }
         };
         // A gate has a process group of its own, and ends only when it is dropped.
@@ -147,40 +150,40 @@ pub fn run(
 }
 
 async fn perform(fleet: &impl Fleet, verb: Verb, out: Output) -> Result<bool> {
-    let (board, _) = fleet.board().await?;
+    let (roll_state, _) = fleet.roll_state().await?;
     match verb {
         Verb::Reboot { plan, when_asked } => {
-            begin(fleet, &board, Action::Reboot, plan, when_asked, out).await
+            begin(fleet, &roll_state, Action::Reboot, plan, when_asked, out).await
         }
-        Verb::Retire(plan) => begin(fleet, &board, Action::Retire, plan, false, out).await,
-        Verb::Status => status(fleet, &board, out).await.map(|()| true),
-        Verb::Watch { roll } => follow(fleet, control::choose(&board, roll)?, None, out).await,
+        Verb::Retire(plan) => begin(fleet, &roll_state, Action::Retire, plan, false, out).await,
+        Verb::Status => status(fleet, &roll_state, out).await.map(|()| true),
+        Verb::Watch { roll } => follow(fleet, control::choose(&roll_state, roll)?, None, out).await,
         Verb::Pause { roll } => {
-            let id = control::choose(&board, roll)?.id;
-            control::set_state(fleet, id, State::Paused).await?;
+            let id = control::choose(&roll_state, roll)?.id;
+            control::set_state(fleet, id, RollStatus::Paused).await?;
             out.done(&format!("Roll {id} begins no further node")).map(|()| true)
         }
         Verb::Resume { roll, gates: GateOptions { before, after } } => {
-            let roll @ Roll { id, terms, .. } = control::choose(&board, roll)?;
-            if terms.when_asked {
-                control::set_state(fleet, *id, State::Running).await?;
+            let roll @ Roll { id, roll_options, .. } = control::choose(&roll_state, roll)?;
+            if roll_options.when_asked {
+                control::set_state(fleet, *id, RollStatus::Running).await?;
                 return out
                     .done(&format!("Roll {id} goes on, in the process that drives it"))
                     .map(|()| true);
             }
             ensure!(
-                !terms.has_before || before.is_some(),
+                !roll_options.has_before || before.is_some(),
                 "roll {id} has a --before command; give it again"
             );
             ensure!(
-                !terms.has_after || after.is_some(),
+                !roll_options.has_after || after.is_some(),
                 "roll {id} has an --after command; give it again"
             );
-            control::set_state(fleet, *id, State::Running).await?;
+            control::set_state(fleet, *id, RollStatus::Running).await?;
             follow(fleet, roll, Some(Gates { before, after }), out).await
         }
         Verb::Abort { roll } => {
-            abort(fleet, control::choose(&board, roll)?.id, out).await.map(|()| true)
+            abort(fleet, control::choose(&roll_state, roll)?.id, out).await.map(|()| true)
         }
         Verb::Release { node } => {
             control::release(fleet, &node).await?;
@@ -191,7 +194,7 @@ async fn perform(fleet: &impl Fleet, verb: Verb, out: Output) -> Result<bool> {
 
 async fn begin(
     fleet: &impl Fleet,
-    board: &Board,
+    roll_state: &RollState,
     action: Action,
     plan: Plan,
     when_asked: bool,
@@ -208,7 +211,7 @@ async fn begin(
         ..
     } = plan;
     let (limit, has_before, has_after) = (max.into(), before.is_some(), after.is_some());
-    let terms = Terms {
+    let roll_options = RollOptions {
         action,
         selector,
         limit,
@@ -219,26 +222,26 @@ async fn begin(
         has_before,
         has_after,
     };
-    let nodes = fleet.select(&terms, u64::MAX).await?;
+    let nodes = fleet.select(&roll_options, u64::MAX).await?;
     if dry_run {
-        return table::rehearse(board, &terms, &nodes, out);
+        return table::dry_run(roll_state, &roll_options, &nodes, out);
     }
-    let id = control::start(fleet, &terms, &nodes).await?;
-    let (board, _) = fleet.board().await?;
-    follow(fleet, control::choose(&board, Some(id))?, Some(Gates { before, after }), out).await
+    let id = control::start(fleet, &roll_options, &nodes).await?;
+    let (roll_state, _) = fleet.roll_state().await?;
+    follow(fleet, control::choose(&roll_state, Some(id))?, Some(Gates { before, after }), out).await
 }
 
 async fn nodes_of(fleet: &impl Fleet, roll: &Roll) -> Result<Vec<Node>> {
-    match roll.has_ended() || roll.terms.when_asked {
+    match roll.has_ended() || roll.roll_options.when_asked {
         true => Ok(Vec::new()),
-        false => fleet.select(&roll.terms, roll.youngest).await,
+        false => fleet.select(&roll.roll_options, roll.youngest).await,
     }
 }
 
-async fn status(fleet: &impl Fleet, board: &Board, out: Output) -> Result<()> {
+async fn status(fleet: &impl Fleet, roll_state: &RollState, out: Output) -> Result<()> {
     let mut rolls = Vec::new();
-    for roll in &board.rolls {
-        rolls.push(Progress::of(board, roll, &nodes_of(fleet, roll).await?, None));
+    for roll in &roll_state.rolls {
+        rolls.push(Progress::of(roll_state, roll, &nodes_of(fleet, roll).await?, None));
     }
     out.show(&serde_json::json!({ "rolls": rolls }), || match rolls.as_slice() {
         [] => "There has been no roll.".to_owned(),
@@ -258,35 +261,37 @@ async fn follow(
     let mut live = Live::new(out)?;
     let mut failing_since = None;
     loop {
-        let board = match &mut driver {
+        let roll_state = match &mut driver {
             Some(driver) => driver.tick(|| began.elapsed()).await,
-            None => fleet.board().await.map(|(board, _)| board),
+            None => fleet.roll_state().await.map(|(roll_state, _)| roll_state),
         };
-        match board {
-            Ok(board) => {
+        match roll_state {
+            Ok(roll_state) => {
                 failing_since = None;
-                let roll = control::choose(&board, Some(roll.id))?;
+                let roll = control::choose(&roll_state, Some(roll.id))?;
                 let progress = Progress::of(
-                    &board,
+                    &roll_state,
                     roll,
                     &nodes,
                     driver.as_ref().and_then(|it| it.obstacle.as_deref()),
                 );
                 live.show(&progress)?;
                 let is_still =
-                    board.slots_of(roll.id).all(|it| it.failed || it.step == Step::Before);
+                    roll_state.slots_of(roll.id).all(|it| it.failed || it.step == Step::Before);
                 if roll.has_ended()
-                    || roll.state == State::Stopped && is_still && !roll.terms.when_asked
+                    || roll.state == RollStatus::Stopped
+                        && is_still
+                        && !roll.roll_options.when_asked
                 {
                     live.end(&progress)?;
-                    return Ok(roll.state == State::Finished);
+                    return Ok(roll.state == RollStatus::Finished);
                 }
             }
             // The servers themselves may be among the nodes that reboot.
             Err(error)
-                if roll.terms.when_asked
+                if roll.roll_options.when_asked
                     || failing_since.get_or_insert_with(Instant::now).elapsed()
-                        < roll.terms.timeout =>
+                        < roll.roll_options.timeout =>
             {
                 live.warn(one_line(error));
             }
@@ -299,15 +304,15 @@ async fn follow(
 }
 
 async fn abort(fleet: &impl Fleet, id: u64, out: Output) -> Result<()> {
-    control::set_state(fleet, id, State::Aborted).await?;
+    control::set_state(fleet, id, RollStatus::Aborted).await?;
     let reopened = control::reopen_all(fleet, id).await;
     let (mut driver, began) = (Driver::new(fleet, id, Gates::default()), Instant::now());
     loop {
-        let board = driver.tick(|| began.elapsed()).await?;
-        if board.slots_of(id).all(|it| it.step >= Step::Go) || began.elapsed() > CALL_BACK {
+        let roll_state = driver.tick(|| began.elapsed()).await?;
+        if roll_state.slots_of(id).all(|it| it.step >= Step::Go) || began.elapsed() > CALL_BACK {
             Live::new(out)?.end(&Progress::of(
-                &board,
-                control::choose(&board, Some(id))?,
+                &roll_state,
+                control::choose(&roll_state, Some(id))?,
                 &[],
                 None,
             ))?;

@@ -4,16 +4,16 @@ use std::fmt;
 use std::io::{IsTerminal, stdout};
 
 use anyhow::Result;
+use facts::text::{Text, one_line};
+use fleet::roll::control::objection;
+use fleet::roll::fleet::Node;
+use fleet::roll::state::{Roll, RollOptions, RollState, RollStatus, Slot};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use model::roll::Action;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::cli::output::{Output, table};
-use crate::fleet::roll::board::{Board, Roll, Slot, State, Terms};
-use crate::fleet::roll::control::objection;
-use crate::fleet::roll::fleet::Node;
-use crate::model::roll::Action;
-use crate::text::{Text, one_line};
 
 /// Of the nodes that have gone and of those to come, the table shows this many each.
 const NEIGHBOURS: usize = 8;
@@ -23,7 +23,7 @@ pub struct Progress {
     roll: u64,
     action: Action,
     selector: Option<String>,
-    state: State,
+    state: RollStatus,
     total: Option<usize>,
     done: usize,
     skipped: usize,
@@ -47,10 +47,10 @@ pub struct Live {
 }
 
 impl Row {
-    fn of(terms: &Terms, node: &Node, state: &'static str, detail: String) -> Self {
+    fn of(roll_options: &RollOptions, node: &Node, state: &'static str, detail: String) -> Self {
         Self {
             node: Text::new(&node.name),
-            domain: Text::new(terms.place_of(node).0),
+            domain: Text::new(roll_options.place_of(node).0),
             state,
             detail,
         }
@@ -72,30 +72,32 @@ fn tabulate<'a>(rows: impl Iterator<Item = &'a Row>) -> String {
 }
 
 impl Progress {
-    pub fn of(board: &Board, roll: &Roll, nodes: &[Node], obstacle: Option<&str>) -> Self {
+    pub fn of(roll_state: &RollState, roll: &Roll, nodes: &[Node], obstacle: Option<&str>) -> Self {
         let out = |slot: &Slot| Row {
             node: Text::new(&slot.name),
             domain: Text::new(slot.domain.clone().unwrap_or_default().1),
             state: if slot.failed { "failed" } else { slot.step.word() },
             detail: one_line(&slot.detail),
         };
-        let others = nodes.iter().filter(|node| board.slots_of(roll.id).all(|it| it.id != node.id));
+        let others =
+            nodes.iter().filter(|node| roll_state.slots_of(roll.id).all(|it| it.id != node.id));
         let (passed, waiting): (Vec<&Node>, Vec<&Node>) =
             others.partition(|it| roll.has_passed(it));
         let mut obstacle = obstacle.map(one_line);
-        let passed = passed.iter().map(|it| Row::of(&roll.terms, it, "passed", String::new()));
-        let waiting = waiting
-            .iter()
-            .map(|it| Row::of(&roll.terms, it, "waiting", obstacle.take().unwrap_or_default()));
+        let passed =
+            passed.iter().map(|it| Row::of(&roll.roll_options, it, "passed", String::new()));
+        let waiting = waiting.iter().map(|it| {
+            Row::of(&roll.roll_options, it, "waiting", obstacle.take().unwrap_or_default())
+        });
         Self {
             roll: roll.id,
-            action: roll.terms.action,
-            selector: roll.terms.selector.clone(),
+            action: roll.roll_options.action,
+            selector: roll.roll_options.selector.clone(),
             state: roll.state,
-            total: Some(roll.total).filter(|_| !roll.terms.when_asked),
+            total: Some(roll.total).filter(|_| !roll.roll_options.when_asked),
             done: roll.done,
             skipped: roll.skipped,
-            nodes: passed.chain(board.slots_of(roll.id).map(out)).chain(waiting).collect(),
+            nodes: passed.chain(roll_state.slots_of(roll.id).map(out)).chain(waiting).collect(),
         }
     }
 }
@@ -118,11 +120,11 @@ impl fmt::Display for Progress {
             write!(out, "\nand {after} more")?;
         }
         match state {
-            State::Stopped => write!(
+            RollStatus::Stopped => write!(
                 out,
                 "\n`roll resume` tries again, `roll release NODE` gives a node up, and `roll abort` ends the roll."
             ),
-            State::Aborted if nodes.iter().any(Row::is_out) => {
+            RollStatus::Aborted if nodes.iter().any(Row::is_out) => {
                 write!(out, "\nThese keep their slots until `roll release NODE`.")
             }
             _ => Ok(()),
@@ -169,19 +171,24 @@ impl Live {
 }
 
 /// Returns whether the roll would begin.
-pub fn rehearse(board: &Board, terms: &Terms, nodes: &[Node], out: Output) -> Result<bool> {
-    let row = |node: &Node| match objection(board, terms, node) {
-        Some(reason) => Row::of(terms, node, "unfit", reason),
+pub fn dry_run(
+    roll_state: &RollState,
+    roll_options: &RollOptions,
+    nodes: &[Node],
+    out: Output,
+) -> Result<bool> {
+    let row = |node: &Node| match objection(roll_state, roll_options, node) {
+        Some(reason) => Row::of(roll_options, node, "unfit", reason),
         None => Row::of(
-            terms,
+            roll_options,
             node,
             "waiting",
-            one_line(board.obstacle(terms, node).unwrap_or_default()),
+            one_line(roll_state.obstacle(roll_options, node).unwrap_or_default()),
         ),
     };
     let rows: Vec<Row> = nodes.iter().map(row).collect();
-    let would_begin = terms.when_asked || !rows.is_empty() && !rows.iter().any(Row::is_out);
-    let Terms { action, limit, .. } = terms;
+    let would_begin = roll_options.when_asked || !rows.is_empty() && !rows.iter().any(Row::is_out);
+    let RollOptions { action, limit, .. } = roll_options;
     out.show(&json!({ "action": action, "would_begin": would_begin, "nodes": rows }), || {
         let verdict = match would_begin {
             true => format!("The roll would {action} these in this order, {limit} at a time"),

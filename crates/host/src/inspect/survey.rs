@@ -1,0 +1,102 @@
+//! Who uses each volume, and what is in use that the host's mount table does not show.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use facts::device::{BlockDevice, DeviceNumber};
+use facts::text::Text;
+use facts::verdict::Holder;
+use facts::volume::StorageKind;
+use facts::workload::{WorkloadKind, allocation_id};
+use model::storage::mounts::Storage;
+use model::system_units::is_essential_workload;
+use model::task::{Subject, Survey};
+
+use super::holders::{holders, pins};
+use super::scan::{Anchor, Namespace, Scan};
+use crate::disks::generic;
+use crate::{devices, fence, mounts, procfs};
+
+/// Opens no device, so it can make nobody's mount fail.
+pub fn survey(subjects: &[Subject]) -> io::Result<Survey> {
+    let scan = Scan::run()?;
+    let strays = strays(subjects, &scan);
+    let as_subject = |storage: &Storage| Subject::unmounted(storage.clone());
+    let found: Vec<Subject> = strays.iter().map(as_subject).collect();
+    let managed = subjects.iter().chain(&found).filter(|subject| subject.managed);
+    let holders = managed.map(|it| (it.storage.id.clone(), holders(it, &scan))).collect();
+    let mounted = subjects.iter().filter(|it| it.managed && !it.points.is_empty());
+    let pins = mounted.map(|it| (it.storage.id.clone(), pins(it, &scan))).collect();
+    let containers = scan.namespaces.values().filter_map(allocation_in).collect();
+    Ok(Survey { holders, strays, pins, containers, ..Survey::default() })
+}
+
+/// The holders of an unmounted volume, or None if it shows no sign of use. It proves nothing.
+pub fn audit(subject: &Subject) -> io::Result<Option<Vec<Holder>>> {
+    let lives = subject.storage.witness.as_ref().map(|witness| witness.as_path().exists());
+    if lives == Some(false) {
+        return Ok(None);
+    }
+    let holders = holders(subject, &Scan::run()?);
+    Ok((lives == Some(true) || !holders.is_empty()).then_some(holders))
+}
+
+/// A container's cgroup does not name its allocation, but what Nomad has bound to its /alloc does.
+fn allocation_in(namespace: &Namespace) -> Option<(Text, Text)> {
+    let Anchor::Process(pid, _) = namespace.anchor else { return None };
+    let shared = namespace.mounts.iter().find(|mount| mount.point.as_bytes() == b"/alloc")?;
+    let id = allocation_id(shared.root.as_str().strip_suffix("/alloc")?.rsplit('/').next()?)?;
+    let workload = procfs::sight(pid).ok()??.workload?;
+    (workload.kind == WorkloadKind::Container).then(|| (workload.name, id.into()))
+}
+
+fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
+    let mut known: BTreeSet<DeviceNumber> =
+        subjects.iter().flat_map(|it| &it.storage.devices).map(|device| device.number).collect();
+    let anonymous: BTreeSet<DeviceNumber> =
+        subjects.iter().filter_map(|it| it.storage.filesystem).collect();
+    // A mounted btrfs whose devices are not known would be mistaken for a stray.
+    let unresolved = subjects
+        .iter()
+        .any(|it| it.storage.fstype == Some("btrfs".into()) && it.storage.devices.is_empty());
+
+    let foreign = scan.namespaces.values().flat_map(|namespace| &namespace.mounts);
+    let mut seen = anonymous;
+    let foreign =
+        foreign.filter(|mount| seen.insert(mount.filesystem)).filter_map(mounts::identify);
+    let filesystems = foreign.chain(devices::live_filesystems()).filter(|storage| {
+        storage.kind == StorageKind::Block
+            && !(unresolved && storage.fstype == Some("btrfs".into()))
+    });
+    let mut strays: Vec<Storage> = Vec::new();
+    for storage in filesystems {
+        let numbers = || storage.devices.iter().map(|device| device.number);
+        if !storage.devices.is_empty() && !numbers().any(|number| known.contains(&number)) {
+            known.extend(numbers());
+            strays.push(storage);
+        }
+    }
+
+    for touch in &scan.found_references {
+        let behind = || generic::disk_behind(touch.place.generic?);
+        let Some(device) = touch.place.device.and_then(devices::by_number).or_else(behind) else {
+            continue;
+        };
+        // udev and the storage daemons open devices that are nobody's volume.
+        let workload = procfs::sight(touch.pid).ok().flatten().and_then(|it| it.workload);
+        let fenced = fence::identify(touch.pid).is_some();
+        if (fenced || !workload.is_some_and(|it| is_essential_workload(&it)))
+            && stands_alone(&device, &known)
+        {
+            known.insert(device.number);
+            strays.push(Storage::raw(device));
+        }
+    }
+    strays
+}
+
+/// Whether a device is no part of some other volume, and carries none.
+fn stands_alone(device: &BlockDevice, known: &BTreeSet<DeviceNumber>) -> bool {
+    let mut family = devices::partitions(device).into_iter().chain([device.clone()]);
+    family.all(|it| !known.contains(&it.number) && devices::stacked_on(&it).is_empty())
+}

@@ -1,0 +1,235 @@
+//! Unmounting, and mounting again. Both can block in the kernel, so they run only in a worker.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use facts::device::BlockDevice;
+use facts::text::{Text, one_line};
+use facts::volume::StorageKind;
+use model::storage::mounts::Mount;
+use model::storage::unmount_order::UnmountStep;
+use model::task::Unmounted;
+use nix::fcntl::OFlag;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use rustix::fs::AtFlags;
+
+use crate::disks::identity;
+use crate::ebpf::KernelReader;
+use crate::inspect::locate_with;
+use crate::pinned::Pinned;
+use crate::writeback::Unmounting;
+use crate::{devices, mountinfo, mounts};
+
+/// Takes the mounts down in order. Never lazily and never by force: either would hide a holder.
+pub fn unmount(steps: &[UnmountStep], reader: Option<KernelReader>) -> Unmounted {
+    let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
+    // Opening a FUSE mount needs its server's leave, and a file that is bound may be a pipe.
+    let directory = |step: &UnmountStep| {
+        let top = pin_top(&step.mount)?;
+        File::options().read(true).custom_flags(OFlag::O_DIRECTORY.bits()).open(top.path()).ok()
+    };
+    let unmounting = own
+        .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
+        .and_then(|step| Some(Unmounting::begin(directory(step)?, &step.mount)));
+    let error = take_down(steps).err().map(one_line);
+    Unmounted { writeback: unmounting.map(|it| it.end(reader)).unwrap_or_default(), error }
+}
+
+fn take_down(steps: &[UnmountStep]) -> Result<()> {
+    // Under an rbind of /dev, say, unmounting the copy of /dev/pts would propagate to the real one.
+    for UnmountStep { mount: copy, .. } in steps.iter().filter(|step| step.storage.is_none()) {
+        if steps.iter().any(|step| step.mount.parent == copy.id)
+            && let Some(top) = pin_top(copy)
+        {
+            let none: Option<&str> = None;
+            mount(none, &top.path(), none, MsFlags::MS_SLAVE, none)
+                .with_context(|| format!("isolating {}", copy.point))?;
+        }
+    }
+    let mut result = Ok(());
+    for UnmountStep { mount, .. } in steps {
+        // One busy mount is no reason to leave the others, and may be covered by one of them.
+        result = result.and(unmount_one(mount).with_context(|| mount.point.to_string()));
+    }
+    result
+}
+
+fn unmount_one(mount: &Mount) -> Result<()> {
+    // The mount itself cannot be pinned, which would make it busy. Its directory can, and a mount
+    // point cannot be renamed.
+    let point = mount.point.as_path();
+    let parent = point.parent().and_then(|parent| Pinned::open(parent).ok());
+    if let Some(path) =
+        parent.as_ref().zip(point.file_name()).map(|(parent, name)| parent.path().join(name))
+        && leads_to(&path, AtFlags::SYMLINK_NOFOLLOW, mount)
+    {
+        return umount2(&path, MntFlags::UMOUNT_NOFOLLOW)
+            .map_err(|errno| anyhow::anyhow!(errno.desc().to_lowercase()));
+    }
+    // It has gone along with a peer, or someone else has unmounted it.
+    let table = mountinfo::read(mounts::OWN_TABLE)?;
+    let same = |other: &Mount| (other.id, other.filesystem) == (mount.id, mount.filesystem);
+    ensure!(!table.iter().any(same), "another mount covers it, or it has been moved");
+    Ok(())
+}
+
+fn is_on_top(mount: &Mount) -> bool {
+    pin_top(mount).is_some()
+}
+
+fn pin_top(mount: &Mount) -> Option<Pinned> {
+    Pinned::open(mount.point.as_path())
+        .ok()
+        .filter(|it| leads_to(&it.path(), AtFlags::empty(), mount))
+}
+
+/// Whether the path leads to this very mount. Mount ids are reused, hence the second test.
+fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
+    locate_with(rustix::fs::CWD, path, flags).is_ok_and(|place| {
+        // btrfs and overlayfs report other device numbers for files than for mounts.
+        let anonymous = mount.filesystem.major == 0;
+        place.mount == Some(mount.id) && (anonymous || place.filesystem == mount.filesystem)
+    })
+}
+
+/// Puts a mount back as it was, unless it is there already.
+pub fn remount(step: &UnmountStep) -> Result<()> {
+    let UnmountStep { mount: wanted, storage } = step;
+    let table = mountinfo::read(mounts::OWN_TABLE)?;
+    // It may be on another device now, if an operator has mounted a replacement.
+    if table.iter().any(|it| (&it.point, &it.fstype) == (&wanted.point, &wanted.fstype)) {
+        return Ok(());
+    }
+    // A mapping that was closed and opened again is a new device, perhaps under another name.
+    let mut own: Vec<BlockDevice> = Vec::new();
+    for (device, disks) in storage.iter().flat_map(|it| it.devices.iter().map(|on| (on, &it.disks)))
+    {
+        let now = identity::successor(device, disks);
+        own.push(now.with_context(|| format!("{} is not the device that it was", device.path))?);
+    }
+    let is_named = || devices::by_node(wanted.source.as_path()).is_some_and(|it| own.contains(&it));
+    let source = own.first().filter(|_| !is_named()).map_or(&wanted.source, |it| &it.path);
+    let same_filesystem = |other: &&Mount| match wanted.filesystem.major {
+        _ if !own.is_empty() => mounts::identify(other)
+            .is_some_and(|found| found.devices.iter().any(|it| own.contains(it))),
+        0 => (&other.fstype, &other.source) == (&wanted.fstype, &wanted.source),
+        _ => other.filesystem == wanted.filesystem,
+    };
+    let relatives: Vec<&Mount> = table.iter().filter(same_filesystem).collect();
+
+    // Two tmpfs with one name are still two filesystems.
+    let shares = |it: &&&Mount| storage.is_some() || it.filesystem == wanted.filesystem;
+    let within = |it: &&Mount| {
+        let below = wanted.root.as_path().strip_prefix(it.root.as_path()).ok()?;
+        Some(it.point.as_path().join(below))
+    };
+    let origin = relatives.iter().filter(shares).filter(|it| is_on_top(it)).find_map(within);
+    let target = Pinned::open(wanted.point.as_path())?;
+    if let Some(origin) = origin {
+        return bind(&Pinned::open(&origin)?, &target, wanted);
+    }
+    let is_whole = wanted.root.as_path() == Path::new("/") || wanted.fstype.as_str() == "btrfs";
+    ensure!(
+        is_whole,
+        "it was a bind of {} on {}, which is not mounted",
+        wanted.root,
+        wanted.source
+    );
+    // The mount's own flags come last, so that its "ro" beats the filesystem's "rw".
+    let options = [wanted.filesystem_options.as_bytes(), wanted.options.as_bytes()].join(&b',');
+    // From util-linux 2.39 on, a link at the very end of the target is not followed.
+    let inside = target.path().join(".");
+    let mut command = Command::new("mount");
+    command.stdin(Stdio::null()).args(["--no-canonicalize", "-o"]).arg(OsStr::from_bytes(&options));
+    command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(source.as_path());
+    let done = command.arg("--target").arg(inside).output().context("running mount")?;
+    ensure!(done.status.success(), "{}", Text::new(done.stderr.trim_ascii()));
+    Ok(())
+}
+
+fn bind(origin: &Pinned, target: &Pinned, wanted: &Mount) -> Result<()> {
+    let none: Option<&str> = None;
+    mount(Some(&origin.path()), &target.path(), none, MsFlags::MS_BIND, none)?;
+    let top = Pinned::open(wanted.point.as_path())?;
+    let file = |it: &Pinned| it.path().metadata().map(|it| (it.dev(), it.ino()));
+    ensure!(file(&top)? == file(origin)?, "it has been moved meanwhile");
+    let flag = |option: &str| match option {
+        "ro" => MsFlags::MS_RDONLY,
+        "nosuid" => MsFlags::MS_NOSUID,
+        "nodev" => MsFlags::MS_NODEV,
+        "noexec" => MsFlags::MS_NOEXEC,
+        "noatime" => MsFlags::MS_NOATIME,
+        "nodiratime" => MsFlags::MS_NODIRATIME,
+        "relatime" => MsFlags::MS_RELATIME,
+        "nosymfollow" => MsFlags::from_bits_retain(256),
+        _ => MsFlags::empty(),
+    };
+    let flags: MsFlags = wanted.options.as_str().split(',').map(flag).collect();
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_BIND | flags;
+    // Left as it is, the next attempt would take it for done, and it may be writable.
+    let take_back = |_: &nix::Error| umount2(&top.path(), MntFlags::MNT_DETACH).unwrap_or(());
+    Ok(mount(none, &top.path(), none, flags, none).inspect_err(take_back)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sched::{CloneFlags, unshare};
+
+    use super::*;
+
+    /// In a mount namespace of its own, `user/disk` and `other/disk` are each a tmpfs.
+    fn two_mounts() -> (tempfile::TempDir, UnmountStep) {
+        unshare(CloneFlags::CLONE_NEWNS)
+            .expect("THIS TEST CANNOT RUN without root; use `cargo xtask test`");
+        let dir = tempfile::tempdir().unwrap();
+        sh(
+            &dir,
+            "mount --make-rprivate /; for it in user other; do mkdir -p $it/disk; mount -t tmpfs $it $it/disk; done",
+        );
+        let table = mountinfo::read("/proc/thread-self/mountinfo").unwrap();
+        let mount = table
+            .into_iter()
+            .find(|it| it.point.as_path() == dir.path().join("user/disk"))
+            .unwrap();
+        (dir, UnmountStep { mount, storage: None })
+    }
+
+    fn sh(dir: &tempfile::TempDir, script: &str) {
+        assert!(
+            Command::new("sh").args(["-ec", script]).current_dir(dir).status().unwrap().success(),
+            "{script}"
+        );
+    }
+
+    #[test]
+    fn a_link_that_keeps_being_swapped_in_never_redirects_an_unmount() {
+        let (dir, step) = two_mounts();
+        sh(&dir, "ln -s other link");
+        let busy = File::open(step.mount.point.as_path()).unwrap();
+        let [user, link] = ["user", "link"].map(|it| dir.path().join(it));
+        std::thread::scope(|scope| {
+            let unmounting = scope.spawn(|| (0..5000).for_each(|_| drop(unmount_one(&step.mount))));
+            while !unmounting.is_finished() {
+                let (here, swap) = (rustix::fs::CWD, rustix::fs::RenameFlags::EXCHANGE);
+                rustix::fs::renameat_with(here, &user, here, &link, swap).unwrap();
+            }
+        });
+        drop(busy);
+        sh(&dir, "umount other/disk; umount user/disk || umount link/disk");
+    }
+
+    #[test]
+    fn a_mount_is_not_put_back_through_a_link() {
+        let (dir, step) = two_mounts();
+        sh(&dir, "umount user/disk other/disk; rmdir user/disk; ln -s ../other/disk user/disk");
+        assert!(remount(&step).unwrap_err().to_string().contains("symbolic link"));
+        sh(&dir, "rm user/disk; mkdir user/disk");
+        remount(&step).unwrap();
+        sh(&dir, "! mountpoint -q other/disk && umount user/disk");
+    }
+}

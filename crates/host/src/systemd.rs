@@ -1,0 +1,250 @@
+//! systemd over D-Bus: units, and the jobs that stop them or the machine.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use facts::drain::ShutdownKind;
+use facts::text::Text;
+use futures_util::StreamExt;
+use model::task::Unit;
+use zbus::Connection;
+use zbus::proxy::CacheProperties;
+use zbus::wire::OwnedObjectPath;
+
+pub const UNIT: &str = "node-watcher.service";
+pub const STOP_UNIT: &str = "node-watcher-stop.service";
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
+
+#[zbus::proxy(
+    interface = "org.freedesktop.systemd1.Manager",
+    default_service = "org.freedesktop.systemd1",
+    default_path = "/org/freedesktop/systemd1"
+)]
+pub trait Manager {
+    fn subscribe(&self) -> zbus::Result<()>;
+    fn load_unit(&self, name: &str) -> zbus::Result<OwnedObjectPath>;
+    fn start_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
+    fn stop_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
+    fn kill_unit(&self, name: &str, whom: &str, signal: i32) -> zbus::Result<()>;
+    fn list_jobs(&self) -> zbus::Result<Vec<Job>>;
+
+    #[zbus(signal)]
+    fn job_new(&self, id: u32, job: OwnedObjectPath, unit: String) -> zbus::Result<()>;
+
+    #[zbus(signal)]
+    fn job_removed(
+        &self,
+        id: u32,
+        job: OwnedObjectPath,
+        unit: String,
+        result: String,
+    ) -> zbus::Result<()>;
+}
+
+#[zbus::proxy(
+    interface = "org.freedesktop.systemd1.Unit",
+    default_service = "org.freedesktop.systemd1"
+)]
+trait UnitObject {
+    #[zbus(property)]
+    fn load_state(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn active_state(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn transient(&self) -> zbus::Result<bool>;
+    #[zbus(property)]
+    fn fragment_path(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn triggered_by(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn required_by(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn bound_by(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn consists_of(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn before(&self) -> zbus::Result<Vec<String>>;
+}
+
+#[derive(Clone)]
+pub struct Systemd(pub ManagerProxy<'static>);
+
+pub async fn system_bus() -> zbus::Result<Connection> {
+    let connect = zbus::connection::Builder::system().method_timeout(TIMEOUT).build();
+    let connected = tokio::time::timeout(TIMEOUT, connect).await;
+    connected.unwrap_or_else(|_| Err(zbus::Error::Failure("it does not answer".into())))
+}
+
+/// The kind of shutdown that starting this unit means, if any.
+pub fn shutdown_kind(unit: &str) -> Option<ShutdownKind> {
+    let name = unit.strip_suffix(".target")?;
+    ShutdownKind::ALL
+        .iter()
+        .copied()
+        .find(|kind| *kind != ShutdownKind::Unknown && kind.word() == name)
+}
+
+/// systemd's name for the mount at a path.
+pub fn mount_unit(point: &Text) -> Text {
+    Text::new(escape(point.as_bytes().strip_prefix(b"/").unwrap_or(point.as_bytes())) + ".mount")
+}
+
+/// As a part of a unit's name.
+pub fn escape(name: &[u8]) -> String {
+    let escape = |(index, byte): (usize, &u8)| match byte {
+        b'/' => "-".to_owned(),
+        b'.' if index > 0 => ".".to_owned(),
+        b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' | b':' | b'_' => char::from(*byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    };
+    name.iter().enumerate().map(escape).collect()
+}
+
+impl Systemd {
+    pub async fn new(bus: &Connection) -> zbus::Result<Self> {
+        let manager =
+            ManagerProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
+        manager.subscribe().await?;
+        Ok(Self(manager))
+    }
+
+    pub async fn shutdown_job(&self) -> zbus::Result<Option<ShutdownKind>> {
+        let jobs = self.0.list_jobs().await?;
+        Ok(jobs.iter().filter(|job| job.2 == "start").find_map(|job| shutdown_kind(&job.1)))
+    }
+
+    pub async fn inspect(&self, name: &Text) -> Result<Unit> {
+        let unit = self.unit(name).await?;
+        let mut triggers = Vec::new();
+        for trigger in unit.triggered_by().await?.into_iter().map(Text::new) {
+            if self.is_active(&trigger).await? {
+                triggers.push(trigger);
+            }
+        }
+        let restartable = !name.as_str().ends_with(".scope") && !unit.transient().await?;
+        let before = unit.before().await?.into_iter().map(Text::new).collect();
+        let (mut dependents, mut next) = (Vec::new(), vec![name.clone()]);
+        while let Some(unit) = next.pop() {
+            for dependent in self.dependents(&unit).await? {
+                if dependent != *name && !dependents.contains(&dependent) {
+                    dependents.push(dependent.clone());
+                    next.push(dependent);
+                }
+            }
+        }
+        Ok(Unit { active: self.is_active(name).await?, restartable, triggers, dependents, before })
+    }
+
+    pub async fn exists(&self, name: &Text) -> Result<bool> {
+        Ok(self.unit(name).await?.load_state().await? != "not-found")
+    }
+
+    /// Whether a file or fstab defines the unit, as opposed to systemd having noticed a mount.
+    pub async fn is_defined(&self, name: &Text) -> Result<bool> {
+        Ok(!self.unit(name).await?.fragment_path().await?.is_empty())
+    }
+
+    /// The active units that systemd stops along with this one.
+    pub async fn dependents(&self, name: &Text) -> Result<Vec<Text>> {
+        let unit = self.unit(name).await?;
+        let mut running = Vec::new();
+        for name in
+            [unit.required_by().await?, unit.bound_by().await?, unit.consists_of().await?].concat()
+        {
+            if self.is_active(&Text::new(&name)).await? {
+                running.push(Text::new(name));
+            }
+        }
+        Ok(running)
+    }
+
+    /// Returns when the unit has stopped, however long that takes.
+    pub async fn stop(&self, name: &Text) -> Result<()> {
+        if self.is_active(name).await? {
+            self.job(self.0.stop_unit(name.as_str(), "replace")).await?;
+        }
+        if self.is_active(name).await? {
+            bail!("{name} was started again");
+        }
+        Ok(())
+    }
+
+    /// In a shutdown its job may be queued behind ours, so that is taken out of the order. The unit
+    /// stops as it always does, and what is waited for is its state.
+    pub async fn stop_out_of_turn(&self, name: &Text) -> Result<()> {
+        if self.is_active(name).await? {
+            self.0.stop_unit(name.as_str(), "ignore-dependencies").await?;
+        }
+        while self.is_active(name).await? {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        Ok(())
+    }
+
+    pub async fn start(&self, name: &Text) -> Result<()> {
+        match self.job(self.0.start_unit(name.as_str(), "replace")).await?.as_str() {
+            "done" => Ok(()),
+            result => bail!("{name} did not start: its job ended as {result:?}"),
+        }
+    }
+
+    pub async fn signal(
+        &self,
+        name: &Text,
+        whom: &str,
+        signal: nix::sys::signal::Signal,
+    ) -> Result<()> {
+        Ok(self.0.kill_unit(name.as_str(), whom, signal as i32).await?)
+    }
+
+    pub async fn is_active(&self, name: &Text) -> Result<bool> {
+        let state = self.unit(name).await?.active_state().await?;
+        Ok(state != "inactive" && state != "failed")
+    }
+
+    async fn unit(&self, name: &Text) -> zbus::Result<UnitObjectProxy<'static>> {
+        let path = self.0.load_unit(name.as_str()).await?;
+        let builder = UnitObjectProxy::builder(self.0.inner().connection()).path(path);
+        builder.cache_properties(CacheProperties::No).build().await
+    }
+
+    /// Queues a job, and returns its result.
+    async fn job(
+        &self,
+        queue: impl Future<Output = zbus::Result<OwnedObjectPath>>,
+    ) -> Result<String> {
+        let mut removals = self.0.receive_job_removed().await?;
+        let mut queue = std::pin::pin!(queue);
+        let mut ours = None;
+        // Signals are read while the call is out: a stream that fills up stalls the whole bus.
+        let mut ended: Vec<(OwnedObjectPath, String)> = Vec::new();
+        loop {
+            tokio::select! {
+                job = &mut queue, if ours.is_none() => ours = Some(job?),
+                removal = removals.next() => {
+                    let removal = removal.context("the connection to systemd was lost")?;
+                    let removal = removal.args()?;
+                    ended.push((removal.job, removal.result));
+                }
+            }
+            if let Some(ours) = &ours
+                && let Some((_, result)) = ended.drain(..).find(|(job, _)| job == ours)
+            {
+                return Ok(result);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mount_units_are_named_as_systemd_names_them() {
+        assert_eq!(mount_unit(&"/srv/my data-1.x".into()).as_str(), r"srv-my\x20data\x2d1.x.mount");
+        assert_eq!(mount_unit(&"/.snapshots".into()).as_str(), r"\x2esnapshots.mount");
+    }
+}

@@ -1,0 +1,25 @@
+//! Kubernetes: the node's adapter, the controller's, and a roll's. A node needs no more rights
+//! than its kubelet has.
+//!
+//! It depends on `fleet` for the traits, and on `facts`, `model` and `support`. Begin with
+//! `adapter.rs`. These items are no public interface.
+
+mod adapter;
+mod attachments;
+mod client;
+pub mod config;
+pub mod controller;
+mod cordon;
+mod events;
+mod evict;
+pub mod node;
+mod permissions;
+mod pods;
+mod publish;
+mod replacements;
+pub mod roll;
+mod roll_messages;
+#[cfg(test)]
+mod tests;
+mod traffic;
+mod watch;

@@ -1,0 +1,115 @@
+//! What a drain does with each kind of pod, after `kubectl drain --ignore-daemonsets`.
+
+use std::time::Duration;
+
+use facts::text::Text;
+use fleet::selector::Selector;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, OwnerReference};
+use kube::ResourceExt;
+use model::cluster::{ClusterWorkload, Life, Lineage, StopStage};
+
+use crate::config::KubernetesConfig;
+
+/// Its value is the uid by which kubelet, and so the cgroup, knows the static pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+
+pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
+    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
+}
+
+/// It would only come back, or cannot be evicted at all.
+pub fn belongs_to_node(pod: &Pod) -> bool {
+    pod.annotations().contains_key(MIRROR)
+        || controller(pod).is_some_and(|it| it.kind == "DaemonSet")
+}
+
+pub fn is_finished(pod: &Pod) -> bool {
+    matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"))
+}
+
+pub fn has_condition(pod: &Pod, kind: &str) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|it| &it.conditions).flatten();
+    conditions.any(|it| it.type_ == kind && it.status == "True")
+}
+
+/// None unless its owner replaces it, and says how many it wants.
+pub fn lineage(pod: &Pod) -> Option<Lineage> {
+    let owner = controller(pod).filter(|it| {
+        it.api_version == "apps/v1" && matches!(it.kind.as_str(), "ReplicaSet" | "StatefulSet")
+    })?;
+    Some(Lineage {
+        namespace: pod.namespace()?,
+        kind: owner.kind.clone(),
+        owner: owner.name.clone(),
+    })
+}
+
+pub fn has_empty_dir(pod: &Pod) -> bool {
+    pod.spec.iter().flat_map(|spec| &spec.volumes).flatten().any(|it| it.empty_dir.is_some())
+}
+
+fn has_claim(pod: &Pod) -> bool {
+    let mut volumes = pod.spec.iter().flat_map(|spec| &spec.volumes).flatten();
+    volumes.any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some())
+}
+
+fn ignores_cordon(pod: &Pod) -> bool {
+    let mut tolerations = pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten();
+    let tolerates = tolerations.any(|it| {
+        matches!(it.key.as_deref(), None | Some("" | "node.kubernetes.io/unschedulable"))
+            && matches!(it.effect.as_deref(), None | Some("" | "NoSchedule"))
+    });
+    // One that was made with its node's name has been past no scheduler.
+    let names_node = |it: &ManagedFieldsEntry| {
+        it.fields_v1.as_ref().is_some_and(|it| it.0.pointer("/f:spec/f:nodeName").is_some())
+    };
+    tolerates || pod.managed_fields().iter().any(names_node)
+}
+
+pub fn workload(pod: &Pod, config: &KubernetesConfig) -> ClusterWorkload {
+    let spec = pod.spec.as_ref();
+    let namespace = pod.namespace().unwrap_or_default();
+    let name = Text::new(format!("{namespace}/{}", pod.name_any()));
+    let selected = |selectors: &[Selector]| selectors.iter().any(|it| it.matches(pod.labels()));
+    let host_paths =
+        spec.iter().flat_map(|spec| &spec.volumes).flatten().filter_map(|it| it.host_path.as_ref());
+    let is_plugin = host_paths.into_iter().any(|it| it.path.contains("/plugins_registry"));
+    let stays = belongs_to_node(pod) || selected(&config.skip);
+    let is_deleted = pod.metadata.deletion_timestamp.is_some();
+    let is_work = !stays && !is_finished(pod) && !is_deleted;
+    let objection = match controller(pod) {
+        None => Some("has no controller, so nothing would replace it"),
+        Some(_) if has_empty_dir(pod) && !config.delete_emptydir_data => {
+            Some("would lose its emptyDir data (see kubernetes.delete_emptydir_data)")
+        }
+        Some(_) => None,
+    };
+    let grace = spec.and_then(|it| it.termination_grace_period_seconds).unwrap_or(30);
+    ClusterWorkload {
+        id: Text::new(pod.annotations().get(MIRROR).cloned().or(pod.uid()).unwrap_or_default()),
+        stage: match stays || selected(&config.stop_last) {
+            _ if is_plugin => StopStage::Plugin,
+            true => StopStage::System,
+            false => StopStage::Move,
+        },
+        // A finished pod still has to be deleted.
+        life: match is_deleted {
+            // kubelet is done with it, and only a finalizer keeps it listed.
+            true if is_finished(pod) && pod.metadata.deletion_grace_period_seconds == Some(0) => {
+                Life::Ended
+            }
+            true => Life::Stopping,
+            false => Life::Running,
+        },
+        returns: ignores_cordon(pod) && !has_claim(pod),
+        stays,
+        rank: spec.and_then(|it| it.priority).unwrap_or(0),
+        objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),
+        lineage: lineage(pod).filter(|_| !stays && config.wait_for_replacements),
+        exposure: crate::traffic::exposure(pod).0,
+        grace: Duration::from_secs(grace.try_into().unwrap_or(0)),
+        name,
+        ..ClusterWorkload::default()
+    }
+}

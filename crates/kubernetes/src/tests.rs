@@ -1,0 +1,126 @@
+use crate::client::MANAGER;
+use fleet::selector::Selector;
+use std::str::FromStr;
+
+use confique::Config;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use model::cluster::{Lineage, Mark, NodeConditions, Replacement, StopStage};
+use serde_json::{Value, json};
+
+use crate::config::KubernetesConfig;
+use crate::replacements::OwnedPods;
+use crate::*;
+
+fn pod(name: &str, owner: &str, spec: Value, status: Value) -> Pod {
+    let owners = json!([{"apiVersion": "apps/v1", "kind": owner, "name": "set", "uid": "o", "controller": !owner.is_empty()}]);
+    let metadata = json!({"name": name, "namespace": "ns", "uid": name, "labels": {"app": name}, "ownerReferences": owners});
+    serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap()
+}
+
+fn node(node: Value) -> Node {
+    serde_json::from_value(node).unwrap()
+}
+
+#[test]
+fn pods_are_treated_as_kubectl_drain_treats_them() {
+    let mut config = KubernetesConfig::builder().load().unwrap();
+    config.skip = vec![Selector::from_str("app=skipped").unwrap()];
+    let volume = |volume: Value| json!({"containers": [], "volumes": [volume]});
+    let (scratch, done) =
+        (volume(json!({"name": "v", "emptyDir": {}})), json!({"phase": "Succeeded"}));
+    let registry =
+        volume(json!({"name": "v", "hostPath": {"path": "/var/lib/kubelet/plugins_registry/"}}));
+    let fate = |name: &str, owner: &str, spec: &Value, status: &Value| {
+        let workload = pods::workload(&pod(name, owner, spec.clone(), status.clone()), &config);
+        (workload.stays, workload.stage, workload.objection.is_some())
+    };
+    let none = &Value::Null;
+    assert_eq!(fate("a", "ReplicaSet", none, none), (false, StopStage::Move, false));
+    assert_eq!(fate("a", "", none, none), (false, StopStage::Move, true));
+    assert_eq!(fate("a", "ReplicaSet", &scratch, none), (false, StopStage::Move, true));
+    assert_eq!(fate("a", "", &scratch, &done), (false, StopStage::Move, false));
+    assert_eq!(fate("a", "DaemonSet", &scratch, none), (true, StopStage::System, false));
+    assert_eq!(fate("a", "StatefulSet", &registry, none), (false, StopStage::Plugin, false));
+    assert_eq!(fate("skipped", "", none, none), (true, StopStage::System, false));
+}
+
+#[test]
+fn selectors_read_as_kubectls_do() {
+    let labels = [("app".to_owned(), "web".to_owned())].into();
+    let selects = |text: &str| Selector::from_str(text).ok().map(|it| it.matches(&labels));
+    for text in
+        ["app", "app=web", "app == web, !tier", "app in (db, web),tier notin (a)", "app!=db"]
+    {
+        assert_eq!(selects(text), Some(true), "{text}");
+    }
+    for text in ["!app", "app=db", "app=web,tier", "app notin (web)"] {
+        assert_eq!(selects(text), Some(false), "{text}");
+    }
+    for text in ["", "app=web,", "app: web", "app in (web", "=web"] {
+        assert_eq!(selects(text), None, "{text}");
+    }
+}
+
+#[test]
+fn an_old_sibling_is_not_taken_for_the_replacement() {
+    let lineage = Lineage { kind: "ReplicaSet".into(), ..Lineage::default() };
+    let on = |name: &str, ready: &str| {
+        let conditions = json!({"conditions": [{"type": "Ready", "status": ready}]});
+        pod(name, "ReplicaSet", json!({"containers": [], "nodeName": "two"}), conditions)
+    };
+    let state =
+        |pods: Vec<Pod>| OwnedPods { wanted: 2, pods }.replacement(&lineage, "gone", 0, "one");
+    assert!(matches!(state(vec![on("a-old", "True")]), Replacement::Awaited(_)));
+    assert!(matches!(
+        state(vec![on("a-old", "True"), on("b-new", "False")]),
+        Replacement::Starting(_)
+    ));
+    assert!(matches!(
+        state(vec![on("a-old", "False"), on("b-new", "True")]),
+        Replacement::Healthy(_)
+    ));
+}
+
+#[test]
+fn a_cordon_that_someone_has_made_again_is_theirs() {
+    let mark = |manager: &str, unschedulable: bool| {
+        let fields = json!([{"manager": manager, "fieldsV1": {"f:spec": {"f:unschedulable": {}}}}]);
+        let metadata =
+            json!({"annotations": {"node-watcher/cordoned": "old"}, "managedFields": fields});
+        cordon::mark(
+            &node(json!({"metadata": metadata, "spec": {"unschedulable": unschedulable}})),
+            "new",
+        )
+    };
+    assert_eq!(mark(MANAGER, true), Some(Mark::EarlierBoot));
+    assert_eq!(
+        (mark("kubectl", true), mark(MANAGER, false)),
+        (Some(Mark::Superseded), Some(Mark::Superseded))
+    );
+    assert_eq!(cordon::mark(&node(json!({"spec": {"unschedulable": true}})), "new"), None);
+}
+
+#[test]
+fn someone_elses_condition_is_not_cleared() {
+    let cleared = |reason: &str| {
+        let status =
+            json!({"conditions": [{"type": "Drained", "status": "True", "reason": reason}]});
+        let changes =
+            publish::conditions(&node(json!({"status": status})), &NodeConditions::default());
+        changes.iter().any(|it| it["type"] == "Drained" && it["status"] == "False")
+    };
+    assert!(cleared("NodeWatcher") && !cleared("Maintenance"));
+}
+
+#[test]
+fn a_forced_detach_counts_as_letting_go() {
+    let name = "kubernetes.io/csi/ebs^vol-1";
+    let in_use = |attached: Value| {
+        let metadata = json!({"annotations": {"volumes.kubernetes.io/controller-managed-attach-detach": "true"}});
+        let node = node(
+            json!({"metadata": metadata, "status": {"volumesInUse": [name], "volumesAttached": attached}}),
+        );
+        attachments::of_node(&node, true)[0].in_use
+    };
+    assert!(in_use(json!([{"name": name, "devicePath": ""}])) && !in_use(json!([])));
+}

@@ -1,0 +1,202 @@
+//! The two ways in which traffic leaves: a pod's readiness gate, and the node's exclusion label.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use facts::text::Text;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{ListParams, Patch};
+use kube::{Api, ResourceExt};
+use model::cluster::{Eviction, Life};
+use model::traffic::{Exposure, Target, Withdrawal, WithdrawalOptions};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::client::{MANAGER, Session, as_ours, ask};
+use crate::evict::{How, remove};
+use crate::node::Kubernetes;
+use crate::pods;
+use crate::replacements::owned_pods;
+
+const GATE: &str = "node-watcher/serving";
+/// Its value tells ours from other people's.
+const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+/// For kubelet to turn the gate into Ready, and then for the budget to count that.
+const TIMEOUT: Duration = Duration::from_secs(10);
+const RECOUNT: Duration = Duration::from_secs(1);
+
+/// With what is wrong with its annotations.
+pub fn exposure(pod: &Pod) -> (Exposure, Vec<String>) {
+    let (spec, namespace) = (pod.spec.as_ref(), pod.namespace().unwrap_or_default());
+    let has_gate = spec
+        .iter()
+        .flat_map(|it| &it.readiness_gates)
+        .flatten()
+        .any(|it| it.condition_type == GATE);
+    let host = pod.status.as_ref().and_then(|it| it.host_ip.as_deref());
+    let ports = spec.iter().flat_map(|it| &it.containers).flat_map(|it| &it.ports).flatten();
+    let forwarded = ports.filter_map(|port| {
+        let ip = port.host_ip.as_deref().filter(|it| *it != "0.0.0.0").or(host)?;
+        Some(SocketAddr::new(ip.parse().ok()?, port.host_port?.try_into().ok()?))
+    });
+    // The ReplicaSets of one Deployment differ only in this.
+    let hash = pod.labels().get("pod-template-hash").map_or("", String::as_str);
+    let owner = pods::controller(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
+    let mut exposure = Exposure {
+        replica_group: owner.map(|it| format!("{namespace}/{it}")).unwrap_or_default(),
+        budget_group: namespace.clone(),
+        forwarded: forwarded.collect(),
+        gate: has_gate.then(|| pods::has_condition(pod, GATE)),
+        ..Exposure::default()
+    };
+    let flaws = exposure.policy.read("node-watcher/traffic-", pod.annotations());
+    let name = Text::new(format!("{namespace}/{}", pod.name_any()));
+    (exposure, flaws.iter().map(|it| format!("{name}: {it}")).collect())
+}
+
+pub fn excluded(node: &Node) -> Option<bool> {
+    node.labels().get(EXCLUDED).map(|value| value == MANAGER)
+}
+
+impl Kubernetes {
+    pub async fn objection(
+        &self,
+        target: &Target,
+        options: WithdrawalOptions,
+    ) -> Result<Option<Withdrawal>> {
+        let session = self.session().await?;
+        if let refusal @ Eviction::Refused(_) = dry_run(&session, target).await? {
+            return Ok(Some(refusal.into()));
+        }
+        let (pods, name) = find(&session, target.name.as_str())?;
+        let pod = ask(pods.get_opt(name))
+            .await?
+            .filter(|it| options.last && pods::has_condition(it, "Ready"));
+        let Some(lineage) = pod.and_then(|it| pods::lineage(&it)) else { return Ok(None) };
+        let Some(owned_pods) = owned_pods(&session, &lineage).await?.filter(|it| it.wanted > 1)
+        else {
+            return Ok(None);
+        };
+        let serves = |it: &Pod| {
+            it.name_any() != name
+                && it.metadata.deletion_timestamp.is_none()
+                && pods::has_condition(it, "Ready")
+        };
+        let need = format!("it is the last Ready pod of {}", Text::new(&lineage.owner));
+        Ok((!owned_pods.pods.iter().any(serves)).then_some(Withdrawal::Last(need)))
+    }
+
+    pub async fn open_gate(&self, uid: &str, name: &str) -> Result<()> {
+        set_gate(&self.session().await?, uid, name, true).await
+    }
+
+    /// A rehearsal reserves nothing, so gates are shut one at a time, and the budget is asked again
+    /// afterwards: another node may have counted on the same room.
+    pub async fn shut_gate(
+        &self,
+        target: &Target,
+        options: WithdrawalOptions,
+    ) -> Result<Withdrawal> {
+        let session = self.session().await?;
+        let (uid, name) = (target.id.as_str(), target.name.as_str());
+        let made = |from: &[&str]| Withdrawal::Made {
+            from: from.iter().map(|it| (*it).to_owned()).collect(),
+            failures: Vec::new(),
+        };
+        let mut _alone = None;
+        if options.budget {
+            _alone = Some(self.shutting.lock().await);
+            if let refusal @ Eviction::Refused(_) = dry_run(&session, target).await? {
+                return Ok(refusal.into());
+            }
+        }
+        set_gate(&session, uid, name, false).await?;
+        until_ready_is(&session, name, false).await?;
+        if options.budget {
+            sleep(RECOUNT).await;
+            match dry_run(&session, target).await? {
+                // Such a budget lets a Ready pod go, and never one that is not.
+                Eviction::Refused(reason) if reason.contains("needs 0 healthy") => {
+                    set_gate(&session, uid, name, true).await?;
+                    until_ready_is(&session, name, true).await?;
+                    return Ok(made(&[]));
+                }
+                refusal @ Eviction::Refused(_) => return Ok(refusal.into()),
+                _ => {}
+            }
+        }
+        Ok(made(&["its Services"]))
+    }
+
+    pub async fn exclude(&self, force: bool) -> Result<Eviction> {
+        let session = self.session().await?;
+        let here = ListParams::default().fields(&format!("spec.nodeName={}", session.node));
+        let pods = ask(Api::<Pod>::all(session.client.clone()).list(&here)).await?;
+        let mut workloads: Vec<_> =
+            pods.iter().map(|pod| pods::workload(pod, &self.config)).collect();
+        workloads.retain(|it| !force && !it.stage.is_late() && it.life == Life::Running);
+        let mut replica_group = BTreeSet::new();
+        if let Some(second) = workloads.iter().find(|it| {
+            !it.exposure.replica_group.is_empty()
+                && !replica_group.insert(&it.exposure.replica_group)
+        }) {
+            return Ok(Eviction::Refused(format!("{} has a replica here", second.name)));
+        }
+        for workload in &workloads {
+            let answer =
+                remove(&session, workload.id.as_str(), workload.name.as_str(), How::DryRun).await?;
+            if answer != Eviction::Accepted {
+                return Ok(Eviction::Refused(format!("{} cannot be spared yet", workload.name)));
+            }
+        }
+        label(&session, None, json!(MANAGER)).await.map(|()| Eviction::Accepted)
+    }
+
+    pub async fn include(&self) -> Result<()> {
+        label(&self.session().await?, Some(true), Value::Null).await
+    }
+}
+
+async fn label(session: &Session, only_if: Option<bool>, value: Value) -> Result<()> {
+    let node = ask(session.nodes().get(&session.node)).await?;
+    if excluded(&node) != only_if {
+        return Ok(());
+    }
+    let metadata =
+        json!({ "resourceVersion": node.resource_version(), "labels": { EXCLUDED: value } });
+    let patch = Patch::Merge(json!({ "metadata": metadata }));
+    ask(session.nodes().patch(&session.node, &as_ours(), &patch)).await.map(drop)
+}
+
+fn find<'a>(session: &Session, name: &'a str) -> Result<(Api<Pod>, &'a str)> {
+    let (namespace, name) = name.split_once('/').context("it is no pod that the API lists")?;
+    Ok((Api::namespaced(session.client.clone(), namespace), name))
+}
+
+async fn dry_run(session: &Session, target: &Target) -> Result<Eviction> {
+    remove(session, target.id.as_str(), target.name.as_str(), How::DryRun).await
+}
+
+async fn set_gate(session: &Session, uid: &str, name: &str, open: bool) -> Result<()> {
+    let (pods, name) = find(session, name)?;
+    let (status, reason) = if open { ("True", "InService") } else { ("False", "NodeDraining") };
+    let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    let condition =
+        json!({ "type": GATE, "status": status, "reason": reason, "lastTransitionTime": now });
+    let patch = json!({ "metadata": { "uid": uid }, "status": { "conditions": [condition] } });
+    ask(pods.patch_status(name, &as_ours(), &Patch::Strategic(patch))).await.map(drop)
+}
+
+async fn until_ready_is(session: &Session, name: &str, ready: bool) -> Result<()> {
+    let ((pods, name), give_up) = (find(session, name)?, Instant::now() + TIMEOUT);
+    while ask(pods.get_opt(name))
+        .await?
+        .is_some_and(|it| pods::has_condition(&it, "Ready") != ready)
+    {
+        ensure!(Instant::now() < give_up, "kubelet has not taken note of its readiness gate");
+        sleep(Duration::from_millis(200)).await;
+    }
+    Ok(())
+}

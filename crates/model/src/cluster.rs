@@ -1,0 +1,219 @@
+//! What Nomad or Kubernetes says of this node, in words that fit both.
+
+use std::time::Duration;
+
+use facts::claim::Claim;
+use facts::text::Text;
+use facts::words;
+use serde::{Deserialize, Serialize};
+
+use crate::traffic::Exposure;
+
+#[derive(Debug)]
+pub enum ClusterEvent {
+    /// The agent's directory, below which it has volumes mounted.
+    Root(Text),
+    View(Box<View>),
+    /// Why there is no view.
+    Silent(String),
+}
+
+/// What the model wants to hear of.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WatchScope {
+    /// A new number asks for everything to be read afresh.
+    pub round: u64,
+    /// Replacements and budgets are followed only in a drain.
+    pub draining: bool,
+    /// The workloads whose replacements matter, even once they are no longer listed.
+    pub workloads: Vec<ClusterWorkload>,
+    /// Likewise the volumes whose attachments do.
+    pub claims: Vec<Claim>,
+}
+
+/// What the node says of itself. Each text is a sentence, and None means "no".
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeConditions {
+    pub shutting_down: Option<String>,
+    pub draining: Option<String>,
+    pub drained: Option<String>,
+    pub mounts_gone: bool,
+    pub mounts: String,
+}
+
+/// A whole picture: none is sent while a part of it is unread.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct View {
+    pub round: u64,
+    pub schedulable: bool,
+    /// The orchestrator is draining the node, at someone else's request.
+    pub draining: bool,
+    pub mark: Option<Mark>,
+    /// If the node is labelled as excluded from load balancers, whether the label is ours.
+    pub excluded: Option<bool>,
+    /// Why the node is not yet fit to take work again.
+    pub unready: Option<String>,
+    /// The orchestrator answers, but has stopped hearing from this node's agent.
+    pub agent_silent: bool,
+    /// Why `tenants` may be only some of them.
+    #[serde(rename = "blind")]
+    pub incomplete_list: Option<String>,
+    pub warnings: Vec<String>,
+    #[serde(rename = "tenants")]
+    pub workloads: Vec<ClusterWorkload>,
+    pub attachments: Vec<Attachment>,
+}
+
+/// Our record of having cordoned the node.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Mark {
+    ThisBoot,
+    EarlierBoot,
+    /// Someone has cordoned or uncordoned it since, so nothing of ours is left to undo.
+    Superseded,
+}
+
+/// An allocation or a pod.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterWorkload {
+    /// What its cgroup calls it.
+    pub id: Text,
+    pub name: Text,
+    #[serde(rename = "turn")]
+    pub stage: StopStage,
+    pub life: Life,
+    /// It belongs to the node, and no drain moves it.
+    pub stays: bool,
+    /// A cordon does not keep its like away, and it has no volume to free.
+    pub returns: bool,
+    /// Within a turn, the lower ones stop first.
+    pub rank: i32,
+    /// Why a commanded drain does not stop it without `--force`.
+    pub objection: Option<String>,
+    pub lineage: Option<Lineage>,
+    /// Why its job cannot spare it now.
+    pub blocked: Option<String>,
+    /// What it is blocked by is a replacement that cannot be placed.
+    pub stranded: bool,
+    /// How long it is given to stop.
+    pub grace: Duration,
+    pub data: Data,
+    pub replacement: Replacement,
+    pub exposure: Exposure,
+}
+
+/// How a pod's replacement is found.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Lineage {
+    pub namespace: String,
+    pub kind: String,
+    pub owner: String,
+}
+
+words! {
+    /// When a drain stops a workload.
+    #[derive(Default)]
+    StopStage {
+        #[default]
+        Move = "move",
+        /// A batch job, which may run until the deadline.
+        Finish = "finish",
+        System = "system",
+        Plugin = "plugin",
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Life {
+    Running,
+    Stopping,
+    #[default]
+    Ended,
+}
+
+/// The copy of a workload's local disk. Each text names the other end, or a reason.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Data {
+    #[default]
+    None,
+    Awaited,
+    Copying(String),
+    Ended(String),
+    Lost(String),
+}
+
+/// Each text is a whole clause.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Replacement {
+    /// None is due, or none can be seen.
+    #[default]
+    None,
+    Awaited(String),
+    Unplaceable(String),
+    Starting(String),
+    Healthy(String),
+    Unhealthy(String),
+}
+
+/// The orchestrator's belief about one of its volumes and this node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub claim: Claim,
+    /// Its plugin has yet to finish with it here.
+    pub in_use: bool,
+    /// It cannot be given to another node yet.
+    pub attached: bool,
+    #[serde(rename = "tenants")]
+    pub workloads: Vec<Text>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Eviction {
+    Accepted,
+    /// It may be accepted later.
+    Refused(String),
+    NoRoom(String),
+}
+
+/// The orchestrator's part of a dry run.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Forecast {
+    pub workloads: Vec<WorkloadForecast>,
+    /// Why a commanded drain would not begin without `--force`.
+    pub refusals: Vec<String>,
+    /// What could not be found out.
+    pub caveats: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WorkloadForecast {
+    pub id: Text,
+    pub name: Text,
+    #[serde(rename = "turn")]
+    pub stage: StopStage,
+    pub stays: bool,
+    /// The budget that would keep it here just now.
+    pub blocked: Option<String>,
+    pub nowhere_to_go: Option<String>,
+    /// No other instance of it runs anywhere else.
+    pub downtime: bool,
+    pub data_at_risk: Option<String>,
+}
+
+impl StopStage {
+    /// Whether it stops only after the ordinary workloads.
+    pub fn is_late(self) -> bool {
+        self >= Self::System
+    }
+}
+
+impl View {
+    pub fn attachments_of<'a>(
+        &'a self,
+        claims: &'a [Claim],
+    ) -> impl Iterator<Item = &'a Attachment> {
+        self.attachments.iter().filter(|it| claims.iter().any(|claim| claim.is(&it.claim)))
+    }
+}

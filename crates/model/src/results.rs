@@ -1,0 +1,269 @@
+//! What the model makes of a task's result.
+
+use facts::statement::Statement;
+use facts::verdict::{Verdict, Writeback};
+
+use crate::Model;
+use crate::drain::{Drain, Phase};
+use crate::event::{Event, EventKind};
+use crate::storage::volume::Epoch;
+use crate::task::{Closing, Done, Key, Task, Ticket, Unmounted};
+
+impl Model {
+    pub(super) fn finished(&mut self, ticket: Ticket, result: Result<Done, String>) {
+        let world = &mut self.world;
+        let Some(task) = world.tasks.finish(ticket) else { return };
+        let key = task.key();
+        let draining = self.drain.as_mut().filter(|drain| drain.is_draining());
+        match (task, result, draining) {
+            (Task::Record { statement, epoch }, result, _) => {
+                let seq = match result {
+                    Ok(Done::Recorded(seq)) => Ok(seq),
+                    other => Err(failure(other)),
+                };
+                self.recorded(statement, epoch, seq);
+            }
+            (Task::Restore(_), result, _) => self.restored(result.err()),
+            (Task::Prove { subject, epoch, began, .. }, result, draining) => {
+                let mut judgement = match result {
+                    Ok(Done::Judged(judgement)) => *judgement,
+                    other => Verdict::unknown(failure(other)).into(),
+                };
+                if let Verdict::Held { holders } = &mut judgement.verdict {
+                    world.attribute(holders);
+                    if let Some(drain) = draining {
+                        drain.take_holders(&subject.storage.id, holders.clone(), world);
+                    }
+                }
+                world.take_judgement(&subject.storage.id, epoch, began, judgement);
+            }
+            (Task::Unmount { volume, .. }, result, draining) => {
+                let Unmounted { writeback, error } = match result {
+                    Ok(Done::Unmounted(unmounted)) => unmounted,
+                    other => Unmounted { error: Some(failure(other)), ..Unmounted::default() },
+                };
+                // The kernel reports a failed write-back only once, so that verdict stays.
+                if let Some(volume) =
+                    world.volumes.get_mut(&volume).filter(|it| it.writeback != Writeback::Failed)
+                    && (writeback == Writeback::Failed || error.is_none() && !volume.is_mounted())
+                {
+                    volume.writeback = writeback;
+                }
+                if let Some(drain) = draining.filter(|_| error.is_some()) {
+                    drain.unmount_failed();
+                }
+                world.tasks.back_off(key, error, world.now);
+            }
+            (Task::Identify { subject, epoch }, result, _) => {
+                let volume =
+                    world.volumes.get_mut(&subject.storage.id).filter(|it| it.epoch == epoch);
+                if let (Some(volume), Ok(Done::Identified(storage))) = (volume, result) {
+                    (volume.storage, volume.is_identified) = (*storage, true);
+                    world.network_changed = true;
+                }
+                world.tasks.back_off(key, None, world.now);
+            }
+            (Task::Audit { subject, epoch }, Ok(Done::Audited(mut holders)), _) => {
+                holders.iter_mut().for_each(|holders| world.attribute(holders));
+                world.audited(&subject.storage.id, epoch, holders);
+            }
+            (Task::Audit { .. } | Task::Uncordon { .. }, Err(error), _) => {
+                world.tasks.back_off(key, Some(error), world.now);
+            }
+            (Task::Uncordon { only_forget }, Ok(_), _) => {
+                world.tasks.clear(&key);
+                world.cluster.read_afresh();
+                let message = match only_forget {
+                    true => {
+                        "Someone else has changed whether this node takes work, so that is left to them"
+                    }
+                    false => "Lifted our cordon: this node takes work again",
+                };
+                world.report(Event::new(EventKind::Uncordoned, message));
+            }
+            (Task::ReadClaims { volume, csi_metadata }, result, _) => {
+                let volume =
+                    world.volumes.get_mut(&volume).filter(|it| it.csi_metadata == csi_metadata);
+                match (volume, result) {
+                    (Some(volume), Ok(Done::Claims(claims))) => {
+                        claims.into_iter().for_each(|claim| claim.join(&mut volume.claims));
+                        volume.csi_metadata_read = true;
+                        world.tasks.clear(&key);
+                    }
+                    (Some(volume), _) if world.tasks.failures(&key) >= 5 => {
+                        volume.csi_metadata_read = true
+                    }
+                    (_, result) => world.tasks.back_off(key, result.err(), world.now),
+                }
+            }
+            (Task::Cordon, Ok(_), draining) => {
+                world.tasks.clear(&key);
+                // Only a list that is read from now on is sure to have every workload.
+                world.cluster.read_afresh();
+                draining.into_iter().for_each(Drain::cordon_made);
+            }
+            (Task::PostDrainAction { action, .. }, result, _) => {
+                if let Some(drain) = &mut self.drain {
+                    drain.errand_run(action, result.err(), world);
+                }
+            }
+            (Task::ListDisks, Ok(Done::Disks(attached)), _) => {
+                world.tasks.clear(&key);
+                world.take_disks(&attached);
+            }
+            (Task::InspectStack(storage), Ok(Done::Stacks(stacks)), _)
+                if stacks.iter().any(|it| it.carries(&storage)) =>
+            {
+                world.tasks.clear(&key);
+                world.stacks.extend(stacks);
+            }
+            (Task::ListDisks | Task::InspectStack(_), other, _) => {
+                world.disks_changed |= key == Key::Disks;
+                world.tasks.back_off(key, Some(failure(other)), world.now);
+            }
+            (Task::CloseMappings { volume, stack }, result, _) => {
+                let closing = match result {
+                    Ok(Done::Closed(closing)) => closing,
+                    other => Closing { error: Some(failure(other)), ..Closing::default() },
+                };
+                world.mappings_closed(&volume, &stack, closing);
+            }
+            (Task::OpenMappings { volume, .. }, result, _) => {
+                let is_needed = self.drain.as_ref().is_some_and(|drain| drain.has_closed(&volume));
+                world.mappings_opened(
+                    &volume,
+                    result.as_ref().err().map(String::as_str),
+                    is_needed,
+                );
+                if let (Err(error), true) = (result, is_needed) {
+                    self.restored(Some(error));
+                }
+            }
+            (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
+            (Task::Reach(_), ..) => {}
+            (Task::Unfence { volume, .. }, Ok(_), _) => {
+                world.tasks.clear(&key);
+                world.fence_lowered(&volume);
+            }
+            (Task::Unfence { .. }, Err(error), _) => {
+                world.tasks.back_off(key, Some(error), world.now)
+            }
+            (Task::SignalProcess { process, name, kill }, result, _) => {
+                let signal = if kill { "SIGKILL" } else { "SIGTERM" };
+                let message = match &result {
+                    Ok(_) => format!(
+                        "Sent {signal} to {name}[{}], which was left holding a volume",
+                        process.pid
+                    ),
+                    Err(error) => {
+                        format!("Cannot send {signal} to {name}[{}]: {error}", process.pid)
+                    }
+                };
+                if world.tasks.failures(&key) == 0 {
+                    world.report(Event::new(EventKind::Signalled, message));
+                }
+                world.tasks.back_off(key, result.err(), world.now);
+            }
+            // The view that shows it done may be a moment in coming.
+            (Task::Serve { .. } | Task::Include, result, _) => {
+                world.tasks.back_off(key, result.err(), world.now);
+            }
+            (Task::Exclude { .. }, answer, Some(drain)) => {
+                drain.exclusion_answered(&answer);
+                world.tasks.back_off(key, answer.err(), world.now);
+            }
+            (_, _, None) => {}
+            (_, Err(error), Some(_)) => world.tasks.back_off(key, Some(error), world.now),
+            // What these were meant to bring about is seen elsewhere. If it is not, they are
+            // repeated, and the pause keeps that from becoming a spin.
+            (
+                Task::KillUnit(_) | Task::SignalWorkload { .. } | Task::DetachLoop { .. },
+                Ok(_),
+                _,
+            ) => {
+                world.tasks.back_off(key, None, world.now);
+            }
+            (Task::Evict { workload, .. }, Ok(Done::Evicted(answer)), Some(drain)) => {
+                world.tasks.back_off(key, None, world.now);
+                drain.eviction_answered(&workload, answer);
+            }
+            (Task::Withdraw { target, .. }, Ok(Done::Withdrawn(answer)), Some(drain)) => {
+                drain.withdrawal_answered(&target.id, answer, world);
+            }
+            (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
+                world.tasks.back_off(key, None, world.now);
+                drain.unit_stopped(unit);
+            }
+            (task, Ok(done), Some(drain)) => {
+                world.tasks.clear(&key);
+                match (task, done) {
+                    (Task::Survey(_), Done::Surveyed(survey)) => drain.take_survey(survey, world),
+                    (Task::Announce { .. }, _) => drain.announcement_made(),
+                    (Task::Sample(target), Done::Sampled(sample)) => {
+                        drain.traffic_sampled(&target.id, sample);
+                    }
+                    (Task::HandBack(id) | Task::SkipDelay { passage: id, .. }, _) => {
+                        drain.traffic_settled(id);
+                    }
+                    (Task::StopAgent { .. }, _) => drain.agent_stopped(world),
+                    (Task::InspectUnit(name), Done::Inspected(unit)) => {
+                        drain.unit_inspected(name, unit);
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn recorded(&mut self, statement: Statement, epoch: Epoch, seq: Result<u64, String>) {
+        let world = &mut self.world;
+        let event = match &seq {
+            Ok(seq) => {
+                let message = format!("Fact {seq}: {}", statement.sentence());
+                Event { seq: Some(*seq), ..Event::new(EventKind::Fact, message) }
+            }
+            // The statement itself stays out of this: an unrecorded `gone` is told to nobody.
+            Err(error) => {
+                let message = format!("Cannot record a {} fact: {error}", statement.kind());
+                Event::new(EventKind::FactLost, message)
+            }
+        };
+        let key = Key::NodeFact(statement.kind());
+        match statement {
+            Statement::Volume { volume } => {
+                world.report(if seq.is_ok() { event.about(&volume) } else { event });
+                world.volume_recorded(*volume, epoch, seq.err());
+            }
+            Statement::Final(summary) => {
+                world.report(Event { outcome: Some(summary.outcome), ..event });
+                if let Some(drain) = &mut self.drain {
+                    drain.final_recorded(seq, world);
+                }
+            }
+            Statement::Retraction { .. } => {
+                world.report(event);
+                match (seq, &mut self.drain) {
+                    (Ok(_), Some(drain)) => drain.retraction_recorded(),
+                    (seq, _) => world.tasks.back_off(key, seq.err(), world.now),
+                }
+            }
+            _ => world.report(event),
+        }
+    }
+
+    fn restored(&mut self, error: Option<String>) {
+        let Some(drain) = self.drain.as_mut().filter(|it| it.phase == Phase::Resuming) else {
+            return;
+        };
+        let Some(reason) = error else {
+            return drain.restored(&mut self.world);
+        };
+        let message = format!("Cannot resume: {reason}. Mend that, then run `node-watcher resume`");
+        self.world.report(Event::new(EventKind::ResumeFailed, message));
+        drain.phase = Phase::ResumeFailed { reason };
+    }
+}
+
+fn failure(result: Result<Done, String>) -> String {
+    result.map_or_else(|error| error, |done| format!("an unexpected answer: {done:?}"))
+}

@@ -1,0 +1,226 @@
+//! What is known about one volume.
+
+use std::collections::BTreeSet;
+
+use facts::claim::Claim;
+use facts::process::ProcessId;
+use facts::text::Text;
+use facts::verdict::{Verdict, Writeback};
+use facts::volume::{Role, VolumeReport};
+use serde::{Deserialize, Serialize};
+
+use super::mounts::Storage;
+use super::stack::Mapping;
+use crate::membership::AttachmentState;
+use crate::task::Subject;
+use crate::time::BootTime;
+
+/// Counts a volume's mounts and unmounts. A proof holds only for the epoch it was begun in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch(pub(crate) u64);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Volume {
+    pub storage: Storage,
+    pub role: Role,
+    /// Where it is mounted, or last was.
+    pub points: Vec<Text>,
+    /// Becomes `gone` only once that is in the fact log.
+    pub verdict: Verdict,
+    /// When the inspection that gave the verdict began.
+    pub judged_at: BootTime,
+    pub epoch: Epoch,
+    /// The fact log's latest word on it may be `gone`.
+    pub said_gone: bool,
+    /// ... and may call it fenced.
+    pub said_fenced: bool,
+    /// ... or removed.
+    #[serde(default)]
+    pub said_removed: bool,
+    /// It has to be proven again, because what the log says of it may have stopped being true.
+    #[serde(skip)]
+    pub is_in_doubt: bool,
+    /// How many sectors had been written to its devices when they were last flushed.
+    #[serde(default)]
+    pub flushed: Option<u64>,
+    /// It stands for the disks beneath other volumes.
+    #[serde(default)]
+    pub is_disks: bool,
+    /// The mappings that the daemon has closed on those disks, stored before the act.
+    #[serde(default)]
+    pub closed: Vec<Mapping>,
+    /// They are to be opened again.
+    #[serde(default)]
+    pub reopening: bool,
+    pub fence: Option<ProcessId>,
+    /// The fence is to be dropped.
+    pub unfencing: bool,
+    pub writeback: Writeback,
+    /// Why its server cannot be reached.
+    pub path_lost: Option<String>,
+    #[serde(skip)]
+    pub is_identified: bool,
+    pub superblock_ended: bool,
+    /// The probe has been listening for the end of its superblock ever since it was mounted.
+    #[serde(skip)]
+    pub watched: bool,
+    /// The orchestrator has mounted it, and is the one to unmount it.
+    #[serde(default)]
+    pub orchestrated: bool,
+    /// Its first mount is not the orchestrator's.
+    #[serde(default)]
+    pub is_hosts: bool,
+    #[serde(default)]
+    pub claims: Vec<Claim>,
+    /// The allocations or pods that it is published to, or last was.
+    #[serde(default)]
+    #[serde(rename = "tenants")]
+    pub workloads: BTreeSet<Text>,
+    #[serde(default)]
+    #[serde(rename = "custody")]
+    pub attachment_state: AttachmentState,
+    /// kubelet's files that name its claims.
+    #[serde(skip)]
+    pub csi_metadata: BTreeSet<Text>,
+    #[serde(skip)]
+    pub csi_metadata_read: bool,
+    /// Only their removal tells that its plugin has finished with it.
+    #[serde(skip)]
+    pub awaits_csi_metadata: bool,
+    /// Its mount points before they began to go, one by one.
+    pub(crate) known_at: Vec<Text>,
+    #[serde(skip)]
+    pub(crate) last_seen: BootTime,
+    /// That reading was torn, so the volume may have gone before `last_seen`.
+    #[serde(skip)]
+    pub(crate) seen_torn: bool,
+}
+
+impl Volume {
+    pub fn new(storage: Storage, role: Role, points: Vec<Text>, verdict: Verdict) -> Self {
+        Self {
+            storage,
+            role,
+            known_at: points.clone(),
+            points,
+            watched: false,
+            verdict,
+            judged_at: BootTime(0),
+            epoch: Epoch::default(),
+            said_gone: false,
+            said_fenced: false,
+            said_removed: false,
+            is_in_doubt: false,
+            flushed: None,
+            is_disks: false,
+            closed: Vec::new(),
+            reopening: false,
+            fence: None,
+            unfencing: false,
+            writeback: Writeback::Unknown,
+            path_lost: None,
+            is_identified: false,
+            superblock_ended: false,
+            orchestrated: false,
+            is_hosts: false,
+            awaits_csi_metadata: false,
+            claims: Vec::new(),
+            workloads: BTreeSet::new(),
+            attachment_state: AttachmentState::Unknown,
+            csi_metadata: BTreeSet::new(),
+            csi_metadata_read: false,
+            last_seen: BootTime(0),
+            seen_torn: false,
+        }
+    }
+
+    pub fn is_mounted(&self) -> bool {
+        self.verdict == Verdict::Mounted
+    }
+
+    /// Keeps what the fact log may say of the volume that this one replaces.
+    pub(crate) fn inherit_facts(&mut self, before: &Self) {
+        (self.said_gone, self.said_fenced) = (before.said_gone, before.said_fenced);
+        self.said_removed = before.said_removed;
+    }
+
+    /// Whether the fact log's latest word on it may authorise a detach.
+    pub fn may_authorise(&self) -> bool {
+        self.said_fenced || self.said_removed
+    }
+
+    pub fn report(&self) -> VolumeReport {
+        self.report_as(self.verdict.clone(), self.said_fenced)
+    }
+
+    pub fn report_as(&self, verdict: Verdict, fenced: bool) -> VolumeReport {
+        let Storage {
+            id,
+            kind,
+            fstype,
+            source,
+            devices,
+            uuid,
+            peers,
+            mut disks,
+            same_uuid,
+            aliases,
+            ..
+        } = self.storage.clone();
+        disks.iter_mut().for_each(|disk| disk.free &= verdict.is_gone());
+        let now: BTreeSet<&Text> = self.points.iter().collect();
+        VolumeReport {
+            id,
+            kind,
+            role: self.role,
+            fstype,
+            source,
+            devices,
+            disks,
+            closed: self.closed.iter().map(Mapping::name).collect(),
+            aliases,
+            uuid,
+            same_uuid,
+            peers,
+            mount_points: self.points.clone(),
+            former_mount_points: self
+                .known_at
+                .iter()
+                .filter(|it| !now.contains(it))
+                .cloned()
+                .collect(),
+            claims: self.claims.clone(),
+            freed_while_held: self.attachment_state == AttachmentState::FreedWhileHeld
+                && !verdict.is_gone(),
+            path_lost: self.path_lost.clone(),
+            fenced: verdict.is_gone() && fenced,
+            writeback: self.writeback,
+            verdict,
+        }
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject {
+            points: if self.is_mounted() { self.points.clone() } else { Vec::new() },
+            known_at: self.known_at.clone(),
+            managed: self.role == Role::Managed,
+            superblock_ended: self.superblock_ended,
+            watched: self.watched,
+            is_disks: self.is_disks,
+            fence: self.fence,
+            flushed: self.flushed,
+            csi_metadata: self
+                .csi_metadata
+                .iter()
+                .filter(|_| self.awaits_csi_metadata)
+                .cloned()
+                .collect(),
+            ..Subject::unmounted(self.storage.clone())
+        }
+    }
+
+    /// What operators call it: its first mount point, or else its device.
+    pub fn name(&self) -> &Text {
+        self.points.first().unwrap_or(&self.storage.source)
+    }
+}

@@ -1,0 +1,48 @@
+//! The units and processes that the machine itself needs.
+
+use facts::text::Text;
+use facts::workload::Workload;
+
+/// What the hold itself depends on. No configuration makes a drain stop one.
+const VITAL: &[&str] = &[
+    "dbus-broker.service",
+    "dbus.service",
+    "dbus.socket",
+    "init.scope",
+    "node-watcher-stop.service",
+    "node-watcher.service",
+    "system.slice",
+    "systemd-logind.service",
+];
+
+/// The rest of the operating system, storage daemons, agents and runtimes. A drain stops one
+/// only if it is configured to, and a volume that one lives on is resident.
+const ESSENTIAL: &[&str] = &[
+    "containerd.service",
+    "crio.service",
+    "dm-event.service",
+    "docker.service",
+    "iscsid.service",
+    "kubelet.service",
+    "mdmonitor.service",
+    "multipathd.service",
+    "nomad.service",
+    "systemd-journald.service",
+    "systemd-networkd.service",
+    "systemd-udevd.service",
+];
+
+/// The process names of clusters' agents.
+pub const AGENTS: [&str; 5] = ["kubelet", "kubelite", "k3s-agent", "k3s-server", "nomad"];
+
+pub fn is_essential(unit: &Text) -> bool {
+    is_vital(unit) || ESSENTIAL.contains(&unit.as_str())
+}
+
+pub fn is_vital(unit: &Text) -> bool {
+    VITAL.contains(&unit.as_str())
+}
+
+pub fn is_essential_workload(workload: &Workload) -> bool {
+    workload.unit.as_ref().is_some_and(is_essential)
+}

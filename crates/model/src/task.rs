@@ -1,0 +1,465 @@
+//! Work that the model asks for, what comes back, and the book of what is under way.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use facts::claim::Claim;
+use facts::device::BlockDevice;
+use facts::disk::Disk;
+use facts::drain::{DrainMode, Trigger};
+use facts::process::{Pid, ProcessId};
+use facts::statement::Statement;
+use facts::text::Text;
+use facts::verdict::{Holder, Verdict, Writeback};
+use facts::volume::{VolumeId, VolumeReport};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Eviction, Forecast};
+use crate::drain::{PostDrainAction, Undo};
+use crate::storage::mounts::{MountId, Storage};
+use crate::storage::stack::{AttachedDisk, Mapping, Stack};
+use crate::storage::unmount_order::UnmountStep;
+use crate::storage::volume::Epoch;
+use crate::time::BootTime;
+use crate::traffic::{Sample, Target, Withdrawal, WithdrawalOptions};
+
+#[derive(Clone, Debug)]
+pub enum Task {
+    /// Find who uses these volumes, and what else is in use without being mounted here.
+    Survey(Vec<Subject>),
+    /// Tell the outside orchestrator that a drain has begun.
+    Announce {
+        trigger: Trigger,
+        drain_mode: Option<DrainMode>,
+        left: Duration,
+        volumes: Vec<VolumeReport>,
+    },
+    Cordon,
+    Uncordon {
+        /// Drop our mark, and leave the node as it is.
+        only_forget: bool,
+    },
+    /// Have the orchestrator stop a workload.
+    Evict {
+        workload: Text,
+        name: Text,
+        /// Whatever its job can spare.
+        force: bool,
+        /// Only if there is a node for its replacement.
+        needs_room: bool,
+    },
+    /// Take a workload out of its load balancers.
+    Withdraw {
+        target: Box<Target>,
+        options: WithdrawalOptions,
+    },
+    /// Watch its connections for a moment.
+    Sample(Box<Target>),
+    /// A workload has moved, and needs its place at the balancers no more.
+    HandBack(Text),
+    /// End an allocation's `shutdown_delay`.
+    SkipDelay {
+        workload: Text,
+        passage: Text,
+    },
+    /// Open a pod's readiness gate.
+    Serve {
+        workload: Text,
+        name: Text,
+    },
+    /// Label the node as excluded from load balancers.
+    Exclude {
+        /// Whatever its pods' budgets can spare.
+        force: bool,
+    },
+    /// Take our label off again.
+    Include,
+    /// Stop a workload without the orchestrator.
+    SignalWorkload {
+        workload: Text,
+        processes: Vec<ProcessId>,
+        kill: bool,
+    },
+    /// Stop the agent, and kill it after `patience`.
+    StopAgent {
+        unit: Text,
+        timeout: Duration,
+    },
+    /// Look for a volume's holders without opening its device.
+    Audit {
+        subject: Subject,
+        epoch: Epoch,
+    },
+    ReadClaims {
+        volume: VolumeId,
+        csi_metadata: BTreeSet<Text>,
+    },
+    /// kubelet keeps a loop device on each raw volume.
+    DetachLoop {
+        device: Text,
+        on: Storage,
+    },
+    PostDrainAction {
+        action: PostDrainAction,
+        agent: Text,
+    },
+    InspectUnit(Text),
+    /// Stop the unit and what would start it again; done when it is inactive.
+    StopUnit {
+        unit: Text,
+        triggers: Vec<Text>,
+    },
+    KillUnit(Text),
+    Unmount {
+        volume: VolumeId,
+        steps: Vec<UnmountStep>,
+    },
+    SignalProcess {
+        process: ProcessId,
+        name: Text,
+        kill: bool,
+    },
+    /// Find a newly mounted volume's identity, and its servers.
+    Identify {
+        subject: Subject,
+        epoch: Epoch,
+    },
+    /// Find which of these storage servers cannot be reached.
+    Reach(Vec<IpAddr>),
+    Prove {
+        subject: Subject,
+        epoch: Epoch,
+        began: BootTime,
+        fence: bool,
+    },
+    Unfence {
+        volume: VolumeId,
+        fence: ProcessId,
+    },
+    /// List the disks that are attached now.
+    ListDisks,
+    /// Find all that lies on the disks beneath a volume.
+    InspectStack(Storage),
+    /// Close a stack's mappings, if nothing uses any of it. `volume` stands for its disks.
+    CloseMappings {
+        volume: VolumeId,
+        stack: Stack,
+    },
+    OpenMappings {
+        volume: VolumeId,
+        mappings: Vec<Mapping>,
+        disks: Vec<Disk>,
+    },
+    /// Append to the fact log. `epoch` is that of the volume, for a fact about one.
+    Record {
+        statement: Statement,
+        epoch: Epoch,
+    },
+    /// Put back what a drain took away.
+    Restore(Undo),
+}
+
+/// A volume as an inspection needs it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subject {
+    pub storage: Storage,
+    /// Its mounts in the host's table, and those that ride on them.
+    pub mounts: Vec<MountId>,
+    pub points: Vec<Text>,
+    /// Everywhere that it is or was mounted.
+    pub known_at: Vec<Text>,
+    /// Only a managed volume is searched for holders.
+    pub managed: bool,
+    pub superblock_ended: bool,
+    /// If the superblock ends, `superblock_ended` will say so.
+    pub watched: bool,
+    /// It stands for whole disks, so all that lies on them holds it.
+    pub is_disks: bool,
+    /// The fence that it is known to have.
+    pub fence: Option<ProcessId>,
+    /// As the last [`Judgement`] gave it.
+    pub flushed: Option<u64>,
+    /// Its device is not opened while any of these files exists.
+    #[serde(rename = "papers")]
+    pub csi_metadata: Vec<Text>,
+}
+
+impl Subject {
+    pub fn unmounted(storage: Storage) -> Self {
+        Self {
+            storage,
+            mounts: Vec::new(),
+            points: Vec::new(),
+            known_at: Vec::new(),
+            managed: true,
+            superblock_ended: false,
+            watched: false,
+            is_disks: false,
+            fence: None,
+            flushed: None,
+            csi_metadata: Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Done {
+    Surveyed(Survey),
+    Inspected(Unit),
+    Judged(Box<Judgement>),
+    Identified(Box<Storage>),
+    Disks(Vec<AttachedDisk>),
+    Stacks(Vec<Stack>),
+    Closed(Closing),
+    Reached(BTreeMap<IpAddr, String>),
+    Unmounted(Unmounted),
+    Evicted(Eviction),
+    Withdrawn(Withdrawal),
+    Sampled(Sample),
+    Claims(Vec<Claim>),
+    /// None if nothing was found to use the volume.
+    Audited(Option<Vec<Holder>>),
+    /// The fact's sequence number.
+    Recorded(u64),
+    Finished,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// Our fence, if one has the volume.
+    pub fence: Option<ProcessId>,
+    /// That fence misses one of the volume's devices, and has to make way for one that has them all.
+    pub is_fence_partial: bool,
+    /// The volume's storage, with all that was learnt about it.
+    pub storage: Option<Storage>,
+    /// How many sectors had been written to its devices when the proof flushed them.
+    pub flushed: Option<u64>,
+    /// Its superblock shows that it was not shut down cleanly, or its devices could not be flushed.
+    pub damaged: bool,
+    /// Its filesystem may still be taking writes.
+    pub lives: bool,
+}
+
+impl From<Verdict> for Judgement {
+    fn from(verdict: Verdict) -> Self {
+        Self {
+            verdict,
+            fence: None,
+            is_fence_partial: false,
+            storage: None,
+            flushed: None,
+            damaged: false,
+            lives: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Unmounted {
+    pub writeback: Writeback,
+    pub error: Option<String>,
+}
+
+/// What has come of closing a stack's mappings.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Closing {
+    pub still_open: Vec<BlockDevice>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub holders: BTreeMap<VolumeId, Vec<Holder>>,
+    /// Services that declare a need for one of the volume's mounts.
+    pub dependents: BTreeMap<VolumeId, Vec<Text>>,
+    /// Block storage that is in use, and in none of the host's mounts.
+    pub strays: Vec<Storage>,
+    /// Copies of a mounted volume in other namespaces, which will not go when the host's does.
+    pub pins: BTreeMap<VolumeId, Vec<Holder>>,
+    /// The allocation of each container that Nomad has started.
+    pub containers: BTreeMap<Text, Text>,
+    /// Made only for a dry run.
+    pub forecast: Forecast,
+    /// So are these: the stacks of the managed volumes.
+    pub stacks: Vec<Stack>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Unit {
+    pub active: bool,
+    /// False for a scope or a transient service, which is gone once it has stopped.
+    pub restartable: bool,
+    /// Active sockets, timers and paths that would start it again.
+    pub triggers: Vec<Text>,
+    /// Active units that systemd stops along with it.
+    pub dependents: Vec<Text>,
+    /// Units that start after it, and so have to stop before it.
+    pub before: Vec<Text>,
+}
+
+/// At most one task runs under each key.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Survey,
+    Announce,
+    /// Lifting it too, so that the two cannot cross.
+    Cordon,
+    Evict(Text),
+    Traffic(Text),
+    Serve(Text),
+    Connections(Text),
+    Exclusion,
+    ClusterWorkload(Text, bool),
+    Agent,
+    Audit(VolumeId),
+    Claims(VolumeId),
+    Loop(Text),
+    PostDrainAction,
+    Unit(Text),
+    Kill(Text),
+    Unmount(VolumeId),
+    Process(Pid, bool),
+    Identify(VolumeId),
+    Reach,
+    Prove(VolumeId),
+    Unfence(VolumeId),
+    Disks,
+    Stack,
+    /// Opening them too, so that the two cannot cross.
+    Mappings(VolumeId),
+    VolumeFact(VolumeId),
+    NodeFact(&'static str),
+    Restore,
+}
+
+impl Key {
+    pub fn is_traffic(&self) -> bool {
+        matches!(self, Self::Traffic(_) | Self::Connections(_) | Self::Exclusion)
+    }
+}
+
+impl Task {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Survey(_) => Key::Survey,
+            Self::Announce { .. } => Key::Announce,
+            Self::Cordon | Self::Uncordon { .. } => Key::Cordon,
+            Self::Evict { workload, .. } => Key::Evict(workload.clone()),
+            Self::Withdraw { target, .. } => Key::Traffic(target.id.clone()),
+            Self::Sample(target) => Key::Connections(target.id.clone()),
+            Self::HandBack(id) | Self::SkipDelay { passage: id, .. } => Key::Traffic(id.clone()),
+            Self::Serve { workload, .. } => Key::Serve(workload.clone()),
+            Self::Exclude { .. } | Self::Include => Key::Exclusion,
+            Self::SignalWorkload { workload, kill, .. } => {
+                Key::ClusterWorkload(workload.clone(), *kill)
+            }
+            Self::StopAgent { .. } => Key::Agent,
+            Self::Audit { subject, .. } => Key::Audit(subject.storage.id.clone()),
+            Self::ReadClaims { volume, .. } => Key::Claims(volume.clone()),
+            Self::DetachLoop { device, .. } => Key::Loop(device.clone()),
+            Self::PostDrainAction { .. } => Key::PostDrainAction,
+            Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
+            Self::KillUnit(unit) => Key::Kill(unit.clone()),
+            Self::Unmount { volume, .. } => Key::Unmount(volume.clone()),
+            Self::SignalProcess { process, kill, .. } => Key::Process(process.pid, *kill),
+            Self::Identify { subject, .. } => Key::Identify(subject.storage.id.clone()),
+            Self::Reach(_) => Key::Reach,
+            Self::ListDisks => Key::Disks,
+            Self::InspectStack(_) => Key::Stack,
+            Self::CloseMappings { volume, .. } | Self::OpenMappings { volume, .. } => {
+                Key::Mappings(volume.clone())
+            }
+            Self::Unfence { volume, .. } => Key::Unfence(volume.clone()),
+            Self::Prove { subject, .. } => Key::Prove(subject.storage.id.clone()),
+            Self::Record { statement: Statement::Volume { volume }, .. } => {
+                Key::VolumeFact(volume.id.clone())
+            }
+            Self::Record { statement, .. } => Key::NodeFact(statement.kind()),
+            Self::Restore(_) => Key::Restore,
+        }
+    }
+}
+
+/// Names one run of a task, so that the result of an abandoned run is recognised.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+#[derive(Debug, Default)]
+struct Backoff {
+    count: u32,
+    retry_at: BootTime,
+    error: Option<String>,
+}
+
+/// Not persisted: a restarted daemon finds nothing under way, and so asks for it all again.
+#[derive(Debug, Default)]
+pub struct Tasks {
+    running: BTreeMap<Key, (Ticket, Task)>,
+    failures: BTreeMap<Key, Backoff>,
+    issued: u64,
+}
+
+impl Tasks {
+    pub fn is_running(&self, key: &Key) -> bool {
+        self.running.contains_key(key)
+    }
+
+    pub fn any_running(&self, which: impl Fn(&Key) -> bool) -> bool {
+        self.running.keys().any(which)
+    }
+
+    /// Starts the task, unless it is running or waiting for its retry.
+    pub fn start(&mut self, task: &Task, now: BootTime) -> Option<Ticket> {
+        let key = task.key();
+        let resting = self.failures.get(&key).is_some_and(|backoff| now < backoff.retry_at);
+        if resting || self.is_running(&key) {
+            return None;
+        }
+        self.issued += 1;
+        self.running.insert(key, (Ticket(self.issued), task.clone()));
+        Some(Ticket(self.issued))
+    }
+
+    pub fn finish(&mut self, ticket: Ticket) -> Option<Task> {
+        let key = self.running.iter().find(|(_, (running, _))| *running == ticket)?.0.clone();
+        self.running.remove(&key).map(|(_, task)| task)
+    }
+
+    /// Forgets a run, if it is the chosen kind. Returns it, to be cancelled.
+    pub fn give_up(&mut self, key: &Key, which: impl Fn(&Task) -> bool) -> Option<Ticket> {
+        let ticket = self.running.get(key).filter(|(_, task)| which(task))?.0;
+        self.running.remove(key).map(|_| ticket)
+    }
+
+    /// Notes that a run did not get there. The pause doubles from 100 ms to 3.2 s.
+    pub fn back_off(&mut self, key: Key, error: Option<String>, now: BootTime) {
+        let backoff = self.failures.entry(key).or_default();
+        backoff.retry_at = now + Duration::from_millis(100 << backoff.count.min(5));
+        backoff.count += 1;
+        backoff.error = error;
+    }
+
+    pub fn clear(&mut self, key: &Key) {
+        self.failures.remove(key);
+    }
+
+    pub fn error(&self, key: &Key) -> Option<&str> {
+        self.failures.get(key)?.error.as_deref()
+    }
+
+    pub fn failures(&self, key: &Key) -> u32 {
+        self.failures.get(key).map_or(0, |backoff| backoff.count)
+    }
+
+    /// Forgets every setback and the chosen runs. Returns the runs to cancel.
+    pub fn abandon(&mut self, which: impl Fn(&Key) -> bool) -> Vec<Ticket> {
+        self.failures.clear();
+        self.running.extract_if(.., |key, _| which(key)).map(|(_, (ticket, _))| ticket).collect()
+    }
+
+    pub fn next_retry(&self, now: BootTime) -> Option<BootTime> {
+        self.failures.values().map(|backoff| backoff.retry_at).filter(|at| *at > now).min()
+    }
+}

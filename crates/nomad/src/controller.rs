@@ -1,0 +1,221 @@
+//! The controller on Nomad: it detaches the CSI claims of nodes that are down.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use facts::claim::Claim;
+use facts::{Record, last_word};
+use fleet::node_record::NodeRecord;
+use fleet::platform::{LeftoverAttachments, Level, Member, Platform};
+use hyper::StatusCode;
+use serde_json::{Value, json};
+use tokio::sync::Mutex;
+
+use crate::api::{Api, Route, has_status, optional};
+use crate::config::NomadConfig;
+use crate::records::Allocation;
+use crate::view::Records;
+
+/// The nodes' own policy reaches nothing below it.
+const OWN: &str = "node-watcher-controller";
+const INSTANCE: [&str; 4] = [
+    "/Meta/instance_id",
+    "/Attributes/unique.platform.aws.instance-id",
+    "/Attributes/unique.platform.gce.id",
+    "/Attributes/unique.platform.azure.id",
+];
+
+pub struct NomadController {
+    config: NomadConfig,
+    lock: Mutex<Option<Value>>,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Default)]
+struct Seen {
+    /// What the list of nodes is blocked on.
+    index: u64,
+    /// Each node, with the indexes of itself and of its Variable when they were read.
+    members: BTreeMap<String, ((Value, Value), Member)>,
+}
+
+impl NomadController {
+    pub fn new(config: &NomadConfig) -> Self {
+        Self { config: config.clone(), lock: Mutex::default(), seen: Mutex::default() }
+    }
+
+    /// The node's allocations, and the volumes that they use.
+    async fn records(api: &Api, node: &str) -> Result<Records> {
+        let allocations: Option<Vec<Allocation>> =
+            api.get(Route::to(&["node", node, "allocations"])).await?;
+        let mut records =
+            Records { allocations: allocations.unwrap_or_default(), ..Records::default() };
+        records.note_claimants();
+        for name @ (namespace, id) in &records.claimable_volumes() {
+            let volume =
+                optional(api.get(Route::to(&["volume", "csi", id]).within(namespace)).await)?;
+            records.volumes.insert(name.clone(), volume);
+        }
+        Ok(records)
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+async fn facts(api: &Api, node: &str) -> Result<String> {
+    let read = async |more: &str| {
+        anyhow::Ok(api.read(&format!("node-watcher/facts/{node}{more}")).await?["Items"].take())
+    };
+    let items = read("").await?;
+    let mut facts = text(&items["facts"]).to_owned();
+    for part in 1..=text(&items["more"]).parse::<u8>().unwrap_or(0) {
+        facts += text(&read(&format!("/{part}")).await?["facts"]);
+    }
+    // What cannot be read is passed on as it is, to be reported.
+    let Ok(records) = facts.lines().map(serde_json::from_str).collect::<Result<Vec<Record>, _>>()
+    else {
+        return Ok(facts);
+    };
+    Ok(last_word(&records)
+        .map(|it| text(&items["rotations"]).to_owned() + &it.to_line())
+        .unwrap_or_default())
+}
+
+impl Platform for NomadController {
+    async fn lead(&self, _: &str) -> Result<bool> {
+        let (api, mut lock) = (Api::open(&self.config).await?, self.lock.lock().await);
+        let (verb, terms) = match lock.take() {
+            Some(held) => ("lock-renew", held),
+            None => ("lock-acquire", json!({ "TTL": "15s", "LockDelay": "1s" })),
+        };
+        match api
+            .put::<Value>(
+                api.variable(&format!("{OWN}/leader")).with(verb, ""),
+                json!({ "Lock": terms }),
+            )
+            .await
+        {
+            Err(error) if has_status(&error, StatusCode::CONFLICT) => return Ok(false),
+            answer => *lock = Some(answer?["Lock"].take()),
+        }
+        Ok(true)
+    }
+
+    async fn node_records(&self) -> Result<BTreeMap<String, Result<NodeRecord>>> {
+        let (api, mut node_records) = (Api::open(&self.config).await?, BTreeMap::new());
+        for id in api.variables(&format!("{OWN}/nodes/")).await?.into_keys() {
+            let stored: Value = api.get(api.variable(&format!("{OWN}/nodes/{id}"))).await?;
+            let node_record = NodeRecord::parse(text(&stored["Items"]["dossier"]))
+                .with_context(|| format!("the dossier of {id}"));
+            let node_record = node_record.map(|it| NodeRecord { digest: String::new(), ..it });
+            node_records.insert(id, node_record);
+        }
+        Ok(node_records)
+    }
+
+    async fn store(&self, id: &str, node_record: Option<&NodeRecord>) -> Result<()> {
+        let api = Api::open(&self.config).await?;
+        let route = api.variable(&format!("{OWN}/nodes/{id}"));
+        let Some(node_record) = node_record else { return api.delete(route).await };
+        // A node's own Variable outlasts the node, and a fact may be too large to be here too.
+        let node_record = serde_json::to_string(&NodeRecord { fact: None, ..node_record.clone() })?;
+        api.put::<Value>(route, json!({ "Items": { "dossier": node_record } })).await.map(drop)
+    }
+
+    async fn members(&self) -> Result<Vec<Member>> {
+        let (api, mut seen) = (Api::open(&self.config).await?, self.seen.lock().await);
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        let route = Route::to(&["nodes"]).after(seen.index, Duration::from_secs(4));
+        let (nodes, index): (Option<Vec<Value>>, u64) = api.watch(route).await?;
+        let published = api.variables("node-watcher/facts/").await?;
+        let mut members = BTreeMap::new();
+        for stub in nodes.into_iter().flatten() {
+            let id = text(&stub["ID"]).to_owned();
+            let indexes =
+                (stub["ModifyIndex"].clone(), published.get(&id).cloned().unwrap_or_default());
+            if let Some(known) = seen.members.get(&id).filter(|(before, _)| *before == indexes) {
+                members.insert(id, known.clone());
+                continue;
+            }
+            let Some(node) = optional(api.get::<Value>(Route::to(&["node", &id])).await)? else {
+                continue;
+            };
+            let instance = INSTANCE.iter().find_map(|at| node.pointer(at)?.as_str());
+            let member = Member {
+                id: id.clone(),
+                name: text(&node["Name"]).to_owned(),
+                instance: instance.unwrap_or(&id).to_owned(),
+                up: !matches!(text(&node["Status"]), "down" | "disconnected"),
+                facts: facts(&api, &id).await?,
+                version: node["ModifyIndex"].to_string(),
+                ..Member::default()
+            };
+            members.insert(id, (indexes, member));
+        }
+        *seen = Seen { index, members };
+        Ok(seen.members.values().map(|(_, member)| member.clone()).collect())
+    }
+
+    async fn leftovers(&self, member: &Member) -> Result<LeftoverAttachments> {
+        let api = Api::open(&self.config).await?;
+        let attachments = Self::records(&api, &member.id).await?.attachments();
+        let in_use: Vec<_> =
+            attachments.into_iter().filter(|it| it.attached).map(|it| it.claim).collect();
+        // Nomad knows nothing of boots, but each start of the agent dates its drivers anew.
+        let node =
+            optional(api.get::<Value>(Route::to(&["node", &member.id])).await)?.unwrap_or_default();
+        let drivers = node["Drivers"].as_object().into_iter().flat_map(|it| it.values());
+        let started =
+            drivers.filter_map(|it| text(&it["UpdateTime"]).parse::<jiff::Timestamp>().ok()).max();
+        Ok(LeftoverAttachments {
+            has_work: !in_use.is_empty(),
+            in_use,
+            started_at: started.map(Into::into),
+            ..LeftoverAttachments::default()
+        })
+    }
+
+    async fn set_level(&self, member: &Member, level: Level, _: &str) -> Result<()> {
+        if level != Level::Freed {
+            return Ok(());
+        }
+        let api = Api::open(&self.config).await?;
+        let records = Self::records(&api, &member.id).await?;
+        let node = optional(api.get::<Value>(Route::to(&["node", &member.id])).await)?;
+        let is_same =
+            node.is_none_or(|it| it["ModifyIndex"].as_u64() == member.version.parse().ok());
+        anyhow::ensure!(is_same, "it has changed since it was looked at");
+        let claimed =
+            records.attachments().into_iter().filter(|it| it.attached).collect::<Vec<_>>();
+        let is_awaited = |it: &Allocation| {
+            !it.has_ended()
+                && claimed.iter().any(|claim| claim.workloads.contains(&it.id.as_str().into()))
+        };
+        // Nomad keeps the claim of an allocation that it still hopes to hear from, even if that is
+        // told to stop. With the node gone it is lost, and its volumes can be detached.
+        if records.allocations.iter().any(is_awaited) {
+            return api
+                .put::<Value>(Route::to(&["node", &member.id, "purge"]), json!({}))
+                .await
+                .map(drop);
+        }
+        for Claim { volume, namespace, .. } in claimed.into_iter().map(|it| it.claim) {
+            let route =
+                Route::to(&["volume", "csi", volume.unwrap_or_default().as_str(), "detach"]);
+            let route =
+                route.within(namespace.unwrap_or_default().as_str()).with("node", &member.id);
+            let slow = "the volume is left to the servers' csi_volume_claim_gc_interval";
+            api.delete(route).await.context(slow)?;
+        }
+        Ok(())
+    }
+
+    async fn is_cleared(&self, _: &Member, _: &[String]) -> Result<bool> {
+        Ok(true)
+    }
+
+    async fn warn(&self, _: &Member, _: &'static str, _: &str) {}
+}

@@ -1,0 +1,50 @@
+//! `controller`
+
+use anyhow::{Context, Result, bail};
+use fleet::controller::Controller;
+use fleet::metrics::Metrics;
+use kubernetes::controller::KubernetesController;
+use model::settings::OrchestratorKind;
+use nomad::controller::NomadController;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::config::Config;
+use crate::report::{http, journal};
+
+pub fn run(config: Config, dry_run: bool) -> Result<()> {
+    journal::init();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            result = control(config, dry_run) => result,
+            _ = terminate.recv() => Ok(()),
+        }
+    });
+    runtime.shutdown_background();
+    result
+}
+
+async fn control(config: Config, dry_run: bool) -> Result<()> {
+    let metrics = Metrics::new()?;
+    fleet::node_record::enrolled(&config.controller)?;
+    if let Some(address) = config.controller.listen.0 {
+        let listener =
+            TcpListener::bind(address).await.with_context(|| format!("binding {address}"))?;
+        tokio::spawn(http::serve(listener, http::Site::Controller(metrics.registry.clone())));
+    }
+    let controller = Controller::new(config.controller.clone(), metrics, dry_run)?;
+    match config.orchestrator.kind.unwrap_or(OrchestratorKind::Kubernetes) {
+        OrchestratorKind::Kubernetes => {
+            let namespace = config.controller.namespace.as_deref();
+            controller
+                .run(async || KubernetesController::open(&config.kubernetes, namespace).await)
+                .await
+        }
+        OrchestratorKind::Nomad => {
+            controller.run(async || Ok(NomadController::new(&config.nomad))).await
+        }
+        kind => bail!("the controller needs a cluster, and orchestrator.kind is {kind}"),
+    }
+}

@@ -1,0 +1,51 @@
+//! Waits for the holders of a draining volume to exit, so that its proof need not wait for a retry.
+
+use std::collections::BTreeMap;
+
+use facts::process::ProcessId;
+use facts::verdict::{Holder, Verdict};
+use facts::volume::VolumeId;
+use host::signals;
+use model::drain::Drain;
+use tokio::task::AbortHandle;
+
+use super::{Daemon, Input};
+
+pub struct HolderExitWatch {
+    holders: Vec<ProcessId>,
+    task: AbortHandle,
+}
+
+impl Drop for HolderExitWatch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Daemon {
+    pub(super) fn watch_holder_exits(&mut self) {
+        let is_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
+        let mut held: BTreeMap<&VolumeId, Vec<ProcessId>> = BTreeMap::new();
+        for volume in self.model.world.volumes.iter().take_while(|_| is_draining) {
+            let Verdict::Held { holders } = &volume.verdict else { continue };
+            held.insert(&volume.storage.id, holders.iter().filter_map(Holder::process).collect());
+        }
+        // A process that has begun to exit is named no more, and still holds the volume.
+        self.exit_watches.retain(|id, exit_watch| {
+            held.get(id).is_some_and(|now| now.is_empty() || *now == exit_watch.holders)
+        });
+        for (id, holders) in held.into_iter().filter(|(_, holders)| !holders.is_empty()) {
+            self.exit_watches.entry(id.clone()).or_insert_with(|| {
+                let (id, awaited) = (id.clone(), holders.clone());
+                let task = self.performer.spawn(async move {
+                    for process in awaited {
+                        // If it cannot be waited for, the proof is only tried a little early.
+                        let _ = signals::exited(process).await;
+                    }
+                    Input::HoldersGone(id)
+                });
+                HolderExitWatch { holders, task }
+            });
+        }
+    }
+}
