@@ -1,5 +1,6 @@
 //! What the node can state as fact. docs/facts.md describes these to their readers.
 
+use crate::words;
 use serde::{Deserialize, Serialize};
 
 use crate::drain::{DrainMode, Outcome, Trigger};
@@ -67,19 +68,34 @@ pub struct Summary {
     pub unfinished: Vec<Gate>,
 }
 
+words! {
+    StatementKind {
+        BootStarted = "boot-started",
+        Volume = "volume",
+        Final = "final",
+        Retraction = "retraction",
+        Suspended = "suspended",
+        Woke = "woke",
+        BootEnded = "boot-ended",
+        KeyRotated = "key-rotated",
+        Checkpoint = "checkpoint",
+        Other = "other",
+    }
+}
+
 impl Statement {
-    pub fn kind(&self) -> &'static str {
+    pub fn kind(&self) -> StatementKind {
         match self {
-            Self::BootStarted => "boot-started",
-            Self::Volume { .. } => "volume",
-            Self::Final(_) => "final",
-            Self::Retraction { .. } => "retraction",
-            Self::Suspended { .. } => "suspended",
-            Self::Woke => "woke",
-            Self::BootEnded { .. } => "boot-ended",
-            Self::KeyRotated { .. } => "key-rotated",
-            Self::Checkpoint { .. } => "checkpoint",
-            Self::Other => "other",
+            Self::BootStarted => StatementKind::BootStarted,
+            Self::Volume { .. } => StatementKind::Volume,
+            Self::Final(_) => StatementKind::Final,
+            Self::Retraction { .. } => StatementKind::Retraction,
+            Self::Suspended { .. } => StatementKind::Suspended,
+            Self::Woke => StatementKind::Woke,
+            Self::BootEnded { .. } => StatementKind::BootEnded,
+            Self::KeyRotated { .. } => StatementKind::KeyRotated,
+            Self::Checkpoint { .. } => StatementKind::Checkpoint,
+            Self::Other => StatementKind::Other,
         }
     }
 

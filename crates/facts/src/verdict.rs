@@ -29,6 +29,15 @@ pub enum Verdict {
 }
 
 words! {
+    VerdictKind {
+        Mounted = "mounted",
+        Held = "held",
+        Gone = "gone",
+        Unknown = "unknown",
+    }
+}
+
+words! {
     Proof {
         /// No device leads to its disks any more, and its superblock has ended.
         DeviceRemoved = "device-removed",
@@ -129,8 +138,6 @@ impl Holder {
 }
 
 impl Verdict {
-    pub const WORDS: [&str; 4] = ["mounted", "held", "gone", "unknown"];
-
     pub fn unknown(reason: impl Into<String>) -> Self {
         Self::Unknown { reason: reason.into(), lasting: false }
     }
@@ -154,12 +161,12 @@ impl Verdict {
         matches!(self, Self::Held { holders } if holders.iter().all(passing))
     }
 
-    pub fn word(&self) -> &'static str {
+    pub fn kind(&self) -> VerdictKind {
         match self {
-            Self::Mounted => "mounted",
-            Self::Held { .. } => "held",
-            Self::Gone { .. } => "gone",
-            Self::Unknown { .. } => "unknown",
+            Self::Mounted => VerdictKind::Mounted,
+            Self::Held { .. } => VerdictKind::Held,
+            Self::Gone { .. } => VerdictKind::Gone,
+            Self::Unknown { .. } => VerdictKind::Unknown,
         }
     }
 }

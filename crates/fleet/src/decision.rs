@@ -1,5 +1,6 @@
 //! What the evidence on a node that is down allows. It does no I/O and reads no clock.
 
+use facts::gate::GateId;
 use std::time::Duration;
 
 use facts::Record;
@@ -84,11 +85,13 @@ pub fn judge(
 }
 
 fn is_clean(summary: &Summary) -> bool {
-    let stopping = |name: &str| ["stop:", "volume:"].iter().any(|it| name.starts_with(it));
     matches!(summary.outcome, Outcome::Drained | Outcome::Incomplete)
         && summary.volumes.iter().all(|volume| volume.verdict.is_gone())
         && summary.exceptions.iter().all(|volume| volume.claims.is_empty())
-        && !summary.unfinished.iter().any(|gate| stopping(&gate.name))
+        && !summary
+            .unfinished
+            .iter()
+            .any(|gate| matches!(gate.name, GateId::Stop(_) | GateId::Volume(_)))
 }
 
 /// Of a volume that a fact does not list, it promises nothing.

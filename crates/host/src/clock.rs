@@ -11,6 +11,13 @@ pub fn now() -> BootTime {
     BootTime(0) + Duration::from(now)
 }
 
+/// For a time that systemd gives. It is late by any sleep of the machine since then.
+pub fn from_monotonic(time: Duration) -> BootTime {
+    let monotonic =
+        clock_gettime(ClockId::CLOCK_MONOTONIC).expect("Linux has had this clock since 2.6");
+    BootTime(0) + now().since(BootTime(0) + Duration::from(monotonic)) + time
+}
+
 /// Never returns if there is nothing to wait for.
 pub async fn sleep_until(moment: Option<BootTime>) {
     match moment {

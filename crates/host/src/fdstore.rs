@@ -1,4 +1,5 @@
-//! Keeps the inhibitor lock in systemd's fd store, so that it outlives the daemon.
+//! Keeps the inhibitor locks open when the daemon is replaced: in systemd's fd store for a restart,
+//! and across the exec of a reload.
 
 #![allow(unsafe_code)]
 
@@ -10,16 +11,25 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use sd_notify::NotifyState::{Custom, FdName, FdStore, FdStoreRemove};
 
 const NAME: &str = "inhibitor";
-/// `PID:DESCRIPTOR`, from a daemon that has executed itself again.
-const HANDED_ON: &str = "NODE_WATCHER_LOCK";
+/// These hold `PID:DESCRIPTOR`, from a daemon that has executed itself again.
+const SHUTDOWN_VARIABLE: &str = "NODE_WATCHER_LOCK";
+const SLEEP_VARIABLE: &str = "NODE_WATCHER_SLEEP_LOCK";
 
-/// The lock that an earlier daemon stored. Call once, before anything else opens a file.
-pub fn inherit() -> Option<OwnedFd> {
-    if let Some(descriptor) = handed_on() {
-        // SAFETY: this very process left it open across its exec, and only this call takes it.
-        let lock = unsafe { OwnedFd::from_raw_fd(descriptor) };
-        return fcntl(&lock, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok().map(|_| lock);
+#[derive(Default)]
+pub struct Locks {
+    pub shutdown: Option<OwnedFd>,
+    pub sleep: Option<OwnedFd>,
+}
+
+/// The locks of an earlier daemon. Call once, before anything else opens a file.
+pub fn inherit() -> Locks {
+    Locks {
+        shutdown: handed_on(SHUTDOWN_VARIABLE).or_else(stored),
+        sleep: handed_on(SLEEP_VARIABLE),
     }
+}
+
+fn stored() -> Option<OwnedFd> {
     let passed = sd_notify::listen_fds_with_names().ok()?.map(|(descriptor, name)| {
         // SAFETY: systemd passed these to this process, and only this call takes them.
         (unsafe { OwnedFd::from_raw_fd(descriptor) }, name)
@@ -27,20 +37,27 @@ pub fn inherit() -> Option<OwnedFd> {
     passed.filter(|(_, name)| name == NAME).map(|(lock, _)| lock).last()
 }
 
-fn handed_on() -> Option<RawFd> {
-    let value = std::env::var(HANDED_ON).ok()?;
-    value.strip_prefix(&format!("{}:", std::process::id()))?.parse().ok()
+fn handed_on(variable: &str) -> Option<OwnedFd> {
+    let value = std::env::var(variable).ok()?;
+    let descriptor: RawFd =
+        value.strip_prefix(&format!("{}:", std::process::id()))?.parse().ok()?;
+    // SAFETY: this very process left it open across its exec, and only this call takes it.
+    let lock = unsafe { OwnedFd::from_raw_fd(descriptor) };
+    fcntl(&lock, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok().map(|_| lock)
 }
 
 /// Prepares a command that this process is about to become.
-pub fn hand_on(lock: Option<&OwnedFd>, next: &mut Command) -> io::Result<()> {
+pub fn hand_on(locks: &Locks, next: &mut Command) -> io::Result<()> {
     // What systemd passed to this pid has been taken already.
-    for name in ["LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES", HANDED_ON] {
+    for name in ["LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES"] {
         next.env_remove(name);
     }
-    if let Some(lock) = lock {
-        fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
-        next.env(HANDED_ON, format!("{}:{}", std::process::id(), lock.as_raw_fd()));
+    for (variable, lock) in [(SHUTDOWN_VARIABLE, &locks.shutdown), (SLEEP_VARIABLE, &locks.sleep)] {
+        next.env_remove(variable);
+        if let Some(lock) = lock {
+            fcntl(lock, FcntlArg::F_SETFD(FdFlag::empty()))?;
+            next.env(variable, format!("{}:{}", std::process::id(), lock.as_raw_fd()));
+        }
     }
     Ok(())
 }

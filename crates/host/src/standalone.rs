@@ -6,10 +6,11 @@ use anyhow::{Context, Result, bail};
 use facts::text::{Text, listed, one_line};
 use facts::volume::StorageKind;
 use futures_util::future::join_all;
-use model::drain::Undo;
+use model::storage::inspection::Subject;
 use model::storage::unmount_order::UnmountStep;
+use model::survey::{Survey, Unit};
 use model::system_units::is_essential;
-use model::task::{Subject, Survey, Unit};
+use model::undo::Undo;
 use nix::sys::signal::Signal;
 
 use crate::systemd::{Systemd, mount_unit};

@@ -1,12 +1,14 @@
 //! systemd over D-Bus: units, and the jobs that stop them or the machine.
 
+use crate::clock;
+use model::time::BootTime;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use facts::drain::ShutdownKind;
 use facts::text::Text;
 use futures_util::StreamExt;
-use model::task::Unit;
+use model::survey::Unit;
 use zbus::Connection;
 use zbus::proxy::CacheProperties;
 use zbus::wire::OwnedObjectPath;
@@ -52,6 +54,8 @@ trait UnitObject {
     fn load_state(&self) -> zbus::Result<String>;
     #[zbus(property)]
     fn active_state(&self) -> zbus::Result<String>;
+    #[zbus(property)]
+    fn active_enter_timestamp_monotonic(&self) -> zbus::Result<u64>;
     #[zbus(property)]
     fn transient(&self) -> zbus::Result<bool>;
     #[zbus(property)]
@@ -113,6 +117,13 @@ impl Systemd {
     pub async fn shutdown_job(&self) -> zbus::Result<Option<ShutdownKind>> {
         let jobs = self.0.list_jobs().await?;
         Ok(jobs.iter().filter(|job| job.2 == "start").find_map(|job| shutdown_kind(&job.1)))
+    }
+
+    /// When the early boot last ended. A soft-reboot goes through it again.
+    pub async fn userspace_started(&self) -> zbus::Result<BootTime> {
+        let micros =
+            self.unit(&"sysinit.target".into()).await?.active_enter_timestamp_monotonic().await?;
+        Ok(clock::from_monotonic(Duration::from_micros(micros)))
     }
 
     pub async fn inspect(&self, name: &Text) -> Result<Unit> {

@@ -1,5 +1,6 @@
 //! Events for `kubectl describe node`. They are for people, so one that fails is dropped.
 
+use facts::verdict::VerdictKind;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -56,10 +57,8 @@ impl Kubernetes {
                 EventKind::Uncordoned => Reason::Normal("CordonLifted"),
                 EventKind::FreedWhileHeld => Reason::Warning("VolumeFreedWhileHeld"),
                 EventKind::GateFailed => Reason::Warning("DrainGateFailed"),
-                EventKind::GateWaiting if event.message.contains("disruption budget") => {
-                    Reason::Warning("DrainBlocked")
-                }
-                EventKind::GateWaiting if event.verdict.as_deref() == Some("held") => {
+                EventKind::GateWaiting if event.is_refusal => Reason::Warning("DrainBlocked"),
+                EventKind::GateWaiting if event.verdict == Some(VerdictKind::Held) => {
                     Reason::Warning("VolumeHeld")
                 }
                 _ => continue,

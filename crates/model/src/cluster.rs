@@ -7,7 +7,7 @@ use facts::text::Text;
 use facts::words;
 use serde::{Deserialize, Serialize};
 
-use crate::traffic::Exposure;
+use crate::traffic::{Exposure, Withdrawal};
 
 #[derive(Debug)]
 pub enum ClusterEvent {
@@ -42,8 +42,7 @@ pub struct NodeConditions {
 }
 
 /// A whole picture: none is sent while a part of it is unread.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub round: u64,
     pub schedulable: bool,
@@ -57,16 +56,14 @@ pub struct View {
     /// The orchestrator answers, but has stopped hearing from this node's agent.
     pub agent_silent: bool,
     /// Why `tenants` may be only some of them.
-    #[serde(rename = "blind")]
     pub incomplete_list: Option<String>,
     pub warnings: Vec<String>,
-    #[serde(rename = "tenants")]
     pub workloads: Vec<ClusterWorkload>,
     pub attachments: Vec<Attachment>,
 }
 
 /// Our record of having cordoned the node.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mark {
     ThisBoot,
     EarlierBoot,
@@ -75,13 +72,11 @@ pub enum Mark {
 }
 
 /// An allocation or a pod.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ClusterWorkload {
     /// What its cgroup calls it.
     pub id: Text,
     pub name: Text,
-    #[serde(rename = "turn")]
     pub stage: StopStage,
     pub life: Life,
     /// It belongs to the node, and no drain moves it.
@@ -105,7 +100,7 @@ pub struct ClusterWorkload {
 }
 
 /// How a pod's replacement is found.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Lineage {
     pub namespace: String,
     pub kind: String,
@@ -125,7 +120,7 @@ words! {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Life {
     Running,
     Stopping,
@@ -134,7 +129,7 @@ pub enum Life {
 }
 
 /// The copy of a workload's local disk. Each text names the other end, or a reason.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Data {
     #[default]
     None,
@@ -145,7 +140,7 @@ pub enum Data {
 }
 
 /// Each text is a whole clause.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Replacement {
     /// None is due, or none can be seen.
     #[default]
@@ -158,14 +153,13 @@ pub enum Replacement {
 }
 
 /// The orchestrator's belief about one of its volumes and this node.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Attachment {
     pub claim: Claim,
     /// Its plugin has yet to finish with it here.
     pub in_use: bool,
     /// It cannot be given to another node yet.
     pub attached: bool,
-    #[serde(rename = "tenants")]
     pub workloads: Vec<Text>,
 }
 
@@ -209,11 +203,32 @@ impl StopStage {
     }
 }
 
+impl Data {
+    pub fn is_under_way(&self) -> bool {
+        matches!(self, Self::Awaited | Self::Copying(_))
+    }
+}
+
 impl View {
+    /// Whether it lists the workload as one that no drain moves.
+    pub fn keeps(&self, id: &Text) -> bool {
+        self.workloads.iter().any(|it| it.id == *id && it.stays)
+    }
+
     pub fn attachments_of<'a>(
         &'a self,
         claims: &'a [Claim],
     ) -> impl Iterator<Item = &'a Attachment> {
         self.attachments.iter().filter(|it| claims.iter().any(|claim| claim.is(&it.claim)))
+    }
+}
+
+impl From<Eviction> for Withdrawal {
+    fn from(answer: Eviction) -> Self {
+        match answer {
+            Eviction::Accepted => Self::Needless,
+            Eviction::Refused(reason) => Self::Refused(reason),
+            Eviction::NoRoom(reason) => Self::NoRoom(reason),
+        }
     }
 }

@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use facts::drain::{DrainMode, Outcome, ShutdownKind, Trigger};
-use facts::text::{Text, listed};
-use facts::volume::{Role, VolumeId};
+use facts::volume::VolumeId;
 use serde::{Deserialize, Serialize};
 
-use crate::drain::{Drain, Phase, Schedule};
+use crate::drain::Phase;
+use crate::drain::state::Drain;
 use crate::event::{Event, EventKind};
+use crate::model::Model;
+use crate::plan::rules::Request;
+use crate::plan::schedule::Schedule;
 use crate::settings::{Mode, OrchestratorKind};
-use crate::storage::unmount_order::MountTree;
-use crate::task::{Key, Task};
+use crate::steps::state::ConfirmState;
 use crate::time::{BootTime, spoken};
-use crate::{Model, Observation};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -29,20 +30,6 @@ pub enum Command {
     Bypass {
         reason: String,
     },
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Request {
-    pub deadline: Option<Duration>,
-    pub force: bool,
-    pub kill_holders: bool,
-    #[serde(rename = "manner")]
-    pub drain_mode: Option<DrainMode>,
-    /// Quit the cluster afterwards.
-    pub leave: bool,
-    /// A service that its job cannot spare is left running, even at the deadline.
-    pub gentle: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -68,21 +55,21 @@ pub enum Refusal {
 impl Model {
     /// Returns a sentence for the operator.
     pub fn command(&mut self, command: Command, now: BootTime) -> Result<String, Refusal> {
-        self.world.now = now;
-        self.touched = true;
+        self.begin_change(now);
         match command {
             Command::Drain(request) => self.start_drain(request),
             Command::Notice(left) => {
-                let heeded =
-                    |it: &Drain| it.is_in_force() && it.drain_mode == Some(DrainMode::Terminating);
-                if self.drain.as_ref().is_some_and(|it| heeded(it) && !it.is_draining()) {
+                let is_terminating = |it: &Drain| {
+                    it.is_in_force() && it.drain_mode() == Some(DrainMode::Terminating)
+                };
+                if self.drain.as_ref().is_some_and(|it| is_terminating(it) && !it.is_draining()) {
                     return Ok("The node is drained for its termination already".to_owned());
                 }
                 let drain_mode = Some(DrainMode::Terminating);
                 self.start_drain(Request { deadline: Some(left), drain_mode, ..Request::default() })
             }
             Command::StopPhase(None) => {
-                self.observe(Observation::NoShutdown, now);
+                self.no_shutdown();
                 Ok("The shutdown is off".to_owned())
             }
             Command::StopPhase(Some(kind)) => {
@@ -96,7 +83,7 @@ impl Model {
                     return Err(Refusal::NotExternal(self.world.settings.orchestrator));
                 }
                 let drain = self.drain.as_mut().filter(|drain| drain.is_in_force());
-                drain.ok_or(Refusal::NoDrain)?.confirmed = true;
+                drain.ok_or(Refusal::NoDrain)?.execution.states.confirm = ConfirmState::Given;
                 Ok("Confirmed. The drain ends once the volumes are gone".to_owned())
             }
             Command::Hurry => self.hurry(),
@@ -104,45 +91,15 @@ impl Model {
         }
     }
 
-    /// Begins to unmount a volume: everywhere, or only at and below `point`.
-    pub fn unmount(&mut self, id: &VolumeId, point: Option<&Text>) -> Result<(), Refusal> {
-        let world = &mut self.world;
-        if world.settings.mode == Mode::Observe {
-            return Err(Refusal::Observing);
-        }
-        let volume = world.volumes.get(id).filter(|volume| volume.role == Role::Managed);
-        let volume = volume.ok_or_else(|| Refusal::NotManaged(id.clone()))?;
-        let mut plan = MountTree::new(&world.volumes, |volume| volume.role).unmount_order(volume);
-        let chosen =
-            |path: &Text| point.is_none_or(|point| path.as_path().starts_with(point.as_path()));
-        let nested: Vec<&Text> =
-            plan.inner.iter().chain(&plan.staying).filter(|it| chosen(it)).collect();
-        if !nested.is_empty() {
-            return Err(Refusal::Nested(listed(nested)));
-        }
-        plan.steps.retain(|step| chosen(&step.mount.point));
-        world.tasks.clear(&Key::Unmount(id.clone()));
-        world.start(Task::Unmount { volume: id.clone(), steps: plan.steps });
-        Ok(())
-    }
-
-    /// Has the stack beneath a volume read afresh, for `close_for_release`.
-    pub fn begin_release(&mut self, id: &VolumeId) -> Result<(), Refusal> {
-        let world = &mut self.world;
-        if world.settings.mode == Mode::Observe {
-            return Err(Refusal::Observing);
-        }
-        world.forget_stack(id);
-        world.tasks.clear(&Key::Stack);
-        Ok(())
+    pub(crate) fn ensure_enforcing(&self) -> Result<(), Refusal> {
+        if self.world.settings.mode == Mode::Observe { Err(Refusal::Observing) } else { Ok(()) }
     }
 
     fn start_drain(&mut self, request: Request) -> Result<String, Refusal> {
+        self.ensure_enforcing()?;
         let world = &mut self.world;
         let kind = world.settings.orchestrator;
-        if world.settings.mode == Mode::Observe {
-            return Err(Refusal::Observing);
-        } else if request.leave && !kind.is_cluster() {
+        if request.leave && !kind.is_cluster() {
             return Err(Refusal::NoCluster(kind));
         }
         let under_way = |drain: &&mut Drain| {
@@ -156,13 +113,13 @@ impl Model {
                     Refusal::Ending
                 });
             }
-            drain.heed(request, world);
-            format!("Joined the {} that is under way", drain.trigger)
+            drain.apply(request, world);
+            format!("Joined the {} that is under way", drain.trigger())
         } else {
             let wanted = request.deadline.unwrap_or(world.settings.deadline);
-            let budget = Schedule::commanded(world.now, wanted, &world.settings);
-            let mut drain = Drain::begin(Trigger::Command, budget, self.drain.take(), world);
-            drain.heed(request, world);
+            let schedule = Schedule::commanded(world.now, wanted, &world.settings);
+            let mut drain = Drain::begin(Trigger::Command, schedule, self.drain.take(), world);
+            drain.apply(request, world);
             self.drain = Some(drain);
             let why = match request.drain_mode {
                 Some(DrainMode::Terminating) => "for its termination",
@@ -191,7 +148,7 @@ impl Model {
         fenced.iter().for_each(|id| self.world.put_back(id));
         let message = match &mut self.drain {
             Some(drain) => {
-                drain.resume(&mut self.world);
+                drain.begin_resume(&mut self.world);
                 "Undoing the drain"
             }
             None if self.world.cluster.view.mark.is_some() => {
@@ -207,11 +164,11 @@ impl Model {
 
     fn hurry(&mut self) -> Result<String, Refusal> {
         let drain = self.drain.as_mut().filter(|it| it.is_draining()).ok_or(Refusal::NoDrain)?;
-        drain.budget.hurry(self.world.now);
-        let left = spoken(drain.budget.deadline.since(self.world.now));
+        drain.rules.schedule.hurry(self.world.now);
+        let left = spoken(drain.rules.schedule.deadline.since(self.world.now));
         let message = format!(
             "Hurrying: workloads that do not stop at once are killed, and the {} ends within {left}",
-            drain.trigger
+            drain.trigger()
         );
         self.world.report(Event::new(EventKind::Hurried, &message));
         Ok(message)

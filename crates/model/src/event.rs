@@ -1,7 +1,9 @@
 //! What the daemon tells operators, in the journal and in `node-watcher events`.
 
 use facts::drain::Outcome;
+use facts::gate::GateId;
 use facts::text::Text;
+use facts::verdict::VerdictKind;
 use facts::volume::VolumeReport;
 use facts::words;
 use serde::{Deserialize, Serialize};
@@ -63,14 +65,17 @@ pub struct Event {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub verdict: Option<String>,
+    pub verdict: Option<VerdictKind>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub gate: Option<String>,
+    pub gate: Option<GateId>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     /// A fact's sequence number.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
+    /// The gate waits because the orchestrator refuses, as it does for a disruption budget.
+    #[serde(skip)]
+    pub is_refusal: bool,
 }
 
 impl Event {
@@ -85,6 +90,7 @@ impl Event {
             gate: None,
             outcome: None,
             seq: None,
+            is_refusal: false,
         }
     }
 
@@ -92,7 +98,7 @@ impl Event {
         Self {
             volume: Some(volume.name().clone()),
             device: Some(volume.backing()),
-            verdict: Some(volume.verdict.word().to_owned()),
+            verdict: Some(volume.verdict.kind()),
             ..self
         }
     }

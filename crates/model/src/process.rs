@@ -53,7 +53,7 @@ pub struct Question {
     number: u64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ProcessTree {
     processes: BTreeMap<Pid, Process>,
     /// (parent, child)

@@ -3,14 +3,16 @@
 use facts::statement::Statement;
 use facts::verdict::{Verdict, Writeback};
 
-use crate::Model;
-use crate::drain::{Drain, Phase};
 use crate::event::{Event, EventKind};
+use crate::model::Model;
+use crate::steps::state::CordonState;
+use crate::steps::{results, survey};
+use crate::storage::inspection::{Closing, Unmounted};
 use crate::storage::volume::Epoch;
-use crate::task::{Closing, Done, Key, Task, Ticket, Unmounted};
+use crate::task::{Done, Key, Task, Ticket};
 
 impl Model {
-    pub(super) fn finished(&mut self, ticket: Ticket, result: Result<Done, String>) {
+    pub(crate) fn finished(&mut self, ticket: Ticket, result: Result<Done, String>) {
         let world = &mut self.world;
         let Some(task) = world.tasks.finish(ticket) else { return };
         let key = task.key();
@@ -23,7 +25,11 @@ impl Model {
                 };
                 self.recorded(statement, epoch, seq);
             }
-            (Task::Restore(_), result, _) => self.restored(result.err()),
+            (Task::Restore(_), result, _) => {
+                self.drain
+                    .iter_mut()
+                    .for_each(|drain| drain.restored(result.as_ref().err().cloned(), world));
+            }
             (Task::Prove { subject, epoch, began, .. }, result, draining) => {
                 let mut judgement = match result {
                     Ok(Done::Judged(judgement)) => *judgement,
@@ -32,7 +38,11 @@ impl Model {
                 if let Verdict::Held { holders } = &mut judgement.verdict {
                     world.attribute(holders);
                     if let Some(drain) = draining {
-                        drain.take_holders(&subject.storage.id, holders.clone(), world);
+                        survey::take_holders(
+                            &subject.storage.id,
+                            holders.clone(),
+                            &mut drain.context(world),
+                        );
                     }
                 }
                 world.take_judgement(&subject.storage.id, epoch, began, judgement);
@@ -50,7 +60,7 @@ impl Model {
                     volume.writeback = writeback;
                 }
                 if let Some(drain) = draining.filter(|_| error.is_some()) {
-                    drain.unmount_failed();
+                    drain.execution.scope.survey_again();
                 }
                 world.tasks.back_off(key, error, world.now);
             }
@@ -100,11 +110,13 @@ impl Model {
                 world.tasks.clear(&key);
                 // Only a list that is read from now on is sure to have every workload.
                 world.cluster.read_afresh();
-                draining.into_iter().for_each(Drain::cordon_made);
+                if let Some(drain) = draining {
+                    drain.execution.states.cordon = CordonState::Done;
+                }
             }
             (Task::PostDrainAction { action, .. }, result, _) => {
                 if let Some(drain) = &mut self.drain {
-                    drain.errand_run(action, result.err(), world);
+                    drain.post_drain_action_ran(action, result.err(), world);
                 }
             }
             (Task::ListDisks, Ok(Done::Disks(attached)), _) => {
@@ -129,14 +141,15 @@ impl Model {
                 world.mappings_closed(&volume, &stack, closing);
             }
             (Task::OpenMappings { volume, .. }, result, _) => {
-                let is_needed = self.drain.as_ref().is_some_and(|drain| drain.has_closed(&volume));
+                let drain =
+                    self.drain.as_mut().filter(|it| it.execution.undo.closed.contains(&volume));
                 world.mappings_opened(
                     &volume,
                     result.as_ref().err().map(String::as_str),
-                    is_needed,
+                    drain.is_some(),
                 );
-                if let (Err(error), true) = (result, is_needed) {
-                    self.restored(Some(error));
+                if let (Err(error), Some(drain)) = (result, drain) {
+                    drain.restored(Some(error), world);
                 }
             }
             (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
@@ -168,50 +181,10 @@ impl Model {
             (Task::Serve { .. } | Task::Include, result, _) => {
                 world.tasks.back_off(key, result.err(), world.now);
             }
-            (Task::Exclude { .. }, answer, Some(drain)) => {
-                drain.exclusion_answered(&answer);
-                world.tasks.back_off(key, answer.err(), world.now);
+            (task, result, Some(drain)) => {
+                results::take_result(task, result, &mut drain.context(world))
             }
             (_, _, None) => {}
-            (_, Err(error), Some(_)) => world.tasks.back_off(key, Some(error), world.now),
-            // What these were meant to bring about is seen elsewhere. If it is not, they are
-            // repeated, and the pause keeps that from becoming a spin.
-            (
-                Task::KillUnit(_) | Task::SignalWorkload { .. } | Task::DetachLoop { .. },
-                Ok(_),
-                _,
-            ) => {
-                world.tasks.back_off(key, None, world.now);
-            }
-            (Task::Evict { workload, .. }, Ok(Done::Evicted(answer)), Some(drain)) => {
-                world.tasks.back_off(key, None, world.now);
-                drain.eviction_answered(&workload, answer);
-            }
-            (Task::Withdraw { target, .. }, Ok(Done::Withdrawn(answer)), Some(drain)) => {
-                drain.withdrawal_answered(&target.id, answer, world);
-            }
-            (Task::StopUnit { unit, .. }, Ok(_), Some(drain)) => {
-                world.tasks.back_off(key, None, world.now);
-                drain.unit_stopped(unit);
-            }
-            (task, Ok(done), Some(drain)) => {
-                world.tasks.clear(&key);
-                match (task, done) {
-                    (Task::Survey(_), Done::Surveyed(survey)) => drain.take_survey(survey, world),
-                    (Task::Announce { .. }, _) => drain.announcement_made(),
-                    (Task::Sample(target), Done::Sampled(sample)) => {
-                        drain.traffic_sampled(&target.id, sample);
-                    }
-                    (Task::HandBack(id) | Task::SkipDelay { passage: id, .. }, _) => {
-                        drain.traffic_settled(id);
-                    }
-                    (Task::StopAgent { .. }, _) => drain.agent_stopped(world),
-                    (Task::InspectUnit(name), Done::Inspected(unit)) => {
-                        drain.unit_inspected(name, unit);
-                    }
-                    _ => {}
-                }
-            }
         }
     }
 
@@ -249,18 +222,6 @@ impl Model {
             }
             _ => world.report(event),
         }
-    }
-
-    fn restored(&mut self, error: Option<String>) {
-        let Some(drain) = self.drain.as_mut().filter(|it| it.phase == Phase::Resuming) else {
-            return;
-        };
-        let Some(reason) = error else {
-            return drain.restored(&mut self.world);
-        };
-        let message = format!("Cannot resume: {reason}. Mend that, then run `node-watcher resume`");
-        self.world.report(Event::new(EventKind::ResumeFailed, message));
-        drain.phase = Phase::ResumeFailed { reason };
     }
 }
 

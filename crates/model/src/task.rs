@@ -1,28 +1,45 @@
-//! Work that the model asks for, what comes back, and the book of what is under way.
+//! Work that the model asks for, what comes back, and the record of what is under way.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::Duration;
 
 use facts::claim::Claim;
-use facts::device::BlockDevice;
 use facts::disk::Disk;
 use facts::drain::{DrainMode, Trigger};
 use facts::process::{Pid, ProcessId};
-use facts::statement::Statement;
+use facts::statement::{Statement, StatementKind};
 use facts::text::Text;
-use facts::verdict::{Holder, Verdict, Writeback};
+use facts::verdict::Holder;
 use facts::volume::{VolumeId, VolumeReport};
-use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Eviction, Forecast};
-use crate::drain::{PostDrainAction, Undo};
-use crate::storage::mounts::{MountId, Storage};
+use crate::cluster::Eviction;
+use crate::event::Event;
+use crate::storage::inspection::{Closing, Judgement, Subject, Unmounted};
+use crate::storage::mounts::Storage;
 use crate::storage::stack::{AttachedDisk, Mapping, Stack};
 use crate::storage::unmount_order::UnmountStep;
 use crate::storage::volume::Epoch;
+use crate::survey::{Survey, Unit};
 use crate::time::BootTime;
 use crate::traffic::{Sample, Target, Withdrawal, WithdrawalOptions};
+use crate::undo::Undo;
+
+#[derive(Debug)]
+pub enum Action {
+    Start(Ticket, Box<Task>),
+    /// Its result is no longer wanted.
+    Cancel(Ticket),
+    Report(Event),
+    /// Survey the volumes, and report what a drain would do.
+    DryRun(Trigger),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PostDrainAction {
+    Leave,
+    OnDrained,
+}
 
 #[derive(Clone, Debug)]
 pub enum Task {
@@ -61,7 +78,8 @@ pub enum Task {
     /// End an allocation's `shutdown_delay`.
     SkipDelay {
         workload: Text,
-        passage: Text,
+        /// The name of this wait among the drain's traffic.
+        key: Text,
     },
     /// Open a pod's readiness gate.
     Serve {
@@ -160,49 +178,6 @@ pub enum Task {
     Restore(Undo),
 }
 
-/// A volume as an inspection needs it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Subject {
-    pub storage: Storage,
-    /// Its mounts in the host's table, and those that ride on them.
-    pub mounts: Vec<MountId>,
-    pub points: Vec<Text>,
-    /// Everywhere that it is or was mounted.
-    pub known_at: Vec<Text>,
-    /// Only a managed volume is searched for holders.
-    pub managed: bool,
-    pub superblock_ended: bool,
-    /// If the superblock ends, `superblock_ended` will say so.
-    pub watched: bool,
-    /// It stands for whole disks, so all that lies on them holds it.
-    pub is_disks: bool,
-    /// The fence that it is known to have.
-    pub fence: Option<ProcessId>,
-    /// As the last [`Judgement`] gave it.
-    pub flushed: Option<u64>,
-    /// Its device is not opened while any of these files exists.
-    #[serde(rename = "papers")]
-    pub csi_metadata: Vec<Text>,
-}
-
-impl Subject {
-    pub fn unmounted(storage: Storage) -> Self {
-        Self {
-            storage,
-            mounts: Vec::new(),
-            points: Vec::new(),
-            known_at: Vec::new(),
-            managed: true,
-            superblock_ended: false,
-            watched: false,
-            is_disks: false,
-            fence: None,
-            flushed: None,
-            csi_metadata: Vec::new(),
-        }
-    }
-}
-
 #[derive(Clone, Debug)]
 pub enum Done {
     Surveyed(Survey),
@@ -225,83 +200,9 @@ pub enum Done {
     Finished,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Judgement {
-    pub verdict: Verdict,
-    /// Our fence, if one has the volume.
-    pub fence: Option<ProcessId>,
-    /// That fence misses one of the volume's devices, and has to make way for one that has them all.
-    pub is_fence_partial: bool,
-    /// The volume's storage, with all that was learnt about it.
-    pub storage: Option<Storage>,
-    /// How many sectors had been written to its devices when the proof flushed them.
-    pub flushed: Option<u64>,
-    /// Its superblock shows that it was not shut down cleanly, or its devices could not be flushed.
-    pub damaged: bool,
-    /// Its filesystem may still be taking writes.
-    pub lives: bool,
-}
-
-impl From<Verdict> for Judgement {
-    fn from(verdict: Verdict) -> Self {
-        Self {
-            verdict,
-            fence: None,
-            is_fence_partial: false,
-            storage: None,
-            flushed: None,
-            damaged: false,
-            lives: false,
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Unmounted {
-    pub writeback: Writeback,
-    pub error: Option<String>,
-}
-
-/// What has come of closing a stack's mappings.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Closing {
-    pub still_open: Vec<BlockDevice>,
-    pub error: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Survey {
-    pub holders: BTreeMap<VolumeId, Vec<Holder>>,
-    /// Services that declare a need for one of the volume's mounts.
-    pub dependents: BTreeMap<VolumeId, Vec<Text>>,
-    /// Block storage that is in use, and in none of the host's mounts.
-    pub strays: Vec<Storage>,
-    /// Copies of a mounted volume in other namespaces, which will not go when the host's does.
-    pub pins: BTreeMap<VolumeId, Vec<Holder>>,
-    /// The allocation of each container that Nomad has started.
-    pub containers: BTreeMap<Text, Text>,
-    /// Made only for a dry run.
-    pub forecast: Forecast,
-    /// So are these: the stacks of the managed volumes.
-    pub stacks: Vec<Stack>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Unit {
-    pub active: bool,
-    /// False for a scope or a transient service, which is gone once it has stopped.
-    pub restartable: bool,
-    /// Active sockets, timers and paths that would start it again.
-    pub triggers: Vec<Text>,
-    /// Active units that systemd stops along with it.
-    pub dependents: Vec<Text>,
-    /// Units that start after it, and so have to stop before it.
-    pub before: Vec<Text>,
-}
-
 /// At most one task runs under each key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
+pub(crate) enum Key {
     Survey,
     Announce,
     /// Lifting it too, so that the two cannot cross.
@@ -311,7 +212,7 @@ pub enum Key {
     Serve(Text),
     Connections(Text),
     Exclusion,
-    ClusterWorkload(Text, bool),
+    Workload(Text, bool),
     Agent,
     Audit(VolumeId),
     Claims(VolumeId),
@@ -330,7 +231,7 @@ pub enum Key {
     /// Opening them too, so that the two cannot cross.
     Mappings(VolumeId),
     VolumeFact(VolumeId),
-    NodeFact(&'static str),
+    NodeFact(StatementKind),
     Restore,
 }
 
@@ -341,7 +242,7 @@ impl Key {
 }
 
 impl Task {
-    pub fn key(&self) -> Key {
+    pub(crate) fn key(&self) -> Key {
         match self {
             Self::Survey(_) => Key::Survey,
             Self::Announce { .. } => Key::Announce,
@@ -349,12 +250,10 @@ impl Task {
             Self::Evict { workload, .. } => Key::Evict(workload.clone()),
             Self::Withdraw { target, .. } => Key::Traffic(target.id.clone()),
             Self::Sample(target) => Key::Connections(target.id.clone()),
-            Self::HandBack(id) | Self::SkipDelay { passage: id, .. } => Key::Traffic(id.clone()),
+            Self::HandBack(id) | Self::SkipDelay { key: id, .. } => Key::Traffic(id.clone()),
             Self::Serve { workload, .. } => Key::Serve(workload.clone()),
             Self::Exclude { .. } | Self::Include => Key::Exclusion,
-            Self::SignalWorkload { workload, kill, .. } => {
-                Key::ClusterWorkload(workload.clone(), *kill)
-            }
+            Self::SignalWorkload { workload, kill, .. } => Key::Workload(workload.clone(), *kill),
             Self::StopAgent { .. } => Key::Agent,
             Self::Audit { subject, .. } => Key::Audit(subject.storage.id.clone()),
             Self::ReadClaims { volume, .. } => Key::Claims(volume.clone()),
@@ -395,7 +294,7 @@ struct Backoff {
 
 /// Not persisted: a restarted daemon finds nothing under way, and so asks for it all again.
 #[derive(Debug, Default)]
-pub struct Tasks {
+pub(crate) struct Tasks {
     running: BTreeMap<Key, (Ticket, Task)>,
     failures: BTreeMap<Key, Backoff>,
     issued: u64,

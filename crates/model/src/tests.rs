@@ -8,7 +8,10 @@ mod simulation;
 mod standalone;
 mod traffic;
 
-use facts::device::BlockDevice;
+use std::time::Duration;
+
+use facts::device::{BlockDevice, DeviceNumber};
+use facts::drain::{DrainMode, Outcome, ShutdownKind, Trigger};
 use facts::gate::GateState;
 use facts::process::{Pid, ProcessId};
 use facts::statement::{Statement, Summary};
@@ -17,13 +20,20 @@ use facts::verdict::{HoldKind, Holder, Proof, Verdict};
 use facts::volume::{Role, StorageKind, VolumeId};
 use facts::workload::Workload;
 
+use crate::cluster::ClusterEvent;
 use crate::drain::Phase;
+use crate::model::Model;
+use crate::observation::Observation;
 use crate::process::{Change, ProcessInfo};
-use crate::settings::{Leftovers, OrchestratorKind};
-use crate::storage::mounts::{Mount, MountId, Storage};
+use crate::settings::{self, Leftovers, Mode, OrchestratorKind, Settings};
+use crate::storage::inspection::{Judgement, Unmounted};
+use crate::storage::mounts::{Mount, MountId, MountTable, Storage};
 use crate::storage::selection::Selection;
-use crate::task::{Judgement, Unit, Unmounted};
-use crate::*;
+use crate::stored::v1::SavedState;
+use crate::survey::{Survey, Unit};
+use crate::task::{Action, Done, Key, Task, Ticket};
+use crate::time::BootTime;
+use crate::{Command, Request};
 
 const GONE: Verdict = Verdict::Gone { proof: Proof::ExclusiveOpen };
 const APP: ProcessId = ProcessId { pid: Pid(50), started: 1 };
@@ -209,7 +219,7 @@ impl Node {
     }
 
     fn verdict(&self, disk: u32) -> &'static str {
-        self.model.world.volumes.get(&id(disk)).unwrap().verdict.word()
+        self.model.world.volumes.get(&id(disk)).unwrap().verdict.kind().word()
     }
 
     /// Lets the last proofs of a shutdown, which raise its fences, succeed.

@@ -9,8 +9,6 @@ use facts::process::ProcessId;
 use facts::text::Text;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Eviction;
-
 /// Health checks from one address come no more often than this in one sample.
 const MOST_CHECKS: u32 = 3;
 const MOST_PATTERNS: usize = 256;
@@ -27,8 +25,7 @@ pub struct TrafficSettings {
 }
 
 /// What one workload asks of the step.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TrafficPolicy {
     pub timeout: Option<Duration>,
     pub quiet: Option<Duration>,
@@ -43,16 +40,12 @@ pub struct DoneEndpoint {
 }
 
 /// What its orchestrator knows of the ways to a workload.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Exposure {
-    #[serde(rename = "terms")]
     pub policy: TrafficPolicy,
     /// Those with the same one are replicas of each other.
-    #[serde(rename = "kin")]
     pub replica_group: String,
     /// One budget may cover any of those with the same one.
-    #[serde(rename = "circle")]
     pub budget_group: String,
     /// The node's ports that are forwarded to it.
     pub forwarded: Vec<SocketAddr>,
@@ -118,25 +111,14 @@ pub struct Sample {
     pub done: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Evidence {
     pub open: usize,
     pub busy: usize,
     pub done: bool,
     /// For how long nothing has come but health checks.
     pub quiet: Duration,
-    patterns: BTreeSet<String>,
-}
-
-impl From<Eviction> for Withdrawal {
-    fn from(answer: Eviction) -> Self {
-        match answer {
-            Eviction::Accepted => Self::Needless,
-            Eviction::Refused(reason) => Self::Refused(reason),
-            Eviction::NoRoom(reason) => Self::NoRoom(reason),
-        }
-    }
+    pub(crate) patterns: BTreeSet<String>,
 }
 
 impl TrafficPolicy {

@@ -9,8 +9,8 @@ use facts::text::{Text, one_line};
 use facts::verdict::Verdict;
 use host::ebpf::Probes;
 use host::worker::{Job, run_blocking};
+use model::storage::inspection::{Judgement, Subject};
 use model::storage::mounts::Storage;
-use model::task::{Judgement, Subject};
 
 use super::client::Client;
 use super::finding::Finding;

@@ -3,20 +3,20 @@
 use anyhow::{Result, bail};
 use facts::drain::DrainMode;
 use model::cluster::{StopStage, WorkloadForecast};
-use model::drain::Plan;
+use model::drain::DryRun;
 use model::settings::OrchestratorKind;
 
 use super::client::{Client, ClientError};
 use crate::daemon::protocol::{Question, Reply};
 
-pub fn ask(client: &Client, drain_mode: Option<DrainMode>) -> Result<Plan> {
+pub fn ask(client: &Client, drain_mode: Option<DrainMode>) -> Result<DryRun> {
     let Reply::Plan(plan) = client.ask(Question::Plan(drain_mode))? else {
         bail!(ClientError::Garbled)
     };
     Ok(plan)
 }
 
-pub fn describe(plan: &Plan, drain_mode: Option<DrainMode>, leave: bool) -> String {
+pub fn describe(plan: &DryRun, drain_mode: Option<DrainMode>, leave: bool) -> String {
     let mut lines = Vec::new();
     let in_place = drain_mode == Some(DrainMode::InPlace);
     if plan.orchestrator == OrchestratorKind::External && !in_place {

@@ -1,82 +1,61 @@
 //! Answers the operator's questions and commands.
 
 use facts::drain::{DrainMode, Trigger};
-use facts::text::{Text, one_line};
-use facts::volume::VolumeId;
+use facts::text::one_line;
 use host::clock;
 use host::mounts::Detail;
 use host::worker::Job;
 use model::Command;
 use model::event::{Event, EventKind};
 use model::settings::Mode;
+use model::storage::inspection::Subject;
 use model::storage::mounts::Storage;
-use model::storage::selection::selects;
-use model::task::{Subject, Survey};
+use model::survey::Survey;
 use model::time::seconds;
 use tokio::sync::oneshot;
 
 use super::protocol::{ProcessList, Question, Reply};
-use super::waiters::{Awaited, FreshProof, VolumeRequest, Waiter};
 use super::{Daemon, Input};
 use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
 
 impl Daemon {
     pub(super) fn answer(&mut self, question: Question, answer: oneshot::Sender<Reply>) {
-        self.model.world.now = clock::now();
-        let mut wait =
-            |volume: VolumeId, request: VolumeRequest, answer: oneshot::Sender<Reply>| {
-                self.waiters.push(Waiter { request: Awaited::Volume(volume, request), answer })
-            };
+        let now = clock::now();
         let reply = match question {
             Question::Status => Reply::Status(Box::new(self.status())),
             Question::Processes => Reply::Processes(ProcessList {
                 source: self.source(),
-                processes: self.model.world.processes.iter().cloned().collect(),
+                processes: self.model.processes().iter().cloned().collect(),
             }),
             Question::Check { volume, fence } => {
-                return wait(
-                    volume,
-                    VolumeRequest::Proof(FreshProof::new(self.model.world.now, fence)),
-                    answer,
-                );
+                let request = self.model.check(volume, fence, now);
+                return self.await_answer(Ok(request), answer);
             }
             Question::Unmount { volume, point } => {
-                match self.model.unmount(&volume, point.as_ref()) {
-                    Ok(()) => return wait(volume, VolumeRequest::Unmount, answer),
-                    Err(refusal) => Reply::Refused(refusal.to_string()),
-                }
+                let request = self.model.unmount(volume, point.as_ref(), now);
+                return self.await_answer(request, answer);
             }
             Question::Unfence(volume) => {
-                self.model.world.put_back(&volume);
-                return wait(volume, VolumeRequest::Unfence, answer);
+                let request = self.model.unfence(volume, now);
+                return self.await_answer(Ok(request), answer);
             }
-            Question::ReleaseDisks(volume) => match self.model.begin_release(&volume) {
-                Ok(()) => return wait(volume, VolumeRequest::Disks, answer),
-                Err(refusal) => Reply::Refused(refusal.to_string()),
-            },
+            Question::ReleaseDisks(volume) => {
+                let request = self.model.release_disks(volume, now);
+                return self.await_answer(request, answer);
+            }
             Question::Review(volumes) => {
-                self.model.world.review(&volumes);
-                return self.waiters.push(Waiter { request: Awaited::Review(volumes), answer });
+                let request = self.model.review(volumes, now);
+                return self.await_answer(Ok(request), answer);
             }
-            Question::Adopt(storage) => {
-                let (world, id) = (&mut self.model.world, storage.id.clone());
-                world.volumes.adopt(*storage, &world.settings.selection);
-                match world.volumes.get(&id) {
-                    Some(volume) => Reply::Volume(Box::new(volume.report())),
-                    None => Reply::Refused("the configuration leaves it out".to_owned()),
-                }
-            }
+            Question::Adopt(storage) => match self.model.adopt(*storage, now) {
+                Some(volume) => Reply::Volume(Box::new(volume)),
+                None => Reply::Refused("the configuration leaves it out".to_owned()),
+            },
             Question::History { volume, device } => {
-                let volumes = &self.model.world.volumes;
-                let filesystem =
-                    volume.and_then(|id| volumes.get(&id)?.storage.filesystem).or(device);
-                Reply::History(
-                    filesystem.and_then(|it| volumes.history.get(&it)).cloned().unwrap_or_default(),
-                )
+                Reply::History(self.model.history(volume.as_ref(), device))
             }
             Question::Holders(volume) => {
-                let (workers, subjects) =
-                    (self.performer.workers.clone(), self.model.world.subjects());
+                let (workers, subjects) = (self.performer.workers.clone(), self.model.subjects());
                 return later(answer, async move {
                     let mut survey: Survey =
                         workers.run(Job::Survey(subjects)).await.map_err(one_line)?;
@@ -121,7 +100,7 @@ impl Daemon {
         answer: Option<oneshot::Sender<Reply>>,
     ) {
         self.observe_mounts(Detail::Everything);
-        let (host, subjects) = (self.performer.standalone(), self.model.world.subjects());
+        let (host, subjects) = (self.performer.standalone(), self.model.subjects());
         let cluster =
             self.performer.cluster.clone().filter(|_| drain_mode != Some(DrainMode::InPlace));
         let survey = async move {
@@ -150,8 +129,8 @@ impl Daemon {
         survey: Result<Survey, String>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
-        let plan = survey.map(|survey| self.model.plan(trigger, drain_mode, survey));
-        if self.model.world.settings.mode == Mode::Observe {
+        let plan = survey.map(|survey| self.model.dry_run(trigger, drain_mode, survey));
+        if self.model.settings().mode == Mode::Observe {
             let message = match &plan {
                 Ok(plan) => format!("Only observing. For this {trigger} the daemon would {plan}"),
                 Err(error) => {
@@ -166,12 +145,12 @@ impl Daemon {
     }
 
     pub(super) fn hold_state(&self) -> HoldState {
-        let shutdown = self.model.drain.as_ref().is_some_and(|drain| drain.is_shutdown());
-        let by_stop_unit = shutdown && self.model.has_stop_unit && self.model.wants_lock();
+        let shutdown = self.model.drain().is_some_and(|drain| drain.is_shutdown());
+        let by_stop_unit = shutdown && self.model.has_stop_unit() && self.model.wants_lock();
         match (self.hold.is_locked() || by_stop_unit, shutdown) {
             (true, true) => HoldState::Holding,
-            _ if self.model.world.settings.mode == Mode::Observe => HoldState::Observing,
-            _ if self.model.bypass.is_some() => HoldState::Bypassed,
+            _ if self.model.settings().mode == Mode::Observe => HoldState::Observing,
+            _ if self.model.bypass().is_some() => HoldState::Bypassed,
             (true, false) => HoldState::Armed,
             (false, true) => HoldState::Released,
             (false, false) => HoldState::Unarmed,
@@ -183,7 +162,7 @@ impl Daemon {
     }
 
     fn status(&self) -> Status {
-        let (world, drain) = (&self.model.world, self.model.drain.as_ref());
+        let model = &self.model;
         let probes = &self.processes.probes;
         let probes = [
             ("process", probes.processes.is_ok()),
@@ -191,34 +170,28 @@ impl Daemon {
             ("mounts", probes.mounts.is_ok()),
             ("openers", probes.openers.is_ok()),
         ];
-        let idle =
-            |entry: &&Text| !world.volumes.iter().any(|it| selects(entry, &it.storage, &it.points));
-        let idle = world.settings.selection.include.iter().filter(idle);
-        let idle =
-            idle.map(|entry| format!("volumes.include has {entry}, where no volume is mounted"));
+        let idle = model
+            .unused_includes()
+            .map(|entry| format!("volumes.include has {entry}, where no volume is mounted"));
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             node: self.node.clone(),
             boot_id: self.runtime.boot_id.clone(),
-            mode: world.settings.mode,
-            orchestrator: world.settings.orchestrator,
+            mode: model.settings().mode,
+            orchestrator: model.settings().orchestrator,
             listen: self.listen,
             hold: Hold {
                 state: self.hold_state(),
                 deadline_seconds: seconds(self.fitted_deadline()),
                 logind_limit_seconds: self.hold.limit.map(seconds),
-                bypass_reason: self.model.bypass.clone(),
-                stop_unit: self.model.has_stop_unit,
+                bypass_reason: model.bypass().map(str::to_owned),
+                stop_unit: self.model.has_stop_unit(),
             },
-            drain: drain.map(|drain| DrainStatus::of(drain, clock::now())),
-            volumes: world
-                .volumes
-                .iter()
-                .map(|it| drain.map_or_else(|| it.report(), |drain| drain.report(it)))
-                .collect(),
+            drain: model.drain().map(|drain| DrainStatus::of(drain, clock::now())),
+            volumes: model.volumes(),
             processes: Processes {
                 source: self.source(),
-                count: world.processes.iter().len(),
+                count: model.processes().iter().len(),
                 counts: self.processes.counts,
             },
             probes: probes.into_iter().map(|(name, up)| (name.to_owned(), up)).collect(),

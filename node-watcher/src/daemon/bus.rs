@@ -3,6 +3,7 @@
 //! Their signals only prompt a look at their state. So a missed signal costs nothing lasting,
 //! and a forged one nothing at all.
 
+use model::time::BootTime;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +25,9 @@ pub enum BusEvent {
     Systemd(Option<Systemd>),
     Lock(OwnedFd),
     /// Whether kubelet has a delay lock too.
-    CompetingDrain(bool),
+    KubeletLock(bool),
+    /// When systemd last finished its early boot.
+    UserspaceStarted(BootTime),
     /// Whether the stop unit is active, if it is installed.
     StopUnit(Option<bool>),
     Looked {
@@ -119,9 +122,9 @@ impl Follower {
             }
             // Later in a shutdown, kubelet lets go because it has stopped the pods.
             if std::mem::replace(&mut before, shutdown) == Shutdown::None
-                && let Ok(competing_drain) = logind.has_lock_of("kubelet").await
+                && let Ok(has_lock) = logind.has_lock_of("kubelet").await
             {
-                self.tell(BusEvent::CompetingDrain(competing_drain)).await;
+                self.tell(BusEvent::KubeletLock(has_lock)).await;
             }
             let unsettled = shutdown != Shutdown::None || trouble.is_some();
             let pause = if limit.is_some() { DURING_SHUTDOWN } else { 5 * DURING_SHUTDOWN };
@@ -152,12 +155,15 @@ impl Follower {
             std::future::ready(job.args().is_ok_and(|it| it.unit == systemd::STOP_UNIT))
         });
         streams.spawn(relay(ended, self.prompt.clone()));
+        if let Ok(at) = systemd.userspace_started().await {
+            self.tell(BusEvent::UserspaceStarted(at)).await;
+        }
         self.tell(BusEvent::Systemd(Some(systemd.clone()))).await;
         Ok(systemd)
     }
 
-    async fn tell(&self, cluster_event: BusEvent) {
-        let _ = self.inputs.send(Input::Bus(cluster_event)).await;
+    async fn tell(&self, event: BusEvent) {
+        let _ = self.inputs.send(Input::Bus(event)).await;
     }
 }
 

@@ -1,7 +1,6 @@
 //! The event loop's side of a cluster's watch and of an autoscaler's notice.
 
 use facts::text::one_line;
-use host::clock;
 use host::mounts::Detail;
 use model::cluster::ClusterEvent;
 use model::settings::Mode;
@@ -53,16 +52,17 @@ impl Daemon {
     }
 
     pub(super) fn hear_cluster(&mut self, cluster_event: ClusterEvent) {
-        let known = &self.model.world.cluster;
         match &cluster_event {
-            ClusterEvent::Root(root) if Some(root) != known.root.as_ref() => self.mounts.forget(),
+            ClusterEvent::Root(root) if Some(root) != self.model.cluster_root() => {
+                self.mounts.forget()
+            }
             // kubelet takes its lock as it starts, and logind tells nobody.
-            ClusterEvent::View(view) if view.unready != known.view.unready => {
+            ClusterEvent::View(view) if view.unready != self.model.cluster_view().unready => {
                 self.prompt_bus.notify_one()
             }
             _ => {}
         }
-        self.model.observe(Observation::Cluster(cluster_event), clock::now());
+        self.observe(Observation::Cluster(cluster_event));
         self.observe_mounts(Detail::Verdicts);
     }
 
@@ -70,7 +70,7 @@ impl Daemon {
         if self.performer.cluster.is_some() {
             update(&self.watch_scope, self.model.watch_scope());
             update(&self.node_conditions, self.model.node_conditions());
-            self.note(Topic::Cluster, self.model.world.cluster_problem());
+            self.note(Topic::Cluster, self.model.cluster_problem());
         }
     }
 

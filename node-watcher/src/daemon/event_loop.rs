@@ -28,7 +28,7 @@ const GATHER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_
 /// How often to look where nothing would wake us: without probes, or after a torn read.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
 /// How long a daemon that is told to stop waits to record a shutdown that it could not hold.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const FINAL_FACT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Input {
     /// How much of the mount table it is judged against.
@@ -115,7 +115,8 @@ impl Daemon {
         // The lock stays in the fd store: this may be a restart, and drains nothing.
         let _ = sd_notify::notify(&[NotifyState::Stopping]);
         self.end_notice().await;
-        let _ = tokio::time::timeout(LAST_WORDS, self.last_words(&mut inputs)).await;
+        let _ = tokio::time::timeout(FINAL_FACT_TIMEOUT, self.record_unheld_shutdown(&mut inputs))
+            .await;
         Ok(())
     }
 
@@ -123,7 +124,7 @@ impl Daemon {
         // Whatever the input, it is judged against the mount table as it is now.
         self.observe_mounts(input.as_ref().map_or(Detail::Verdicts, Input::detail));
         self.observe_processes(input.is_some() || self.needs_processes());
-        let was_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
+        let was_draining = self.model.is_draining();
         match input {
             Some(Input::Question(question, answer)) => {
                 if matches!(question, Question::Status) {
@@ -132,10 +133,10 @@ impl Daemon {
                 }
                 self.answer(question, answer);
             }
-            Some(Input::Bus(cluster_event)) => self.hear(cluster_event),
+            Some(Input::Bus(event)) => self.hear(event),
             Some(Input::Finished(ticket, result)) => {
                 self.performer.running.remove(&ticket);
-                self.model.observe(Observation::Finished(ticket, result), clock::now());
+                self.observe(Observation::Finished(ticket, result));
             }
             Some(Input::DryRunSurveyed(trigger, drain_mode, survey, answer)) => {
                 self.dry_run_surveyed(trigger, drain_mode, survey, answer)
@@ -143,22 +144,18 @@ impl Daemon {
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
             Some(Input::Event(event)) => self.report(event),
             Some(Input::Cluster(cluster_event)) => self.hear_cluster(cluster_event),
-            Some(Input::Sleep(sleeping)) => {
-                self.model.observe(Observation::Sleep(sleeping), clock::now())
-            }
-            Some(Input::Network) => self.model.observe(Observation::NetworkChanged, clock::now()),
-            Some(Input::Disks) => self.model.observe(Observation::DisksChanged, clock::now()),
+            Some(Input::Sleep(sleeping)) => self.observe(Observation::Sleep(sleeping)),
+            Some(Input::Network) => self.observe(Observation::NetworkChanged),
+            Some(Input::Disks) => self.observe(Observation::DisksChanged),
             Some(Input::Written(devices)) => {
                 for device in devices {
-                    self.model.observe(Observation::DeviceWritten(device), clock::now());
+                    self.observe(Observation::DeviceWritten(device));
                 }
             }
-            Some(Input::HoldersGone(id)) => {
-                self.model.observe(Observation::HoldersGone(id), clock::now())
-            }
+            Some(Input::HoldersGone(id)) => self.observe(Observation::HoldersGone(id)),
             None => {}
         }
-        if !was_draining && self.model.drain.as_ref().is_some_and(Drain::is_draining) {
+        if !was_draining && self.model.is_draining() {
             self.observe_mounts(Detail::Everything);
         }
         // Once to start what they need, and once for what acting has settled at no cost.
@@ -174,14 +171,14 @@ impl Daemon {
         // A drain that is taken over needs systemd, and may have been cancelled meanwhile.
         let actions = if self.ready { self.model.actions(clock::now()) } else { Vec::new() };
         // Stored before it is done, so that the next daemon knows what there is to undo.
-        let memory = self.model.state_if_changed();
-        if let Some(memory) = &memory {
-            let stored = self.runtime.remember(memory);
+        let state = self.model.state_if_changed();
+        if let Some(state) = &state {
+            let stored = self.runtime.remember(state);
             self.note_failure(Topic::Remember, "a restart would forget the drain", stored);
         }
-        self.performer.stop_phase = self.model.job_seen;
+        self.performer.stop_phase = self.model.has_shutdown_job();
         self.performer.agent_stopped =
-            self.model.drain.as_ref().is_some_and(Drain::may_have_stopped_agent);
+            self.model.drain().is_some_and(Drain::may_have_stopped_agent);
         for action in actions {
             match action {
                 Action::Start(ticket, task) => self.performer.start(ticket, *task),
@@ -191,16 +188,16 @@ impl Daemon {
             }
         }
         // After the facts, which would otherwise wait for its syncs.
-        if memory.is_some() && self.model.world.volumes.in_sync {
-            self.performer.recorder.note_in_use(self.model.world.in_use());
+        if state.is_some() && self.model.is_mount_table_current() {
+            self.performer.recorder.note_in_use(self.model.volumes_in_use());
         }
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
         self.tell_cluster();
         self.watch_holder_exits();
         if let Some(writes) = &mut self.writes {
-            writes.keep(self.model.world.fenced_devices());
+            writes.keep(self.model.fenced_devices());
         }
-        self.timeline_writer.note(self.model.drain.as_ref(), &self.model.world);
+        self.timeline_writer.note(&self.model, clock::now());
         let unwritten = self.timeline_writer.failure();
         self.note(
             Topic::Timeline,
@@ -226,8 +223,7 @@ impl Daemon {
                 self.note(Topic::FdStore, Some(format!("cannot release the lock: {error}")))
             }
         }
-        if let Some(notice) = self.wall_notifier.notice_due(self.model.drain.as_ref(), clock::now())
-        {
+        if let Some(notice) = self.wall_notifier.notice_due(self.model.drain(), clock::now()) {
             let workers = self.performer.workers.clone();
             self.performer.spawn(async move {
                 let failure = workers.run::<()>(Job::Wall(notice)).await.err().map(one_line);
@@ -238,37 +234,36 @@ impl Daemon {
 
     /// Whether a process's end would matter at once.
     fn needs_processes(&self) -> bool {
-        self.model.drain.as_ref().is_some_and(Drain::is_draining)
-            || self.model.world.volumes.iter().any(|volume| volume.fence.is_some())
+        self.model.is_draining() || self.model.has_fence()
     }
 
     fn next_wake(&self) -> Option<BootTime> {
-        let incomplete_list = !self.model.world.volumes.in_sync
+        let must_poll = !self.model.is_mount_table_current()
             || self.needs_processes() && !self.processes.is_live();
-        let again = incomplete_list.then(|| clock::now() + LOOK_AGAIN);
-        let notice = self.wall_notifier.next(self.model.drain.as_ref());
+        let again = must_poll.then(|| clock::now() + LOOK_AGAIN);
+        let notice = self.wall_notifier.next(self.model.drain());
         [self.model.next_wake().filter(|_| self.ready), notice, again].into_iter().flatten().min()
     }
 
     fn status_line(&self) -> String {
         let state = self.hold_state();
-        match &self.model.drain {
-            Some(drain) => format!("{state}; {}: {}", drain.trigger, drain.phase.word()),
+        match self.model.drain() {
+            Some(drain) => format!("{state}; {}: {}", drain.trigger(), drain.phase().word()),
             None => state.to_string(),
         }
     }
 
     /// A shutdown that skips logind may stop the daemon before it has heard of the job.
-    async fn last_words(&mut self, inputs: &mut mpsc::Receiver<Input>) {
+    async fn record_unheld_shutdown(&mut self, inputs: &mut mpsc::Receiver<Input>) {
         if let Some(systemd) = &self.performer.systemd
             && let Ok(Some(kind)) = systemd.shutdown_job().await
         {
-            self.model.has_stop_unit = false;
-            self.model.observe(Observation::ShutdownJob(kind), clock::now());
+            self.observe(Observation::StopUnit(false));
+            self.observe(Observation::ShutdownJob(kind));
             self.act();
         }
-        let publishing = |drain: &Drain| matches!(drain.phase, Phase::Publishing { .. });
-        while self.model.drain.as_ref().is_some_and(publishing) {
+        let publishing = |drain: &Drain| matches!(drain.phase(), Phase::Publishing { .. });
+        while self.model.drain().is_some_and(publishing) {
             self.turn(inputs.recv().await);
         }
         self.timeline_writer.finish().await;

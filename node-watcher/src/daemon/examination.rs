@@ -1,10 +1,12 @@
 //! The part of `doctor` that needs the daemon's own credentials, view and problems.
 
+use facts::drain::{ShutdownKind, Trigger};
 use facts::text::{listed, one_line};
 use fleet::finding::{Check, Finding};
 use host::worker::Job;
 use model::cluster::Life;
-use model::task::Survey;
+use model::drain::PlannedEviction;
+use model::survey::Survey;
 use model::time::spoken;
 
 use super::Daemon;
@@ -14,7 +16,11 @@ use crate::config::Config;
 impl Daemon {
     pub(super) fn examine(&self) -> impl Future<Output = Vec<Finding>> + use<> {
         let problems = self.problems.iter().filter_map(|(topic, problem)| finding(*topic, problem));
-        let mut findings: Vec<Finding> = problems.chain(self.slow_workloads()).collect();
+        let planned = self
+            .model
+            .dry_run(Trigger::Shutdown(ShutdownKind::Poweroff), None, Survey::default())
+            .evictions;
+        let mut findings: Vec<Finding> = problems.chain(self.slow_workloads(&planned)).collect();
         if Config::load(self.loaded.named.as_deref()).is_ok_and(|it| !it.agrees_with(&self.loaded))
         {
             let message = "the files have changed since the daemon read them";
@@ -24,8 +30,8 @@ impl Daemon {
             findings.push(Check::Namespace.ok("the daemon sees the host's mounts"));
         }
         let (cluster, workers) = (self.performer.cluster.clone(), self.performer.workers.clone());
-        let world = &self.model.world;
-        let (subjects, workloads) = (world.subjects(), world.cluster.view.workloads.clone());
+        let (subjects, workloads) =
+            (self.model.subjects(), self.model.cluster_view().workloads.clone());
         async move {
             if let Some(cluster) = cluster {
                 findings.extend(cluster.examine().await);
@@ -45,7 +51,10 @@ impl Daemon {
                     if let Some(workload) = &mut holder.workload {
                         let known = workloads.iter().find(|it| it.id == workload.name);
                         // It stops before its volumes are unmounted, and takes its copies along.
-                        if known.is_some_and(|it| !it.stays && !it.stage.is_late()) {
+                        if planned
+                            .iter()
+                            .any(|it| it.workload.id == workload.name && it.is_before_volumes)
+                        {
                             continue;
                         }
                         workload.title = known.map(|it| it.name.clone());
@@ -63,12 +72,13 @@ impl Daemon {
         }
     }
 
-    fn slow_workloads(&self) -> Option<Finding> {
+    fn slow_workloads(&self, planned: &[PlannedEviction]) -> Option<Finding> {
         self.performer.cluster.as_ref()?;
         let deadline = self.fitted_deadline();
-        let workloads = self.model.world.cluster.view.workloads.iter();
-        let slow =
-            workloads.filter(|it| !it.stays && it.life != Life::Ended && it.grace > deadline);
+        let slow = planned
+            .iter()
+            .map(|it| &it.workload)
+            .filter(|it| it.life != Life::Ended && it.grace > deadline);
         let slow = listed(slow.map(|it| format!("{} ({})", it.name, spoken(it.grace))));
         Some(Finding::of_slow_workloads(&slow, deadline))
     }

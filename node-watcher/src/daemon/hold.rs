@@ -1,5 +1,7 @@
 //! The inhibitor lock. The event loop owns it, so letting go never waits for D-Bus.
 
+use host::fdstore::Locks;
+use sd_notify::NotifyState;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,29 +14,38 @@ use tokio::sync::watch;
 /// Less than systemd's start timeout, after which the next daemon would get the lock.
 const LONGEST_START: Duration = Duration::from_secs(45);
 
-/// The lock of an earlier daemon, while this one starts. A start that hangs, as on a dead state
-/// disk, has no deadline to end a shutdown by, so the lock is given up instead.
+/// The locks of an earlier daemon, while this one starts. A start that hangs, as on a dead state
+/// disk, has no deadline to end a shutdown by, so the locks are given up instead.
 pub struct Inheritance {
     started: mpsc::Sender<()>,
-    keeper: JoinHandle<Option<OwnedFd>>,
+    keeper: JoinHandle<Locks>,
 }
 
 impl Inheritance {
-    pub fn keep(lock: Option<OwnedFd>) -> io::Result<Self> {
+    pub fn keep(locks: Locks) -> io::Result<Self> {
         let (started, start) = mpsc::channel();
         let keeper = std::thread::Builder::new().spawn(move || {
-            if lock.is_none() || start.recv_timeout(LONGEST_START) != Err(RecvTimeoutError::Timeout)
-            {
-                return lock;
+            for _ in 0..LONGEST_START.as_secs() {
+                // After a reload the watchdog is running already, and the event loop is not yet.
+                let _ = sd_notify::notify(&[NotifyState::Watchdog]);
+                if start.recv_timeout(Duration::from_secs(1)) != Err(RecvTimeoutError::Timeout) {
+                    return locks;
+                }
             }
-            let _ = fdstore::remove();
-            drop(lock);
-            tracing::error!(
-                "Start-up hangs, so the hold is dropped; does the state directory answer?"
-            );
-            None
+            if locks.shutdown.is_some() {
+                let _ = fdstore::remove();
+                tracing::error!(
+                    "Start-up hangs, so the hold is dropped; does the state directory answer?"
+                );
+            }
+            Locks::default()
         })?;
         Ok(Self { started, keeper })
+    }
+
+    pub fn take(self) -> Locks {
+        drop(self.started);
+        self.keeper.join().unwrap_or_default()
     }
 }
 
@@ -47,10 +58,9 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub fn new(Inheritance { started, keeper }: Inheritance) -> (Self, watch::Receiver<bool>) {
-        drop(started);
+    pub fn new(lock: Option<OwnedFd>) -> (Self, watch::Receiver<bool>) {
         let (wanted, follower) = watch::channel(false);
-        (Self { lock: keeper.join().unwrap_or_default(), wanted, limit: None }, follower)
+        (Self { lock, wanted, limit: None }, follower)
     }
 
     pub fn is_locked(&self) -> bool {

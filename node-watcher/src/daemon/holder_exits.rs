@@ -1,12 +1,7 @@
 //! Waits for the holders of a draining volume to exit, so that its proof need not wait for a retry.
 
-use std::collections::BTreeMap;
-
 use facts::process::ProcessId;
-use facts::verdict::{Holder, Verdict};
-use facts::volume::VolumeId;
 use host::signals;
-use model::drain::Drain;
 use tokio::task::AbortHandle;
 
 use super::{Daemon, Input};
@@ -24,12 +19,7 @@ impl Drop for HolderExitWatch {
 
 impl Daemon {
     pub(super) fn watch_holder_exits(&mut self) {
-        let is_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
-        let mut held: BTreeMap<&VolumeId, Vec<ProcessId>> = BTreeMap::new();
-        for volume in self.model.world.volumes.iter().take_while(|_| is_draining) {
-            let Verdict::Held { holders } = &volume.verdict else { continue };
-            held.insert(&volume.storage.id, holders.iter().filter_map(Holder::process).collect());
-        }
+        let held = self.model.awaited_holders();
         // A process that has begun to exit is named no more, and still holds the volume.
         self.exit_watches.retain(|id, exit_watch| {
             held.get(id).is_some_and(|now| now.is_empty() || *now == exit_watch.holders)

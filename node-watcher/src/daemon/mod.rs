@@ -22,6 +22,7 @@ mod waiters;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -38,7 +39,8 @@ use host::processes::ProcessFeed;
 use model::Model;
 use model::cluster::{ClusterEvent, NodeConditions, WatchScope};
 use model::event::{Event, EventKind};
-use model::task::{Done, Survey, Ticket};
+use model::survey::Survey;
+use model::task::{Done, Ticket};
 use tokio::sync::{Notify, broadcast, mpsc, oneshot, watch};
 use tokio::task::AbortHandle;
 
@@ -89,6 +91,7 @@ struct Daemon {
     mounts: MountWatch,
     processes: ProcessFeed,
     hold: hold::Hold,
+    sleep_lock: watch::Sender<Option<OwnedFd>>,
     /// Has the bus follower look again.
     prompt_bus: Arc<Notify>,
     /// Tells the cluster's watch what to follow.

@@ -9,11 +9,10 @@ use host::mounts::{Change, Detail};
 use host::systemd::STOP_UNIT;
 use host::{clock, logind, processes};
 use model::Observation;
-use model::drain::{Drain, Schedule};
+use model::drain::Schedule;
 use model::event::{Event, EventKind};
-use model::settings::{Mode, OrchestratorKind};
+use model::settings::Mode;
 use model::storage::mounts::Mount;
-use model::task::Key;
 use model::time::spoken;
 
 use super::bus::{BusEvent, Shutdown};
@@ -21,20 +20,24 @@ use super::problems::Topic;
 use super::{Daemon, Input};
 
 impl Daemon {
+    pub(super) fn observe(&mut self, observation: Observation) {
+        self.model.observe(observation, clock::now());
+    }
+
     /// A drain always has the whole table.
     pub(super) fn observe_mounts(&mut self, wanted: Detail) {
-        let is_draining = self.model.drain.as_ref().is_some_and(Drain::is_draining);
+        let is_draining = self.model.is_draining();
         let detail = if is_draining { Detail::Everything } else { wanted };
-        let look = self.mounts.look(detail, &self.model.world);
+        let look = self.mounts.look(detail, &self.model);
         let Some(look) = self.note_failure(Topic::MountTable, "cannot read the mount table", look)
         else {
-            return self.model.world.volumes.in_sync = false;
+            return self.observe(Observation::MountTableUnreadable);
         };
         if self.handle.all_events.receiver_count() > 0 {
             look.changes.iter().for_each(|change| self.stream(change));
         }
         if let Some(table) = look.table {
-            self.model.observe(Observation::Mounts(table), clock::now());
+            self.observe(Observation::Mounts(table));
         }
     }
 
@@ -45,33 +48,31 @@ impl Daemon {
         }
         let lost_before = self.processes.counts.lost;
         let mut others = Vec::new();
-        let result = self.processes.catch_up(&mut self.model.world.processes, &mut others);
+        let result = self.processes.catch_up(self.model.processes_mut(), &mut others);
         self.note_failure(Topic::ProcessTree, "cannot read /proc", result);
         for observation in others {
-            self.model.observe(observation, clock::now());
+            self.observe(observation);
         }
-        if self.model.drain.is_none() && std::mem::take(&mut self.processes.agent_hint) {
+        if self.model.drain().is_none() && std::mem::take(&mut self.processes.agent_hint) {
             self.observe_agent();
         }
         let lost = self.processes.counts.lost.saturating_sub(lost_before);
         if lost > 0 {
-            self.model.world.volumes.events_lost();
+            self.observe(Observation::EventsLost);
             let message = format!("The probes lost {lost} events, so /proc is read again");
             self.report(Event::new(EventKind::EventsLost, message));
         }
     }
 
-    /// Stopping a cluster's workloads behind its agent's back is no safe default.
+    /// Looks for a cluster's agent, unless the configuration names an orchestrator.
     pub(super) fn observe_agent(&mut self) {
         let chosen =
             self.config.orchestrator.kind.is_some() || self.config.shutdown.mode == Mode::Observe;
         if chosen {
             return;
         }
-        let agent =
-            processes::orchestrator_agent(&self.model.world.processes).map(|it| it.name.clone());
-        self.model.world.settings.mode =
-            if agent.is_some() { Mode::Observe } else { Mode::Enforce };
+        let agent = processes::orchestrator_agent(self.model.processes()).map(|it| it.name.clone());
+        self.observe(Observation::UnconfiguredAgent(agent.is_some()));
         let problem = agent.map(|agent| {
             format!(
                 "{agent} runs here and orchestrator.kind is not set, so THIS NODE IS NOT PROTECTED: \
@@ -85,19 +86,15 @@ impl Daemon {
         match event {
             BusEvent::Systemd(systemd) => {
                 if systemd.is_some() {
-                    // A stop can take long, and its gate would go on showing why the last one failed.
-                    self.model.world.abandon(|key| matches!(key, Key::Unit(_)));
+                    self.observe(Observation::SystemdReached);
                 }
                 self.performer.systemd = systemd;
                 self.check_units();
             }
-            BusEvent::CompetingDrain(competing_drain) => {
-                let world = &mut self.model.world;
-                world.cluster.competing_drain =
-                    competing_drain && world.settings.orchestrator == OrchestratorKind::Kubernetes;
-            }
+            BusEvent::KubeletLock(has_lock) => self.observe(Observation::KubeletLock(has_lock)),
+            BusEvent::UserspaceStarted(at) => self.observe(Observation::UserspaceStarted(at)),
             BusEvent::StopUnit(state) => {
-                self.model.has_stop_unit = state == Some(true);
+                self.observe(Observation::StopUnit(state == Some(true)));
                 let problem = format!(
                     "{STOP_UNIT} is not installed, so a shutdown that skips logind is not held"
                 );
@@ -122,7 +119,7 @@ impl Daemon {
                 let observation = match (shutdown, limit) {
                     // logind knows nothing of a shutdown that has skipped it.
                     (Shutdown::None, _)
-                        if self.model.job_seen && self.performer.systemd.is_none() =>
+                        if self.model.has_shutdown_job() && self.performer.systemd.is_none() =>
                     {
                         return;
                     }
@@ -133,7 +130,7 @@ impl Daemon {
                     }
                     (Shutdown::Delayed(_) | Shutdown::Unknown, _) => return,
                 };
-                self.model.observe(observation, clock::now());
+                self.observe(observation);
             }
         }
     }
@@ -161,7 +158,7 @@ impl Daemon {
     /// A misspelt unit would otherwise pass its gate at once, and leave the real one running.
     fn check_units(&self) {
         let Some(systemd) = self.performer.systemd.clone() else { return };
-        let units = self.model.world.settings.units.clone().unwrap_or_default();
+        let units = self.model.settings().units.clone().unwrap_or_default();
         self.performer.spawn(async move {
             let mut missing: Vec<Text> = Vec::new();
             for unit in units {

@@ -17,7 +17,7 @@ use host::signals;
 use host::standalone::Standalone;
 use host::systemd::Systemd;
 use host::worker::{Job, Workers};
-use model::drain::PostDrainAction;
+use model::task::PostDrainAction;
 use model::task::{Done, Task, Ticket};
 use model::traffic::Sample;
 use tokio::sync::mpsc;

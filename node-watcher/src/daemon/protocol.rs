@@ -9,7 +9,7 @@ use facts::volume::{VolumeId, VolumeReport};
 use facts::{Record, detach};
 use fleet::finding::Finding;
 use model::Command;
-use model::drain::Plan;
+use model::drain::DryRun;
 use model::event::Event;
 use model::process::Process;
 use model::storage::history::History;
@@ -73,7 +73,7 @@ pub enum Reply {
     Disks(Box<VolumeReport>, Option<String>),
     Holders(Vec<Holder>),
     History(History),
-    Plan(Plan),
+    Plan(DryRun),
     Findings(Vec<Finding>),
     Done(String),
     Refused(String),

@@ -1,6 +1,7 @@
-//! A reload checks the files, and then has the daemon execute itself again with its lock in hand.
+//! A reload checks the files, and then has the daemon execute itself again with its locks open.
 //! So every key takes effect, by the same path as at any start.
 
+use host::fdstore::Locks;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
@@ -44,9 +45,9 @@ impl Daemon {
                 == (&old.daemon.socket, &old.daemon.state_dir),
             "daemon.socket and daemon.state_dir change only with a restart"
         );
-        let is_at_rest = self.model.drain.as_ref().is_none_or(|drain| {
+        let is_at_rest = self.model.drain().is_none_or(|drain| {
             !drain.is_shutdown()
-                && matches!(drain.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
+                && matches!(drain.phase(), Phase::Ended { .. } | Phase::ResumeFailed { .. })
         });
         ensure!(is_at_rest, "a drain is under way; reload when it has ended");
         ensure!(
@@ -54,7 +55,7 @@ impl Daemon {
             "a volume is being checked or released; reload when that is done"
         );
         ensure!(
-            self.model.drain.is_none() || new.orchestrator.kind == old.orchestrator.kind,
+            self.model.drain().is_none() || new.orchestrator.kind == old.orchestrator.kind,
             "orchestrator.kind cannot change on a drained node; run `node-watcher resume` first"
         );
         Ok(())
@@ -70,7 +71,9 @@ impl Daemon {
         if let Some(file) = &self.loaded.named {
             next.arg("--config").arg(file);
         }
-        fdstore::hand_on(self.hold.lock.as_ref(), &mut next)?;
+        let locks =
+            Locks { shutdown: self.hold.lock.take(), sleep: self.sleep_lock.send_replace(None) };
+        fdstore::hand_on(&locks, &mut next)?;
         Err(next.exec()).context("reloading")
     }
 }

@@ -1,6 +1,7 @@
 //! Delays a suspend just long enough to say that the volumes stay mounted.
 
 use std::convert::Infallible;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use facts::log::FactCache;
@@ -20,6 +21,8 @@ pub struct Sleeper {
     pub daemon: Handle,
     pub outbox: Outbox,
     pub wants_lock: watch::Receiver<bool>,
+    /// Shared with the event loop, which hands it on at a reload.
+    pub lock: watch::Sender<Option<OwnedFd>>,
 }
 
 impl Sleeper {
@@ -28,6 +31,7 @@ impl Sleeper {
         let mut pause = Duration::from_secs(1);
         loop {
             let Err(_) = self.follow().await;
+            self.lock.send_replace(None);
             tokio::time::sleep(pause).await;
             pause = Duration::from_secs(60).min(pause * 2);
         }
@@ -37,16 +41,18 @@ impl Sleeper {
         let logind = Logind::new(&systemd::system_bus().await?).await?;
         let mut signals = logind.0.receive_prepare_for_sleep().await?;
         let mut restarts = logind.0.inner().receive_owner_changed().await?;
-        let mut lock = None;
+        // An inherited lock may be dead. It is closed only when there is a new one.
+        let mut has_fresh_lock = false;
         loop {
             let sleeping = logind.0.preparing_for_sleep().await?;
             if sleeping != is_asleep(&self.daemon.facts.borrow()) {
                 let _ = tokio::time::timeout(TIMEOUT, self.tell(sleeping)).await;
             }
             if sleeping || !*self.wants_lock.borrow_and_update() {
-                lock = None;
-            } else if lock.is_none() {
-                lock = Some(logind.sleep_lock().await?);
+                has_fresh_lock = false;
+                self.lock.send_replace(None);
+            } else if !std::mem::replace(&mut has_fresh_lock, true) {
+                self.lock.send_replace(Some(logind.sleep_lock().await?));
             }
             tokio::select! {
                 Some(_) = signals.next() => {}

@@ -1,10 +1,12 @@
 //! Start-up. Only a second daemon or an unusable socket stops it; whatever else is missing is
 //! reported, and done without.
 
+use model::Observation;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::sync::watch;
 
 use anyhow::{Context, Result};
 use facts::PreviousShutdown;
@@ -115,7 +117,8 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     let timeline_writer =
         TimelineWriter::start(&config.daemon.state_dir, node.clone(), runtime.boot_id.clone());
     // After all that reads the state directory.
-    let (hold, wants_lock) = Hold::new(inherited);
+    let locks = inherited.take();
+    let (hold, wants_lock) = Hold::new(locks.shutdown);
     let mut daemon = Daemon {
         model: Model::new(
             settings,
@@ -137,6 +140,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         notice: None,
         node,
         hold,
+        sleep_lock: watch::Sender::new(locks.sleep),
         runtime,
         listen: None,
         problems: Default::default(),
@@ -148,7 +152,9 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         previous_shutdown: None,
         ready: false,
     };
-    daemon.model.world.volumes.watching = daemon.processes.probes.superblocks.is_ok();
+    if daemon.processes.probes.superblocks.is_ok() {
+        daemon.observe(Observation::SuperblocksWatched);
+    }
     daemon.introduce();
     daemon
         .note(Topic::Recall, unrecalled.map(|it| format!("the last daemon's state is lost: {it}")));
@@ -159,7 +165,15 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     daemon.restore_traffic();
     daemon.obey_rolls();
     let outbox = daemon.performer.outbox.clone();
-    tokio::spawn(Sleeper { daemon: handle.clone(), outbox, wants_lock: wants_lock.clone() }.run());
+    tokio::spawn(
+        Sleeper {
+            daemon: handle.clone(),
+            outbox,
+            wants_lock: wants_lock.clone(),
+            lock: daemon.sleep_lock.clone(),
+        }
+        .run(),
+    );
     tokio::spawn(control::serve(socket, handle));
     tokio::spawn(Follower { inputs, wants_lock, prompt: daemon.prompt_bus.clone() }.run());
     daemon.run(queue, hangup).await
@@ -205,7 +219,7 @@ async fn settings(config: &Config, own: Vec<Text>, workers: &Workers) -> Setting
 
 impl Daemon {
     fn introduce(&mut self) {
-        let Settings { mode, orchestrator, .. } = self.model.world.settings;
+        let Settings { mode, orchestrator, .. } = *self.model.settings();
         let version = env!("CARGO_PKG_VERSION");
         let message =
             format!("node-watcher {version} started: {orchestrator} orchestrator, {mode} mode");

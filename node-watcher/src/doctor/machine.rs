@@ -13,7 +13,7 @@ use host::systemd::mount_unit;
 use host::{inspect, mounts};
 use model::process::ProcessTree;
 use model::settings::OrchestratorKind;
-use model::task::Subject;
+use model::storage::inspection::Subject;
 
 use crate::config::Config;
 use crate::report::status::Status;

@@ -3,7 +3,7 @@
 
 use facts::PreviousShutdown;
 use facts::gate::GateState;
-use facts::verdict::Verdict;
+use facts::verdict::VerdictKind;
 use facts::volume::{Role, VolumeReport};
 use host::clock;
 use model::drain::Phase;
@@ -115,11 +115,11 @@ fn hold(page: &Page, status: &Status) -> Result<()> {
 
 fn machine(page: &Page, status: &Status) -> Result<()> {
     let volumes = Role::ALL.iter().flat_map(|role| {
-        Verdict::WORDS.map(|verdict| {
+        VerdictKind::ALL.iter().map(|verdict| {
             let volumes = status.volumes.iter();
             let count =
-                volumes.filter(|it| it.role == *role && it.verdict.word() == verdict).count();
-            ([role.word(), verdict], count as f64)
+                volumes.filter(|it| it.role == *role && it.verdict.kind() == *verdict).count();
+            ([role.word(), verdict.word()], count as f64)
         })
     });
     page.family("volumes", "Volumes on this node.", ["role", "verdict"], volumes)?;

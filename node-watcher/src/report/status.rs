@@ -95,15 +95,15 @@ pub struct Processes {
 
 impl DrainStatus {
     pub fn of(drain: &Drain, now: BootTime) -> Self {
-        let left = if drain.is_draining() { drain.budget.deadline } else { now };
+        let left = if drain.is_draining() { drain.schedule().deadline } else { now };
         Self {
-            trigger: drain.trigger,
-            drain_mode: drain.drain_mode,
-            phase: drain.phase.clone(),
-            seconds_elapsed: seconds(now.since(drain.budget.started)),
+            trigger: drain.trigger(),
+            drain_mode: drain.drain_mode(),
+            phase: drain.phase().clone(),
+            seconds_elapsed: seconds(now.since(drain.schedule().started)),
             seconds_left: seconds(left.since(now)),
-            hurried: drain.budget.is_hurried(),
-            gates: drain.gates.clone(),
+            hurried: drain.schedule().is_hurried(),
+            gates: drain.gates(),
         }
     }
 }

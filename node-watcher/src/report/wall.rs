@@ -16,7 +16,7 @@ pub struct WallNotifier {
 
 impl WallNotifier {
     pub fn next(&self, drain: Option<&Drain>) -> Option<BootTime> {
-        let started = drain.filter(|it| it.is_shutdown() && it.is_draining())?.budget.started;
+        let started = drain.filter(|it| it.is_shutdown() && it.is_draining())?.schedule().started;
         Some(self.last.filter(|last| *last >= started).map_or(started + FIRST, |last| last + EVERY))
     }
 
@@ -24,11 +24,11 @@ impl WallNotifier {
     pub fn notice_due(&mut self, drain: Option<&Drain>, now: BootTime) -> Option<String> {
         let drain = drain.filter(|_| self.next(drain).is_some_and(|due| due <= now))?;
         self.last = Some(now);
-        let left = spoken(drain.budget.deadline.since(now));
+        let left = spoken(drain.schedule().deadline.since(now));
         let mut lines =
-            vec![format!("node-watcher is holding the {}, for {left} at most:", drain.trigger)];
+            vec![format!("node-watcher is holding the {}, for {left} at most:", drain.trigger())];
         lines.extend(
-            drain.gates.iter().filter(|it| it.blocks()).take(5).map(|it| format!("  {it}")),
+            drain.gates().iter().filter(|it| it.blocks()).take(5).map(|it| format!("  {it}")),
         );
         lines.push("To stop and unmount at once: node-watcher hurry".to_owned());
         lines.push("To go down without waiting:  node-watcher bypass --reason WHY".to_owned());

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use facts::log::files;
 
-use super::Timeline;
+use super::record::Timeline;
 
 const DIR: &str = "timelines";
 const KEPT: usize = 100;

@@ -4,7 +4,7 @@ use console::{Alignment, Style, measure_text_width, pad_str};
 use facts::gate::GateState;
 use facts::text::one_line;
 
-use super::{Lane, Timeline, said};
+use super::record::{Lane, Timeline, said};
 use crate::wrap::folded;
 
 /// For a gate's time and state, after its bar.

@@ -1,6 +1,6 @@
 //! A timeline as one HTML page, which loads nothing and runs no script.
 
-use super::{Lane, Timeline, said};
+use super::record::{Lane, Span, Timeline, said};
 
 const STYLE: &str = include_str!("page.css");
 
@@ -49,7 +49,7 @@ pub fn render(timeline: &Timeline) -> String {
 
 fn lane(timeline: &Timeline, lane: &Lane) -> String {
     let percent = |seconds: f64| 100.0 * seconds / timeline.seconds.max(0.001);
-    let bar = |span: super::Span<'_>| {
+    let bar = |span: Span<'_>| {
         let (class, left, width) = (
             if span.is_queued { "queued" } else { "own" },
             percent(span.from),

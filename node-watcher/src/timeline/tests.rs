@@ -1,5 +1,8 @@
-use GateState::{Passed, Waiting};
+use facts::gate::GateState::{Passed, Waiting};
+use facts::gate::{Gate, GateState};
+use serde_json::json;
 
+use super::record::{MOST_STEPS, Reading, Timeline};
 use super::*;
 
 const HOSTILE: &str = "<script>\"\u{1b}[2J 数据";
@@ -8,11 +11,10 @@ const HOSTILE: &str = "<script>\"\u{1b}[2J 数据";
 fn timeline() -> Timeline {
     let mut timeline = Timeline { trigger: "poweroff".into(), number: 1, ..Timeline::default() };
     let mut note = |at, gates: &[(&str, GateState, &str)]| {
-        let gate = |(name, state, detail): &(&str, _, &str)| {
-            (
-                Gate { name: name.to_string(), state: *state, detail: detail.to_string() },
-                format!("{name}{HOSTILE}"),
-            )
+        let gate = |(name, state, detail): &(&str, _, &str)| Reading {
+            gate: Gate { name: name.to_string().into(), state: *state, detail: detail.to_string() },
+            title: format!("{name}{HOSTILE}"),
+            is_queued: detail.contains("waits for"),
         };
         timeline.note(at, gates.iter().map(gate).collect());
     };
@@ -28,8 +30,11 @@ fn timeline() -> Timeline {
 
 #[test]
 fn a_wait_for_another_gate_is_not_what_took_longest() {
-    let json = timeline().to_json();
-    assert_eq!((&json["longest"], &json["blocked"]), (&json!("stop:db"), &json!(["volume:a"])));
+    let mut released = timeline();
+    released.gates.iter_mut().flat_map(|lane| &mut lane.steps).for_each(|step| step.queued = None);
+    for json in [timeline().to_json(), released.to_json()] {
+        assert_eq!((&json["longest"], &json["blocked"]), (&json!("stop:db"), &json!(["volume:a"])));
+    }
 }
 
 #[test]
@@ -50,9 +55,13 @@ fn the_chart_fits_any_terminal_and_outside_text_stays_text() {
 fn a_chatty_gate_keeps_its_last_word_and_a_bounded_size() {
     let mut timeline = Timeline::default();
     for count in 0..1000 {
-        let gate =
-            Gate { name: "traffic:web".into(), state: Waiting, detail: format!("{count} open") };
-        timeline.note(f64::from(count), vec![(gate, String::new())]);
+        let gate = Gate {
+            name: "traffic:web".to_owned().into(),
+            state: Waiting,
+            detail: format!("{count} open"),
+        };
+        timeline
+            .note(f64::from(count), vec![Reading { gate, title: String::new(), is_queued: false }]);
     }
     assert_eq!(
         (timeline.gates[0].steps.len(), timeline.gates[0].last().detail.as_str()),

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 use facts::gate::Gate;
-use facts::text::{Text, listed, one_line};
-use facts::volume::VolumeId;
-use model::drain::{Drain, Phase, Schedule};
+use facts::gate::GateId;
+use facts::text::{Text, one_line};
+use model::Model;
+use model::drain::GateStatus;
+use model::drain::{Phase, Schedule};
 use model::time::{BootTime, seconds};
-use model::world::World;
 use tokio::sync::watch;
 
-use super::{Timeline, archive};
+use super::archive;
+use super::record::{Reading, Timeline};
 
 /// While a drain runs, so that its syncs seldom meet a fact's.
 const PACE: Duration = Duration::from_secs(2);
@@ -25,7 +27,7 @@ struct Snapshot {
     trigger: String,
     is_draining: bool,
     outcome: Option<&'static str>,
-    gates: Vec<(Gate, String)>,
+    gates: Vec<Reading>,
 }
 
 pub struct TimelineWriter {
@@ -51,27 +53,27 @@ impl TimelineWriter {
         Self { snapshots: Some(snapshots), failure: failed, sent: None }
     }
 
-    pub fn note(&mut self, drain: Option<&Drain>, world: &World) {
-        let (Some(drain), Some(snapshots)) = (drain, &self.snapshots) else { return };
-        let Drain { budget, phase, gates, .. } = drain;
-        if self.sent.as_ref().is_some_and(|it| (it.0, &it.1, &it.2) == (*budget, phase, gates)) {
+    pub fn note(&mut self, model: &Model, now: BootTime) {
+        let (Some(drain), Some(snapshots)) = (model.drain(), &self.snapshots) else { return };
+        let (schedule, phase, gates) = (drain.schedule(), drain.phase(), drain.gates());
+        if self.sent.as_ref().is_some_and(|it| (it.0, &it.1, &it.2) == (schedule, phase, &gates)) {
             return;
         }
         let snapshot = Snapshot {
-            started: budget.started,
-            at: seconds(world.now.since(budget.started)),
-            deadline_seconds: seconds(budget.deadline.since(budget.started)),
-            trigger: drain.trigger.to_string(),
+            started: schedule.started,
+            at: seconds(now.since(schedule.started)),
+            deadline_seconds: seconds(schedule.deadline.since(schedule.started)),
+            trigger: drain.trigger().to_string(),
             is_draining: drain.is_draining(),
             outcome: match phase {
                 Phase::Draining | Phase::Publishing { .. } => None,
                 Phase::Ended { outcome } => Some(outcome.word()),
                 Phase::Resuming | Phase::ResumeFailed { .. } => Some("cancelled"),
             },
-            gates: gates.iter().map(|gate| (gate.clone(), title(gate, world))).collect(),
+            gates: drain.statuses().iter().map(|status| reading(status, model)).collect(),
         };
         if snapshots.try_send(snapshot).is_ok() {
-            self.sent = Some((*budget, phase.clone(), gates.clone()));
+            self.sent = Some((schedule, phase.clone(), gates));
         }
     }
 
@@ -86,13 +88,14 @@ impl TimelineWriter {
     }
 }
 
-fn title(gate: &Gate, world: &World) -> String {
-    let id = gate.name.strip_prefix("volume:").map(|id| VolumeId(id.into()));
-    match id.and_then(|id| world.volumes.get(&id)) {
-        Some(volume) if volume.claims.is_empty() => format!("volume:{}", volume.name()),
-        Some(volume) => format!("volume:{}", listed(&volume.claims)),
-        None => gate.name.clone(),
-    }
+fn reading(status: &GateStatus, model: &Model) -> Reading {
+    let gate = status.to_gate();
+    let volume = match &gate.name {
+        GateId::Volume(id) => model.volume_title(id),
+        _ => None,
+    };
+    let title = volume.map_or_else(|| gate.name.to_string(), |name| format!("volume:{name}"));
+    Reading { gate, title, is_queued: status.is_queued() }
 }
 
 impl WriterThread {

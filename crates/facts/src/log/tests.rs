@@ -156,6 +156,6 @@ fn only_a_new_boot_id_ends_a_boot() {
         writer(dir.path(), "m", boot).ensure_open().unwrap();
     }
     let kinds: Vec<&str> =
-        read(dir.path()).unwrap().facts.iter().map(|it| it.statement.kind()).collect();
+        read(dir.path()).unwrap().facts.iter().map(|it| it.statement.kind().word()).collect();
     assert_eq!(kinds, ["boot-started", "volume", "boot-ended", "boot-started"]);
 }

@@ -13,9 +13,9 @@ use anyhow::{Context, Result, bail, ensure};
 use facts::device::{BlockDevice, DeviceNumber};
 use facts::disk::Disk;
 use facts::text::{Text, listed, one_line};
+use model::storage::inspection::Closing;
 use model::storage::mounts::Storage;
 use model::storage::stack::{Mapping, MappingKind, Stack};
-use model::task::Closing;
 
 use super::identity::{self, is_present};
 use crate::ebpf::KernelReader;

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use facts::device::{BlockDevice, DeviceNumber};
+use model::storage::inspection::Subject;
 use model::storage::mounts::{Mount, MountId, Storage};
-use model::task::Subject;
 
 use super::openers::Ways;
 use super::references::Place;

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use facts::process::Pid;
+use model::storage::inspection::Subject;
 use model::storage::mounts::Server;
-use model::task::Subject;
 
 use crate::{devices, procfs};
 

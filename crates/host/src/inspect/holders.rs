@@ -10,9 +10,9 @@ use facts::text::Text;
 use facts::verdict::{HoldKind, Holder};
 use facts::workload::WorkloadKind;
 use model::process::ProcessInfo;
+use model::storage::inspection::Subject;
 use model::storage::mounts::Mount;
 use model::system_units::is_essential_workload;
-use model::task::Subject;
 
 use super::footprint::Footprint;
 use super::openers::MONITORS;

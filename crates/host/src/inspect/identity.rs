@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use facts::device::{BlockDevice, Transport};
 use facts::text::Text;
 use facts::volume::StorageKind;
+use model::storage::inspection::Subject;
 use model::storage::mounts::Storage;
-use model::task::Subject;
 
 use super::fuse;
 use crate::devices::{self, attribute, entries};

@@ -10,8 +10,8 @@ use facts::process::{Pid, ProcessId};
 use facts::text::one_line;
 use facts::verdict::{HoldKind, Holder, Proof, Verdict};
 use facts::volume::StorageKind;
+use model::storage::inspection::{Judgement, Subject};
 use model::storage::mounts::{Mount, Storage};
-use model::task::{Judgement, Subject};
 use nix::errno::Errno;
 
 use super::claims::{Claims, Fence};

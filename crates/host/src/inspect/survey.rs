@@ -8,9 +8,10 @@ use facts::text::Text;
 use facts::verdict::Holder;
 use facts::volume::StorageKind;
 use facts::workload::{WorkloadKind, allocation_id};
+use model::storage::inspection::Subject;
 use model::storage::mounts::Storage;
+use model::survey::Survey;
 use model::system_units::is_essential_workload;
-use model::task::{Subject, Survey};
 
 use super::holders::{holders, pins};
 use super::scan::{Anchor, Namespace, Scan};

@@ -6,8 +6,8 @@ use std::io;
 use std::path::Path;
 
 use facts::device::DeviceNumber;
+use model::Model;
 use model::storage::mounts::{Mount, MountTable};
-use model::world::World;
 use tokio::io::Interest;
 
 use super::feed::Feed;
@@ -87,17 +87,17 @@ impl MountWatch {
         self.needs_everything = true;
     }
 
-    pub fn look(&mut self, detail: Detail, world: &World) -> io::Result<Look> {
-        let look = self.try_look(detail, world);
+    pub fn look(&mut self, detail: Detail, model: &Model) -> io::Result<Look> {
+        let look = self.try_look(detail, model);
         self.needs_everything |= look.is_err();
         look
     }
 
-    fn try_look(&mut self, detail: Detail, world: &World) -> io::Result<Look> {
+    fn try_look(&mut self, detail: Detail, model: &Model) -> io::Result<Look> {
         self.is_behind |= has_changed(&self.mark)?;
         self.needs_everything |= detail == Detail::Everything && self.is_behind;
         let mut changes = Vec::new();
-        let was_read = self.catch_up(&mut changes, world)?;
+        let was_read = self.catch_up(&mut changes, model)?;
         if detail > Detail::Verdicts {
             self.changed.append(&mut self.overlooked);
         }
@@ -106,7 +106,7 @@ impl MountWatch {
         self.needs_everything |= detail == Detail::Everything && has_news;
         self.gave_everything = self.needs_everything;
         let table = if self.needs_everything {
-            self.everything(&mut changes, world)?
+            self.everything(&mut changes, model)?
         } else if has_news {
             self.what_changed()?
         } else {
@@ -117,18 +117,17 @@ impl MountWatch {
     }
 
     /// Returns whether the table had to be read, which does not show what came and went before.
-    fn catch_up(&mut self, changes: &mut Vec<Change>, world: &World) -> io::Result<bool> {
+    fn catch_up(&mut self, changes: &mut Vec<Change>, model: &Model) -> io::Result<bool> {
         if let Some(feed) = &mut self.feed {
             if let Ok(found) = feed.catch_up() {
                 // The last whole reading may have shown the model the mount that was missed.
                 let has_missed = std::mem::take(&mut feed.has_missed);
                 self.needs_everything |=
                     has_missed && self.gave_everything || feed.true_at.is_none();
-                let mounted = world.volumes.iter().filter(|it| has_missed && it.is_mounted());
-                self.changed.extend(
-                    mounted.filter_map(|it| it.storage.filesystem).filter(|it| !feed.has(*it)),
-                );
-                found.iter().for_each(|change| self.weigh(change.mount(), world));
+                let mounted = model.mounted_storage().filter(|_| has_missed);
+                self.changed
+                    .extend(mounted.filter_map(|it| it.filesystem).filter(|it| !feed.has(*it)));
+                found.iter().for_each(|change| self.weigh(change.mount(), model));
                 changes.extend(found);
                 return Ok(false);
             }
@@ -138,15 +137,12 @@ impl MountWatch {
             return Ok(false);
         }
         let found = self.listing.read()?;
-        found.iter().for_each(|change| self.weigh(change.mount(), world));
+        found.iter().for_each(|change| self.weigh(change.mount(), model));
         // Another disk may have been mounted in the place of one, with the very same line.
         let swapped = self.instances.iter().filter(|(at, was)| devices::diskseq(**at) != **was);
         self.changed.extend(swapped.map(|(number, _)| *number));
-        let btrfs = world
-            .volumes
-            .iter()
-            .filter(|it| it.is_mounted() && it.storage.fstype == Some("btrfs".into()));
-        self.changed.extend(btrfs.filter_map(|it| it.storage.filesystem));
+        let btrfs = model.mounted_storage().filter(|it| it.fstype == Some("btrfs".into()));
+        self.changed.extend(btrfs.filter_map(|it| it.filesystem));
         self.needs_everything |= !self.changed.is_disjoint(&self.bound);
         if !self.listing.is_torn {
             changes.extend(without_remounts(found));
@@ -154,17 +150,17 @@ impl MountWatch {
         Ok(true)
     }
 
-    fn weigh(&mut self, mount: &Mount, world: &World) {
+    fn weigh(&mut self, mount: &Mount, model: &Model) {
         if mount.fstype.as_str() == "devtmpfs" || self.bound.contains(&mount.filesystem) {
             self.needs_everything = true;
-        } else if world.can_overlook(mount) {
+        } else if model.can_overlook(mount) {
             self.overlooked.insert(mount.filesystem);
-        } else if kind_of(mount).is_some() || world.volumes.on(mount.filesystem).next().is_some() {
+        } else if kind_of(mount).is_some() || model.has_volume_on(mount.filesystem) {
             self.changed.insert(mount.filesystem);
         }
     }
 
-    fn everything(&mut self, changes: &mut Vec<Change>, world: &World) -> io::Result<MountTable> {
+    fn everything(&mut self, changes: &mut Vec<Change>, model: &Model) -> io::Result<MountTable> {
         if self.feed.is_some() {
             return super::read(Path::new(OWN_TABLE));
         }
@@ -176,7 +172,7 @@ impl MountWatch {
             if table.complete || tries.next().is_none() {
                 return Ok(table);
             }
-            self.catch_up(changes, world)?;
+            self.catch_up(changes, model)?;
         }
     }
 

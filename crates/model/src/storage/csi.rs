@@ -1,7 +1,6 @@
 //! What the path of a mount point tells of an orchestrator's volume.
 
 use facts::claim::Claim;
-
 use facts::text::Text;
 
 /// What one of an orchestrator's mount points says.

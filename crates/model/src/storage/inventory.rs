@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use facts::device::{BlockDevice, DeviceNumber};
 use facts::text::Text;
-use facts::verdict::{Proof, Verdict};
+use facts::verdict::Verdict;
 use facts::volume::{Role, StorageKind, VolumeId};
-use serde::{Deserialize, Serialize};
 
 use super::found::Found;
 use super::history::History;
@@ -16,21 +15,17 @@ use super::stack::Stack;
 use super::volume::{Epoch, Volume};
 use crate::time::BootTime;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Volumes {
     known: BTreeMap<VolumeId, Volume>,
     epochs: u64,
     /// By superblock. Numbers are reused, which bounds it.
-    #[serde(skip)]
     pub history: BTreeMap<DeviceNumber, History>,
     /// The last whole table. The daemon reads it afresh for whatever plans an unmount.
-    #[serde(skip)]
     pub mounts: Vec<Mount>,
     /// Whether the volumes are mounted just as the host's table has them.
-    #[serde(skip)]
     pub in_sync: bool,
     /// Whether the superblock probe runs.
-    #[serde(skip)]
     pub watching: bool,
 }
 
@@ -59,23 +54,14 @@ impl Volumes {
         self.iter().filter(move |volume| volume.storage.filesystem == Some(filesystem))
     }
 
-    /// What the next daemon needs. The system's filesystems can be bound in thousands of places,
-    /// which it will read for itself.
-    pub fn remembrance(&mut self) -> Self {
-        let copy = |(id, volume): (&VolumeId, &mut Volume)| {
-            let keep = if volume.role == Role::Resident { 1 } else { usize::MAX };
-            let lists = (std::mem::take(&mut volume.points), std::mem::take(&mut volume.known_at));
-            let [points, known_at] =
-                [&lists.0, &lists.1].map(|it| it.iter().take(keep).cloned().collect());
-            let copy = Volume { points, known_at, ..volume.clone() };
-            (volume.points, volume.known_at) = lists;
-            (id.clone(), copy)
-        };
-        Self {
-            known: self.known.iter_mut().map(copy).collect(),
-            epochs: self.epochs,
-            ..Self::default()
-        }
+    /// The volumes that an earlier daemon has stored.
+    pub fn restored(volumes: impl Iterator<Item = Volume>, last_epoch: Epoch) -> Self {
+        let known = volumes.map(|volume| (volume.storage.id.clone(), volume)).collect();
+        Self { known, epochs: last_epoch.0, ..Self::default() }
+    }
+
+    pub fn last_epoch(&self) -> Epoch {
+        Epoch(self.epochs)
     }
 
     /// The volume, unless it has been mounted or unmounted since `epoch`.
@@ -280,16 +266,6 @@ impl Volumes {
                 && self.iter().any(|new| new.is_mounted() && replaces(&new.storage, &old.storage))
         });
         self.forget(|volume| replaced.contains(&volume.storage.id));
-    }
-
-    /// Takes over the volumes that an earlier daemon knew.
-    pub fn take_over(&mut self, now: BootTime) {
-        for volume in self.known.values_mut() {
-            // It may have been mounted up to this moment.
-            volume.last_seen = now;
-            // Version 0.1.0 did not store this.
-            volume.said_removed |= volume.verdict == Verdict::Gone { proof: Proof::DeviceRemoved };
-        }
     }
 
     pub fn events_lost(&mut self) {

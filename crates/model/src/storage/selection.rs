@@ -46,7 +46,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    pub fn csi_mount(&self, point: &Text) -> Option<CsiMount> {
+    pub(crate) fn csi_mount(&self, point: &Text) -> Option<CsiMount> {
         CsiMount::of(point, self.root.as_ref()?)
     }
 
@@ -54,6 +54,11 @@ impl Selection {
     pub fn is_vital(&self, point: &Text) -> bool {
         let mut vital = VITAL.iter().map(Path::new).chain(self.own.iter().map(Text::as_path));
         vital.any(|path| path.starts_with(point.as_path()))
+    }
+
+    /// Whether `volumes.include` names it.
+    pub fn includes(&self, storage: &Storage, points: &[Text]) -> bool {
+        self.include.iter().any(|entry| selects(entry, storage, points))
     }
 
     pub fn role(&self, storage: &Storage, points: &[Text]) -> Role {
@@ -65,7 +70,7 @@ impl Selection {
         } else if self.exclude.iter().any(|entry| matches(entry) || carries(entry.as_path())) {
             // Unmounting a volume takes along whatever is mounted inside it.
             Role::Excluded
-        } else if self.include.iter().any(matches) {
+        } else if self.includes(storage, points) {
             Role::Managed
         } else if SYSTEM.iter().map(Path::new).any(carries) || IMAGES.iter().any(image) {
             Role::Resident

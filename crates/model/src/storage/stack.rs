@@ -1,8 +1,11 @@
 //! The mappings that are stacked on disks.
 
+use std::fmt;
+
 use facts::device::BlockDevice;
 use facts::disk::Disk;
-use facts::text::Text;
+use facts::text::{Text, listed};
+use facts::volume::VolumeId;
 use serde::{Deserialize, Serialize};
 
 use super::mounts::Storage;
@@ -65,28 +68,59 @@ pub enum MappingKind {
     Unknown,
 }
 
+/// Why a stack is not closed.
+#[derive(Clone, Debug)]
+pub(crate) enum Obstacle {
+    /// A volume or a device that stays in use.
+    Carries(Text),
+    Swap,
+    NoTool(Vec<Text>),
+    MayLoseData(Vec<Text>),
+    NoWayBack(Vec<Text>),
+}
+
+impl fmt::Display for Obstacle {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (mappings, why) = match self {
+            Self::Carries(name) => return write!(out, "it also carries {name}"),
+            Self::Swap => return write!(out, "it also carries swap"),
+            Self::NoTool(mappings) => (mappings, "no tool is known that closes it"),
+            Self::MayLoseData(mappings) => (mappings, "its data may not outlast it"),
+            Self::NoWayBack(mappings) => (mappings, "`resume` could not open it again"),
+        };
+        write!(out, "{} stays open, since {why}", listed(mappings))
+    }
+}
+
 impl Stack {
     pub fn paths(&self) -> impl Iterator<Item = &BlockDevice> {
         self.disks.iter().flat_map(|disk| &disk.paths)
     }
 
-    /// Those of the chosen mappings, if there are any.
-    pub fn names(&self, which: impl Fn(&Mapping) -> bool) -> Option<String> {
-        let names =
-            facts::text::listed(self.mappings.iter().filter(|it| which(it)).map(Mapping::name));
+    /// The id of the volume that stands for its disks: that of the first path.
+    pub fn volume_id(&self) -> Option<VolumeId> {
+        self.paths().next().map(|path| VolumeId(path.instance()))
+    }
+
+    /// The mappings that nothing can close.
+    pub(crate) fn unclosable(&self) -> Option<Obstacle> {
+        self.names(|it| it.kind == MappingKind::Unknown).map(Obstacle::NoTool)
+    }
+
+    /// Those that only a shutdown may close.
+    pub(crate) fn perishable(&self) -> Option<Obstacle> {
+        self.names(Mapping::may_lose_data).map(Obstacle::MayLoseData)
+    }
+
+    /// Those that `resume` could not open again.
+    pub(crate) fn irreversible(&self) -> Option<Obstacle> {
+        self.names(|it| !it.reopens).map(Obstacle::NoWayBack)
+    }
+
+    fn names(&self, which: impl Fn(&Mapping) -> bool) -> Option<Vec<Text>> {
+        let names: Vec<Text> =
+            self.mappings.iter().filter(|it| which(it)).map(Mapping::name).collect();
         Some(names).filter(|names| !names.is_empty())
-    }
-
-    /// Why it cannot be closed.
-    pub fn unclosable(&self) -> Option<String> {
-        let names = self.names(|it| it.kind == MappingKind::Unknown)?;
-        Some(format!("{names} stays open, since no tool is known that closes it"))
-    }
-
-    /// Why only a shutdown may close it.
-    pub fn perishable(&self) -> Option<String> {
-        let names = self.names(Mapping::may_lose_data)?;
-        Some(format!("{names} stays open, since its data may not outlast it"))
     }
 
     pub fn carries(&self, storage: &Storage) -> bool {

@@ -20,7 +20,7 @@ pub struct UnmountStep {
 }
 
 #[derive(Debug, Default)]
-pub struct UnmountOrder {
+pub(crate) struct UnmountOrder {
     /// What can be unmounted now, innermost first.
     pub steps: Vec<UnmountStep>,
     /// Every mount that is the volume's or rides on it, ready or not.
@@ -32,7 +32,7 @@ pub struct UnmountOrder {
 }
 
 /// The mount table as a tree.
-pub struct MountTree<'a> {
+pub(crate) struct MountTree<'a> {
     children: BTreeMap<MountId, Vec<&'a Mount>>,
     mounts: BTreeMap<DeviceNumber, Vec<&'a Mount>>,
     volumes: BTreeMap<DeviceNumber, (&'a Volume, Role)>,

@@ -3,23 +3,23 @@
 use std::collections::BTreeSet;
 
 use facts::claim::Claim;
+use facts::device::BlockDevice;
 use facts::process::ProcessId;
 use facts::text::Text;
-use facts::verdict::{Verdict, Writeback};
+use facts::verdict::{Proof, Verdict, Writeback};
 use facts::volume::{Role, VolumeReport};
 use serde::{Deserialize, Serialize};
 
+use super::inspection::Subject;
 use super::mounts::Storage;
 use super::stack::Mapping;
-use crate::membership::AttachmentState;
-use crate::task::Subject;
 use crate::time::BootTime;
 
 /// Counts a volume's mounts and unmounts. A proof holds only for the epoch it was begun in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epoch(pub(crate) u64);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Volume {
     pub storage: Storage,
     pub role: Role,
@@ -35,22 +35,16 @@ pub struct Volume {
     /// ... and may call it fenced.
     pub said_fenced: bool,
     /// ... or removed.
-    #[serde(default)]
     pub said_removed: bool,
     /// It has to be proven again, because what the log says of it may have stopped being true.
-    #[serde(skip)]
     pub is_in_doubt: bool,
     /// How many sectors had been written to its devices when they were last flushed.
-    #[serde(default)]
     pub flushed: Option<u64>,
     /// It stands for the disks beneath other volumes.
-    #[serde(default)]
     pub is_disks: bool,
     /// The mappings that the daemon has closed on those disks, stored before the act.
-    #[serde(default)]
     pub closed: Vec<Mapping>,
     /// They are to be opened again.
-    #[serde(default)]
     pub reopening: bool,
     pub fence: Option<ProcessId>,
     /// The fence is to be dropped.
@@ -58,42 +52,47 @@ pub struct Volume {
     pub writeback: Writeback,
     /// Why its server cannot be reached.
     pub path_lost: Option<String>,
-    #[serde(skip)]
     pub is_identified: bool,
     pub superblock_ended: bool,
     /// The probe has been listening for the end of its superblock ever since it was mounted.
-    #[serde(skip)]
     pub watched: bool,
     /// The orchestrator has mounted it, and is the one to unmount it.
-    #[serde(default)]
     pub orchestrated: bool,
     /// Its first mount is not the orchestrator's.
-    #[serde(default)]
     pub is_hosts: bool,
-    #[serde(default)]
     pub claims: Vec<Claim>,
     /// The allocations or pods that it is published to, or last was.
-    #[serde(default)]
-    #[serde(rename = "tenants")]
     pub workloads: BTreeSet<Text>,
-    #[serde(default)]
-    #[serde(rename = "custody")]
     pub attachment_state: AttachmentState,
     /// kubelet's files that name its claims.
-    #[serde(skip)]
     pub csi_metadata: BTreeSet<Text>,
-    #[serde(skip)]
     pub csi_metadata_read: bool,
     /// Only their removal tells that its plugin has finished with it.
-    #[serde(skip)]
     pub awaits_csi_metadata: bool,
     /// Its mount points before they began to go, one by one.
-    pub(crate) known_at: Vec<Text>,
-    #[serde(skip)]
-    pub(crate) last_seen: BootTime,
+    pub known_at: Vec<Text>,
+    pub last_seen: BootTime,
     /// That reading was torn, so the volume may have gone before `last_seen`.
-    #[serde(skip)]
-    pub(crate) seen_torn: bool,
+    pub seen_torn: bool,
+}
+
+/// Whether the orchestrator believes a volume to be in use here.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum AttachmentState {
+    #[default]
+    Unknown,
+    UnclaimedSince(BootTime),
+    Claimed,
+    /// It has let go, and whether the volume is still held is being looked into.
+    Freed,
+    FreedWhileHeld,
+    Over,
+}
+
+impl AttachmentState {
+    pub fn is_freed(self) -> bool {
+        matches!(self, Self::Freed | Self::FreedWhileHeld | Self::Over)
+    }
 }
 
 impl Volume {
@@ -139,7 +138,7 @@ impl Volume {
     }
 
     /// Keeps what the fact log may say of the volume that this one replaces.
-    pub(crate) fn inherit_facts(&mut self, before: &Self) {
+    pub fn inherit_facts(&mut self, before: &Self) {
         (self.said_gone, self.said_fenced) = (before.said_gone, before.said_fenced);
         self.said_removed = before.said_removed;
     }
@@ -147,6 +146,14 @@ impl Volume {
     /// Whether the fact log's latest word on it may authorise a detach.
     pub fn may_authorise(&self) -> bool {
         self.said_fenced || self.said_removed
+    }
+
+    /// Whether it is proven free, and could be fenced but is not. A dm-crypt device is never fenced,
+    /// since systemd closes it in a shutdown and would wait for the fence.
+    pub fn lacks_fence(&self) -> bool {
+        self.verdict == (Verdict::Gone { proof: Proof::ExclusiveOpen })
+            && !self.said_fenced
+            && !self.storage.devices.iter().any(BlockDevice::is_crypt)
     }
 
     pub fn report(&self) -> VolumeReport {

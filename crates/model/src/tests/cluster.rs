@@ -99,8 +99,8 @@ impl Node {
     }
 
     pub(super) fn gate(&self, name: &str) -> String {
-        let gates = &self.model.drain.as_ref().unwrap().gates;
-        let gate = gates.iter().find(|gate| gate.name.starts_with(name));
+        let gates = self.model.drain.as_ref().unwrap().gates();
+        let gate = gates.iter().find(|gate| gate.name.to_string().starts_with(name));
         gate.map(|gate| format!("{}: {}", gate.state, gate.detail)).unwrap_or_default()
     }
 }
@@ -222,7 +222,7 @@ fn a_budget_gives_way_in_time_for_the_volumes_and_the_last_resort_unmounts() {
     node.wait(1);
     node.finish(&Key::Evict(WEB.into()), Ok(Done::Evicted(Eviction::Accepted)));
     node.wait(20);
-    assert!(node.task(&Key::ClusterWorkload(WEB.into(), true)).is_some());
+    assert!(node.task(&Key::Workload(WEB.into(), true)).is_some());
     node.exit();
     assert_eq!(node.to_unmount(1).len(), 2);
     assert!(!node.evicts("csi"));
@@ -239,11 +239,11 @@ fn with_no_servers_only_a_drain_that_goes_on_stops_work_and_the_agent_goes_first
         assert!(node.task(&Key::Agent).is_none());
         node.wait(1);
         assert_eq!(node.task(&Key::Agent).is_some(), drain_mode.is_some());
-        assert!(node.task(&Key::ClusterWorkload(WEB.into(), false)).is_none());
+        assert!(node.task(&Key::Workload(WEB.into(), false)).is_none());
         if drain_mode.is_some() {
             node.finish(&Key::Agent, Ok(Done::Finished));
             assert!(
-                node.task(&Key::ClusterWorkload(WEB.into(), false)).is_some()
+                node.task(&Key::Workload(WEB.into(), false)).is_some()
                     && node.to_unmount(1).is_empty()
             );
             node.exit();
@@ -257,11 +257,11 @@ fn the_shutdown_after_a_terminating_drain_inherits_its_deadline() {
     let mut node = Node::in_cluster();
     node.command(drain(None, 3600));
     node.command(Command::Notice(Duration::from_secs(30)));
-    let deadline = node.model.drain.as_ref().unwrap().budget.deadline;
+    let deadline = node.model.drain.as_ref().unwrap().schedule().deadline;
     node.wait(5);
     node.command(Command::Notice(Duration::from_secs(30)));
     node.power_off();
-    assert_eq!(node.model.drain.as_ref().unwrap().budget.deadline, deadline);
+    assert_eq!(node.model.drain.as_ref().unwrap().schedule().deadline, deadline);
     assert!(deadline < node.now + Duration::from_secs(26));
 }
 
@@ -400,7 +400,7 @@ fn a_workload_that_comes_in_spite_of_the_cordon_is_left_and_a_silent_agent_is_ta
     node.hear(|view| (view.workloads[0].life, view.agent_silent) = (Life::Stopping, true));
     node.wait(30);
     node.finish(&Key::Agent, Ok(Done::Finished));
-    assert!(node.task(&Key::ClusterWorkload(WEB.into(), false)).is_some());
+    assert!(node.task(&Key::Workload(WEB.into(), false)).is_some());
 }
 
 #[test]
@@ -418,6 +418,7 @@ fn a_filesystem_that_the_host_mounted_first_is_the_hosts_again_afterwards() {
 fn the_state_of_the_first_release_opens_whole() {
     let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
     let memory: SavedState = serde_json::from_value(stored["content"].clone()).unwrap();
-    assert!(memory.drain.unwrap().is_draining());
-    assert!(memory.volumes.iter().any(|volume| volume.role == Role::Managed));
+    let (volumes, drain, _) = memory.load();
+    assert!(drain.unwrap().is_draining());
+    assert!(volumes.iter().any(|volume| volume.role == Role::Managed));
 }

@@ -3,8 +3,8 @@
 use facts::disk::Disk;
 
 use super::*;
+use crate::storage::inspection::Closing;
 use crate::storage::stack::{AttachedDisk, Mapping, MappingKind, Stack};
-use crate::task::Closing;
 
 const REMOVED: Verdict = Verdict::Gone { proof: Proof::DeviceRemoved };
 /// The disk beneath the mappings /dev/d1 and /dev/d2.
@@ -107,7 +107,7 @@ fn a_commanded_drain_names_what_it_could_not_open_again_and_leaves_it_open() {
     let last = node.final_fact();
     assert_eq!(last.outcome, Outcome::Drained);
     assert!(ids(&last.exceptions).contains(&"d7".into()));
-    let gates = &node.model.drain.as_ref().unwrap().gates;
+    let gates = node.model.drain.as_ref().unwrap().gates();
     assert!(gates.iter().any(|it| it.detail.contains("/dev/d1 stays open")), "{gates:?}");
 }
 
@@ -261,7 +261,7 @@ fn a_final_fact_stays_retracted_while_its_disk_is_there_without_a_fence() {
     node.sync_facts();
     node.judge(1, GONE);
     node.sync_facts();
-    assert_eq!(node.facts.iter().filter(|it| it.kind() == "final").count(), 1);
+    assert_eq!(node.facts.iter().filter(|it| it.kind().word() == "final").count(), 1);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cluster::View;
-use crate::drain::PostDrainAction;
+use crate::task::PostDrainAction;
 
 fn surveyed(kind: OrchestratorKind, begin: impl FnOnce(&mut Node)) -> Node {
     let mut node = Node::with(&[("/data", 1)], Selection::default());

@@ -69,7 +69,7 @@ fn a_failed_proof_is_unknown_and_the_deadline_still_releases() {
     node.wait(1);
     let last = node.final_fact();
     assert_eq!((last.outcome, last.detach, node.verdict(1)), (Outcome::Deadline, false, "unknown"));
-    assert_eq!(last.unfinished[0].name, "volume:d1");
+    assert_eq!(last.unfinished[0].name.to_string(), "volume:d1");
     assert!(!node.model.wants_lock());
 }
 
@@ -198,7 +198,10 @@ fn a_cancelled_shutdown_restores_nothing_until_its_retraction_is_recorded() {
     node.judge(1, GONE);
     assert!(node.final_fact().detach);
     node.see(Observation::NoShutdown);
-    node.finish(&Key::NodeFact("retraction"), Err("disk full".into()));
+    node.finish(
+        &Key::NodeFact(facts::statement::StatementKind::Retraction),
+        Err("disk full".into()),
+    );
     node.wait(5);
     assert!(node.model.wants_lock() && node.task(&Key::Restore).is_none());
     node.sync_facts();
@@ -214,7 +217,7 @@ fn a_mount_after_the_final_fact_retracts_it() {
     assert!(node.final_fact().detach);
     node.mount(&[("/data", 1)]);
     node.sync_facts();
-    assert_eq!(node.facts.last().unwrap().kind(), "retraction");
+    assert_eq!(node.facts.last().unwrap().kind().word(), "retraction");
 }
 
 #[test]
@@ -227,7 +230,7 @@ fn a_commanded_drain_authorises_nothing_and_outlasts_a_cancelled_shutdown() {
     node.power_off();
     node.see(Observation::NoShutdown);
     assert!(node.task(&Key::Restore).is_none());
-    assert_eq!(node.model.drain.as_ref().unwrap().trigger, Trigger::Command);
+    assert_eq!(node.model.drain.as_ref().unwrap().trigger(), Trigger::Command);
 }
 
 #[test]

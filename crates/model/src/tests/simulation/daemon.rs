@@ -13,6 +13,7 @@ use super::{DEADLINE, Happening, Simulation};
 use crate::cluster::{ClusterEvent, View};
 use crate::process::Change;
 use crate::settings::Settings;
+use crate::steps::state::ConfirmState;
 use crate::storage::selection::Selection;
 use crate::task::{Done, Task, Ticket};
 use crate::tests::settings;
@@ -42,8 +43,8 @@ impl Daemon {
         self.model.as_ref()?.next_wake()
     }
 
-    pub fn gates(&self) -> Option<&Vec<Gate>> {
-        Some(&self.model.as_ref()?.drain.as_ref()?.gates)
+    pub fn gates(&self) -> Option<Vec<Gate>> {
+        Some(self.model.as_ref()?.drain.as_ref()?.gates())
     }
 }
 
@@ -123,7 +124,9 @@ impl Simulation {
         self.watch.has_released = true;
         if !self.machine.disks[number].is_stacked {
             model.world.prove(&id, true);
-        } else if model.world.volumes.get(&id).is_some() && model.begin_release(&id).is_ok() {
+        } else if model.world.volumes.get(&id).is_some()
+            && model.release_disks(id.clone(), model.world.now).is_ok()
+        {
             self.daemon.releasing = Some(id);
         }
     }
@@ -154,7 +157,11 @@ impl Simulation {
         let machine = &self.machine;
         let is_idle = machine.is_announced && machine.disks.iter().all(|it| !it.is_mounted);
         let drain = self.daemon.model.as_ref().and_then(|it| it.drain.as_ref());
-        if is_idle && drain.is_some_and(|it| it.is_draining() && !it.confirmed) {
+        if is_idle
+            && drain.is_some_and(|it| {
+                it.is_draining() && it.execution.states.confirm == ConfirmState::Awaited
+            })
+        {
             self.command(Command::Confirm);
         }
     }

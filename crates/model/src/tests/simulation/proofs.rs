@@ -10,8 +10,8 @@ use facts::verdict::{Proof, Verdict};
 
 use super::Simulation;
 use super::disks::Fence;
+use crate::storage::inspection::{Judgement, Subject};
 use crate::storage::mounts::Storage;
-use crate::task::{Judgement, Subject};
 
 impl Simulation {
     /// The storage with its disk. Paths that have ceased to exist stay listed.

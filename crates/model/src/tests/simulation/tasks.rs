@@ -9,8 +9,10 @@ use super::disks::Disk;
 use super::machine::Owner;
 use super::{Happening, Simulation};
 use crate::cluster::Eviction;
+use crate::storage::inspection::{Closing, Unmounted};
 use crate::storage::stack::{AttachedDisk, Stack};
-use crate::task::{Closing, Done, Survey, Task, Ticket, Unit, Unmounted};
+use crate::survey::{Survey, Unit};
+use crate::task::{Done, Task, Ticket};
 
 /// It needs the first volume, and an operator has stopped it.
 pub const IDLE_UNIT: &str = "idle.service";

@@ -1,0 +1,101 @@
+//! What a drain asks of the cluster's watch and of the load balancers, and what it has the node say
+//! of itself.
+
+use std::collections::BTreeSet;
+
+use facts::drain::Outcome;
+use facts::text::{Text, listed};
+use facts::volume::Role;
+
+use super::phase::Phase;
+use super::state::Drain;
+use crate::cluster::{ClusterWorkload, NodeConditions, WatchScope};
+use crate::steps::context::Execution;
+use crate::steps::state::AgentState;
+use crate::storage::volume::Volume;
+use crate::world::state::World;
+
+impl Drain {
+    pub(crate) fn watch_scope(&self) -> WatchScope {
+        let scope = &self.execution.scope;
+        // Only the fields that never change, since each change of scope has everything read again.
+        let identity = |it: &ClusterWorkload| ClusterWorkload {
+            id: it.id.clone(),
+            name: it.name.clone(),
+            stage: it.stage,
+            lineage: it.lineage.clone(),
+            ..ClusterWorkload::default()
+        };
+        WatchScope {
+            round: 0,
+            draining: true,
+            workloads: scope
+                .workloads
+                .values()
+                .filter(|it| it.lineage.is_some())
+                .map(identity)
+                .collect(),
+            claims: scope.claims.iter().map(|(claim, _)| claim.clone()).collect(),
+        }
+    }
+
+    /// The workloads that are to get no traffic.
+    pub(crate) fn withdrawn(&self) -> BTreeSet<Text> {
+        let out =
+            self.execution.states.traffic.iter().filter(|(_, it)| it.is_out && self.is_in_force());
+        out.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Whether the node is to stay out of the load balancers that send to all its pods.
+    pub(crate) fn keeps_node_out(&self) -> bool {
+        let has_left_work =
+            matches!(self.phase, Phase::Ended { outcome: Outcome::Aborted | Outcome::Deadline });
+        self.is_in_force() && (self.rules.must_finish() || !has_left_work)
+    }
+
+    pub(crate) fn node_conditions(&self, world: &World) -> NodeConditions {
+        let (trigger, Execution { scope, states, .. }) = (self.rules.trigger, &self.execution);
+        let outcome = match self.phase {
+            Phase::Publishing { outcome } | Phase::Ended { outcome } => Some(outcome),
+            _ => None,
+        };
+        let counts = |it: &&Volume| {
+            it.orchestrated
+                || scope.role(it) == Role::Managed
+                || it.role == Role::Managed && !it.is_mounted() && !it.is_disks
+        };
+        let left: Vec<&Volume> =
+            world.volumes.iter().filter(counts).filter(|it| !it.verdict.is_gone()).collect();
+        // Someone may uncordon the node without telling us.
+        let takes_no_work = states.agent != AgentState::Running || !world.cluster.view.schedulable;
+        let is_released =
+            scope.takeover.is_some() || world.cluster.view.attachments.iter().all(|it| !it.in_use);
+        let mounts_gone =
+            matches!(outcome, Some(Outcome::Drained | Outcome::Incomplete | Outcome::Deadline))
+                && takes_no_work
+                && is_released
+                && scope.is_surveyed()
+                && world.volumes.in_sync
+                && left.is_empty();
+        let is_drained = outcome == Some(Outcome::Drained) && takes_no_work;
+        NodeConditions {
+            shutting_down: self.is_shutdown().then(|| format!("The node is in a {trigger}")),
+            draining: outcome
+                .is_none()
+                .then(|| format!("node-watcher is draining the node, for a {trigger}")),
+            drained: is_drained.then(|| format!("The {trigger} has passed every gate")),
+            mounts_gone,
+            mounts: match outcome {
+                _ if mounts_gone => {
+                    "Every volume is proven free. Only the signed fact authorises a detach"
+                        .to_owned()
+                }
+                None => "The drain is under way".to_owned(),
+                Some(_) if left.is_empty() => "Volumes may be mounted at any moment".to_owned(),
+                Some(_) => listed(
+                    left.iter().map(|it| format!("{} is {}", it.report(), it.verdict.kind())),
+                ),
+            },
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Undoes a drain, in the reverse of its order: the final fact, the fences, the mappings, the
+//! mounts and units, and last the cordon.
+
+use facts::drain::Trigger;
+use facts::statement::StatementKind;
+use facts::verdict::Verdict;
+
+use super::phase::Phase;
+use super::state::{Drain, ResumeState};
+use crate::event::{Event, EventKind};
+use crate::plan::rules::Request;
+use crate::plan::schedule::Schedule;
+use crate::task::{Key, Task};
+use crate::world::state::World;
+
+/// How many proofs may fail to tell whether a volume has a fence, before the resume goes on.
+const UNFENCE_ATTEMPTS: u32 = 4;
+
+impl Drain {
+    pub(crate) fn begin_resume(&mut self, world: &mut World) {
+        world.abandon(|key| {
+            matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Kill(_) | Key::Evict(_))
+                || matches!(key, Key::PostDrainAction | Key::NodeFact(StatementKind::Final))
+                || key.is_traffic()
+        });
+        self.phase = Phase::Resuming;
+        if self.resume == ResumeState::Restored {
+            self.resume = ResumeState::NotBegun;
+        }
+    }
+
+    /// The shutdown is off. A drain that an operator had asked for goes on; any other is undone.
+    pub(crate) fn cancel(mut self, world: &mut World) -> Self {
+        if !self.is_draining() {
+            self.authorisation.retraction = Some("the shutdown was cancelled".to_owned());
+        }
+        if self.rules.is_commanded {
+            let schedule = Schedule::commanded(world.now, world.settings.deadline, &world.settings);
+            let request = Request { drain_mode: self.rules.drain_mode, ..Request::default() };
+            let mut drain = Self::begin(Trigger::Command, schedule, Some(self), world);
+            drain.apply(request, world);
+            return drain;
+        }
+        self.rules.trigger = Trigger::Command;
+        self.begin_resume(world);
+        self
+    }
+
+    /// The shutdown has run to its end, and systemd has started again on the same kernel. As after
+    /// any reboot, mounts and units are systemd's to bring back.
+    pub(crate) fn end_after_soft_reboot(&mut self, world: &mut World) {
+        if !self.is_draining() {
+            self.authorisation.retraction = Some("the machine has soft-rebooted".to_owned());
+        }
+        let undo = &mut self.execution.undo;
+        (undo.mounts, undo.units, undo.agent) = Default::default();
+        self.rules.trigger = Trigger::Command;
+        self.begin_resume(world);
+    }
+
+    /// Drops the fences of a shutdown that is off, once its final fact is retracted.
+    pub(super) fn drop_fences_if_cancelled(&mut self, world: &mut World) {
+        if self.is_shutdown() || self.authorisation.stands || self.execution.undo.fenced.is_empty()
+        {
+            return;
+        }
+        let since = match self.resume {
+            ResumeState::Unfencing { since } => since,
+            _ => world.now,
+        };
+        self.resume = ResumeState::Unfencing { since };
+        self.execution.undo.fenced.retain(|id| {
+            let Some(volume) = world.volumes.get(id) else { return false };
+            if volume.fence.is_some() {
+                world.unfence(id);
+                return false;
+            }
+            // A crash may have lost the news of a fence. A proof finds it.
+            let is_unclear = matches!(volume.verdict, Verdict::Unknown { .. })
+                && world.tasks.failures(&Key::Prove(id.clone())) < UNFENCE_ATTEMPTS;
+            let may_be_fenced = !volume.is_mounted() && (volume.judged_at < since || is_unclear);
+            if may_be_fenced {
+                world.prove(id, false);
+            }
+            may_be_fenced || world.is_proving(id)
+        });
+    }
+
+    pub(super) fn restore_when_ready(&mut self, world: &mut World) {
+        let is_busy = world.tasks.any_running(|key| {
+            matches!(
+                key,
+                Key::Unmount(_) | Key::Prove(_) | Key::Cordon | Key::Agent | Key::Mappings(_)
+            )
+        });
+        let undo = &mut self.execution.undo;
+        // Someone may be detaching a disk on the strength of the final fact, or of a fence.
+        let is_fenced =
+            !undo.fenced.is_empty() || world.volumes.iter().any(|volume| volume.unfencing);
+        if is_busy || is_fenced || self.authorisation.stands || self.resume == ResumeState::Restored
+        {
+            return;
+        }
+        undo.closed.retain(|id| world.volumes.get(id).is_some_and(|it| !it.closed.is_empty()));
+        undo.closed.iter().for_each(|id| world.put_back(id));
+        if !world.volumes.iter().any(|volume| volume.reopening) {
+            world.start(Task::Restore(undo.clone()));
+        }
+    }
+
+    pub(crate) fn restored(&mut self, error: Option<String>, world: &mut World) {
+        if self.phase != Phase::Resuming {
+            return;
+        }
+        if let Some(reason) = error {
+            let message =
+                format!("Cannot resume: {reason}. Mend that, then run `node-watcher resume`");
+            world.report(Event::new(EventKind::ResumeFailed, message));
+            return self.phase = Phase::ResumeFailed { reason };
+        }
+        self.resume = ResumeState::Restored;
+        world.cluster.resuming =
+            self.execution.undo.cordoned && world.settings.orchestrator.is_cluster();
+        world.cluster.read_afresh();
+    }
+
+    pub(crate) fn is_undone(&self, world: &World) -> bool {
+        let is_uncordoned = world.cluster.fresh().is_some_and(|view| view.mark.is_none());
+        self.phase == Phase::Resuming
+            && self.resume == ResumeState::Restored
+            && (is_uncordoned || !world.cluster.resuming)
+    }
+}

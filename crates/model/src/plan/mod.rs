@@ -1,0 +1,17 @@
+//! The planner: from what is known of the host to the steps of a drain, with what each waits for.
+//!
+//! It changes nothing. A drain makes its plan again on every pass, a dry run prints the same plan,
+//! and `doctor` checks it. [`planner`] lists the files that add steps.
+
+pub mod graph;
+mod node;
+pub mod planner;
+#[cfg(test)]
+mod provider_example;
+pub mod rules;
+pub mod schedule;
+pub mod scope;
+pub mod step;
+mod units;
+mod volumes;
+mod workloads;

@@ -1,0 +1,174 @@
+//! The step that stops an allocation or a pod.
+
+use std::time::Duration;
+
+use facts::gate::GateId;
+use facts::text::Text;
+
+use super::context::{Context, Waits};
+use super::state::EvictState;
+use super::{leftovers, traffic};
+use crate::cluster::{ClusterWorkload, Life, Replacement, StopStage};
+use crate::gates::status::GateStatus;
+use crate::gates::workloads::EvictReason;
+use crate::process::Process;
+use crate::task::{Key, Task};
+use crate::time::BootTime;
+
+/// However late it is, a workload has this long between SIGTERM and SIGKILL.
+const LEAST_GRACE: Duration = Duration::from_secs(2);
+
+pub fn run(id: &Text, waits: &Waits<'_>, cx: &mut Context<'_>) -> Vec<GateStatus> {
+    let Some(workload) = cx.scope.workloads.get(id).cloned() else { return Vec::new() };
+    if cx.states.evictions.values().any(|it| matches!(it, EvictState::NoRoom(_))) {
+        cx.abort();
+    }
+    if !waits.any() {
+        make_due(id, cx);
+    }
+    let reason = stop(&workload, cx);
+    let mut gates = traffic::gates_of_evicted(&workload, cx);
+    gates.push(GateStatus::new(GateId::Stop(workload.name), reason));
+    gates
+}
+
+/// A commanded drain does not override a disruption budget.
+pub fn abort_if_refused_at_deadline(cx: &mut Context<'_>) {
+    let is_late = cx.world.now >= cx.rules.schedule.deadline && !cx.rules.must_finish();
+    cx.states.is_aborted |=
+        is_late && cx.scope.workloads.values().any(|it| cx.states.refusal(it).is_some());
+}
+
+fn make_due(id: &Text, cx: &mut Context<'_>) {
+    if *cx.states.eviction(id) == EvictState::Queued {
+        cx.states.evictions.insert(id.clone(), EvictState::Due);
+    }
+}
+
+fn stop(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictReason {
+    let (id, processes) = (&workload.id, cx.processes.names(&workload.id));
+    if cx.has_stopped(workload) {
+        return EvictReason::Stopped;
+    }
+    if workload.life == Life::Ended {
+        cx.processes.all(id).into_iter().for_each(|process| leftovers::signal(process, cx));
+        return EvictReason::Outlived { kind: cx.orchestrator(), id: id.clone(), processes };
+    }
+    let is_stopping = cx.states.is_stopping(workload);
+    if !is_stopping && *cx.states.eviction(id) == EvictState::Queued {
+        return match workload.stage {
+            StopStage::Move | StopStage::Finish => EvictReason::AwaitsLoadBalancers,
+            StopStage::System => EvictReason::AfterOrdinaryWork,
+            StopStage::Plugin => EvictReason::Last,
+        };
+    }
+    if cx.scope.takeover.is_some() {
+        stop_without_orchestrator(workload, cx)
+    } else if !is_stopping {
+        ask_orchestrator(workload, cx)
+    } else if cx.is_last_resort() && !workload.stage.is_late() && cx.processes.has(id) {
+        kill(id, cx);
+        EvictReason::OutOfTime(processes)
+    } else {
+        EvictReason::Stopping(processes)
+    }
+}
+
+fn ask_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictReason {
+    let ClusterWorkload { id, name, stage, .. } = workload;
+    match cx.states.eviction(id) {
+        EvictState::NoRoom(reason) if cx.rules.may_abort() => {
+            return EvictReason::NoRoom(reason.clone());
+        }
+        _ if cx.states.is_aborted => return EvictReason::Aborted,
+        _ => {}
+    }
+    let force = overrides_budget(workload, cx);
+    let refusal = cx.states.refusal(workload).filter(|_| !force).cloned();
+    let is_unhealthy = |it: &ClusterWorkload| matches!(it.replacement, Replacement::Unhealthy(_));
+    let is_paused = cx.rules.may_abort() && cx.scope.workloads.values().any(is_unhealthy);
+    let is_stuck = is_paused || refusal.is_some() || !force && workload.blocked.is_some();
+    traffic::restore_if_stuck(id, is_stuck, cx);
+    if is_paused {
+        return EvictReason::ReplacementUnhealthy;
+    }
+    if let Some(reason) = reason_to_wait(workload, cx).filter(|_| !force) {
+        return reason;
+    }
+    if !traffic::withdraw_workload(workload, force, cx) {
+        return refusal.map_or(EvictReason::AwaitsTraffic, EvictReason::Refused);
+    }
+    if cx.world.cluster.fresh().is_some() {
+        let needs_room = cx.rules.may_abort() && *stage == StopStage::Move;
+        cx.world.start(Task::Evict { workload: id.clone(), name: name.clone(), force, needs_room });
+    }
+    let error = cx.error(&Key::Evict(id.clone())).map(EvictReason::Retrying);
+    error.or(refusal.map(EvictReason::Refused)).unwrap_or(EvictReason::Asking(cx.orchestrator()))
+}
+
+/// Whether the workload is stopped even if its job cannot spare it.
+fn overrides_budget(workload: &ClusterWorkload, cx: &Context<'_>) -> bool {
+    let rules = cx.rules;
+    let is_late = rules.schedule.force_at.is_some_and(|at| at <= cx.world.now);
+    rules.force && cx.orchestrator().forces_at_deadline()
+        || workload.stranded && rules.must_finish()
+        // kubelet is stopping it anyway, and would leave it listed.
+        || cx.world.cluster.competing_drain && rules.is_shutdown()
+        || is_late && (!rules.gentle || !rules.may_abort() || workload.stage == StopStage::Finish)
+}
+
+fn reason_to_wait(workload: &ClusterWorkload, cx: &Context<'_>) -> Option<EvictReason> {
+    // Skip those that a disruption budget blocks, so that higher priorities can still be evicted.
+    let goes_first = |it: &ClusterWorkload| {
+        it.stage == workload.stage
+            && it.rank < workload.rank
+            && it.life != Life::Ended
+            && cx.states.refusal(it).is_none()
+    };
+    match (workload.stage, &workload.blocked) {
+        _ if cx.scope.workloads.values().any(goes_first) => Some(EvictReason::AfterLowerPriority),
+        (StopStage::Finish, _) => Some(EvictReason::MayFinish),
+        (StopStage::Move, _) if cx.world.cluster.view.draining => {
+            Some(EvictReason::LeftToOtherDrain)
+        }
+        (_, Some(reason)) => Some(EvictReason::Refused(reason.clone())),
+        (_, None) => traffic::is_replica_leaving(workload, cx).then_some(EvictReason::AfterReplica),
+    }
+}
+
+fn stop_without_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictReason {
+    let id = &workload.id;
+    make_due(id, cx);
+    if !traffic::withdraw_workload(workload, true, cx) {
+        return EvictReason::AwaitsTraffic;
+    }
+    if !cx.is_agent_out_of_the_way() {
+        return EvictReason::AwaitsAgent;
+    }
+    let signalled = match cx.states.eviction(id) {
+        EvictState::Signalled { at, .. } => *at,
+        before => {
+            let state =
+                EvictState::Signalled { at: cx.world.now, was_accepted: before.is_accepted() };
+            cx.states.evictions.insert(id.clone(), state);
+            let processes = cx.processes.leaders(id).into_iter().map(Process::id).collect();
+            cx.world.start(Task::SignalWorkload { workload: id.clone(), processes, kill: false });
+            cx.world.now
+        }
+    };
+    let grace = if cx.processes.has_only_sandbox(id) { Duration::ZERO } else { workload.grace };
+    let kill_at = cx.rules.schedule.last_resort.into_iter().fold(signalled + grace, BootTime::min);
+    if cx.is_past(kill_at.max(signalled + LEAST_GRACE)) {
+        kill(id, cx);
+        return EvictReason::Killed(cx.processes.names(id));
+    }
+    EvictReason::Terminated(cx.processes.names(id))
+}
+
+fn kill(id: &Text, cx: &mut Context<'_>) {
+    cx.world.start(Task::SignalWorkload {
+        workload: id.clone(),
+        processes: cx.processes.all(id),
+        kill: true,
+    });
+}

@@ -1,0 +1,34 @@
+//! Version 1 of state.json. The types of `facts` appear in it as they are, since those are a fixed
+//! format themselves.
+
+use serde::{Deserialize, Serialize};
+
+use super::convert::Stored;
+use super::v1_cluster::MembershipV1;
+use super::v1_drain::DrainV1;
+use super::v1_storage::VolumesV1;
+use crate::drain::state::Drain;
+use crate::membership::Membership;
+use crate::storage::inventory::Volumes;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct SavedState {
+    volumes: VolumesV1,
+    drain: Option<DrainV1>,
+    #[serde(default)]
+    cluster: MembershipV1,
+}
+
+impl SavedState {
+    pub(crate) fn new(volumes: &Volumes, drain: Option<&Drain>, cluster: &Membership) -> Self {
+        Self {
+            volumes: Stored::save(volumes),
+            drain: drain.map(Stored::save),
+            cluster: Stored::save(cluster),
+        }
+    }
+
+    pub(crate) fn load(self) -> (Volumes, Option<Drain>, Membership) {
+        (self.volumes.load(), self.drain.load(), self.cluster.load())
+    }
+}

@@ -1,0 +1,8 @@
+//! What the model knows about the machine, and the rules that hold whether or not it is drained.
+
+mod attachments;
+mod closing;
+mod cluster;
+mod proving;
+mod review;
+pub mod state;
