@@ -1,4 +1,4 @@
-//! The layouts that the probes share with the daemon. Their source is in the daemon's crate, so
+//! The layouts that the probes share with the daemon. Their source is in the host crate, so
 //! that it can be packaged and built alone.
 
 #![no_std]

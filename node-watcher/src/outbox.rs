@@ -47,7 +47,7 @@ impl Outbox {
         Self { webhook, cluster: None, cluster_timeout: None }
     }
 
-    /// Calls `publish` with the latest facts and standing, until it has succeeded with the newest.
+    /// Calls `publish` with the latest facts and node conditions, until it has succeeded with the newest.
     pub fn add_cluster<Published: Future<Output = anyhow::Result<()>> + Send>(
         &mut self,
         mut cache: watch::Receiver<FactCache>,

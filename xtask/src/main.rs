@@ -3,6 +3,7 @@
 mod bench;
 mod dist;
 mod ebpf;
+mod planted_bugs;
 mod release;
 mod setup;
 
@@ -55,6 +56,8 @@ enum Task {
         #[arg(long, value_name = "FILE")]
         program: Option<PathBuf>,
     },
+    /// Plant bugs in a copy of the model, one at a time, and check that its tests catch each.
+    PlantedBugs,
     /// Rebuild the committed eBPF object.
     Ebpf {
         /// Lint the probes, and fail if the committed object is stale. Changes nothing.
@@ -98,6 +101,7 @@ fn perform(task: Task) -> Result<()> {
         Task::Dist { program } => {
             dist::all(&program.map_or_else(release, Ok)?, &target_dir().join("dist"))
         }
+        Task::PlantedBugs => planted_bugs::run(),
         Task::Ebpf { check } => ebpf::build(check),
     }
 }
@@ -105,7 +109,7 @@ fn perform(task: Task) -> Result<()> {
 fn test() -> Result<()> {
     let lab = prepare_lab()?;
     let mut tests = cargo();
-    tests.args(["test", "--workspace", "--locked"]);
+    tests.args(["test", "--workspace", "--locked"]).env("SEEDS", "0..3000");
     if !setup::is_root() {
         println!("The tests on this kernel need root, so the test binaries run under sudo.");
         tests.args(["--config", "target.'cfg(unix)'.runner = 'sudo -E'"]);

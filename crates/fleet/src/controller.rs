@@ -1,27 +1,16 @@
-//! The controller's life: wait for the lead, keep it, and serve a term.
+//! A controller's settings, metrics and name. `leader.rs` runs it.
 
-use std::convert::Infallible;
-use std::time::Duration;
-
-use anyhow::{Result, bail, ensure};
-use facts::text::one_line;
+use anyhow::{Result, bail};
 use ring::rand::{SystemRandom, generate};
-use tokio::time::{sleep, timeout};
 
 use crate::config::ControllerConfig;
 use crate::metrics::Metrics;
-use crate::platform::Platform;
-use crate::reconciler::Reconciler;
-
-/// The lead lasts for 15 seconds. One who cannot renew it has stopped acting well before that.
-const RENEW: Duration = Duration::from_secs(3);
-const RENEW_TIMEOUT: Duration = Duration::from_secs(7);
 
 pub struct Controller {
     pub config: ControllerConfig,
     pub metrics: Metrics,
     pub dry_run: bool,
-    name: String,
+    pub(crate) name: String,
 }
 
 impl Controller {
@@ -32,47 +21,5 @@ impl Controller {
         let name =
             format!("{}-{}", nix::unistd::gethostname()?.display(), hex::encode(random.expose()));
         Ok(Self { config, metrics, dry_run, name })
-    }
-
-    pub async fn run<P: Platform>(&self, open: impl AsyncFn() -> Result<P>) -> Result<()> {
-        let mut last = String::new();
-        loop {
-            let Err(error) = async { self.serve(&open().await?).await }.await;
-            self.metrics.leader.set(0);
-            self.metrics.errors.inc();
-            let error = one_line(error);
-            if std::mem::replace(&mut last, error.clone()) != error {
-                tracing::warn!("Starting over: {error}");
-            }
-            sleep(RENEW).await;
-        }
-    }
-
-    async fn serve(&self, platform: &impl Platform) -> Result<Infallible> {
-        // A dry run takes no lead, so that it can run beside the real one.
-        while !self.dry_run && !platform.lead(&self.name).await? {
-            sleep(RENEW).await;
-        }
-        self.metrics.leader.set((!self.dry_run).into());
-        tracing::info!("{}", if self.dry_run { "Dry run: nothing is changed" } else { "Leading" });
-        let renew = async {
-            loop {
-                sleep(RENEW).await;
-                ensure!(
-                    timeout(RENEW_TIMEOUT, platform.lead(&self.name)).await??,
-                    "another has the lead"
-                );
-            }
-        };
-        let work = async {
-            let mut reconciler = Reconciler::begin(self, platform).await?;
-            loop {
-                reconciler.pass().await?;
-            }
-        };
-        tokio::select! {
-            lost = renew, if !self.dry_run => lost,
-            failed = work => failed,
-        }
     }
 }

@@ -1,19 +1,14 @@
 //! What the evidence on a node that is down allows. It does no I/O and reads no clock.
 
-use facts::gate::GateId;
-use std::time::Duration;
-
 use facts::Record;
 use facts::claim::Claim;
 use facts::detach::{self, NodeState};
 use facts::drain::{DrainMode, Outcome, ShutdownKind, Trigger};
-use facts::statement::{Statement, Summary};
+use facts::gate::GateId;
+use facts::statement::Summary;
 
-use crate::node_record::NodeRecord;
-use crate::platform::{LeftoverAttachments, Level, Member};
-
-/// An agent that was alive this long after a final fact has outlived that shutdown.
-pub const STALE: Duration = Duration::from_secs(300);
+use crate::member::{LeftoverAttachments, Level, Member};
+use crate::node_record::{NodeRecord, STALE, shutdown_in};
 
 #[derive(Debug, PartialEq)]
 pub struct Decision {
@@ -21,14 +16,6 @@ pub struct Decision {
     /// What it would be if the machine were known to be off.
     pub if_off: Level,
     pub why: String,
-}
-
-/// The summary, if the fact ends a real shutdown.
-pub fn shutdown_in(fact: &Record) -> Option<&Summary> {
-    match &fact.statement {
-        Statement::Final(summary) if summary.trigger != Trigger::Command => Some(summary),
-        _ => None,
-    }
 }
 
 pub fn is_outlived(fact: &Record, leftovers: &LeftoverAttachments) -> bool {

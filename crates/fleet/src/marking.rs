@@ -4,8 +4,9 @@ use anyhow::Result;
 use facts::text::Text;
 
 use crate::decision::{Decision, is_outlived, judge};
+use crate::member::{LeftoverAttachments, Level, Member};
 use crate::node_record::{NodeRecord, Order};
-use crate::platform::{LeftoverAttachments, Level, Member, Platform};
+use crate::platform::Platform;
 use crate::power::{self, Power};
 use crate::reconciler::Reconciler;
 

@@ -2,7 +2,7 @@
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result};
 
-use crate::platform::Level;
+use crate::member::Level;
 use crate::power::Power;
 
 #[derive(Clone)]

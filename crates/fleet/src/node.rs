@@ -85,7 +85,7 @@ pub trait NodeAdapter: Send + Sync {
     async fn shut_readiness_gate(
         &self,
         _target: &Target,
-        _care: WithdrawalOptions,
+        _options: WithdrawalOptions,
     ) -> Result<Withdrawal> {
         bail!("this orchestrator has no readiness gates")
     }

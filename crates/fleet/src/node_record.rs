@@ -1,17 +1,17 @@
 //! What the controller keeps on a node, where the node cannot write.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use facts::Record;
 use facts::claim::Claim;
-use facts::statement::Statement;
+use facts::drain::Trigger;
+use facts::statement::{Statement, Summary};
 use facts::verify::{self, Enrolled};
 use serde::{Deserialize, Serialize};
 
 use crate::config::ControllerConfig;
-use crate::decision::{STALE, shutdown_in};
-use crate::platform::{Level, Member};
+use crate::member::{Level, Member};
 
 const FORMAT: u32 = 1;
 const MOST_FORMER_KEYS: usize = 64;
@@ -64,6 +64,17 @@ pub struct Order {
     /// The final fact that it rests on. None means that it rests on the power command.
     pub seq: Option<u64>,
     pub attachments: Vec<String>,
+}
+
+/// An agent that was alive this long after a final fact has outlived that shutdown.
+pub const STALE: Duration = Duration::from_secs(300);
+
+/// The summary, if the fact ends a real shutdown.
+pub fn shutdown_in(fact: &Record) -> Option<&Summary> {
+    match &fact.statement {
+        Statement::Final(summary) if summary.trigger != Trigger::Command => Some(summary),
+        _ => None,
+    }
 }
 
 pub fn enrolled(config: &ControllerConfig) -> Result<Enrolled> {

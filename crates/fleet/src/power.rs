@@ -6,7 +6,7 @@ use facts::text::{Text, one_line};
 use facts::words;
 use support::hook::Call;
 
-use crate::platform::Member;
+use crate::member::Member;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const OFF: [&str; 4] = ["stopped", "terminated", "shelved", "deleted"];

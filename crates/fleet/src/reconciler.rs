@@ -1,4 +1,4 @@
-//! One leader's time in office: each pass brings the node records up to date and looks at every node.
+//! The leader's work. Each pass brings the node records up to date and looks at every node.
 //! One node's trouble keeps no other waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,8 +10,9 @@ use facts::verify::Enrolled;
 use futures_util::StreamExt;
 
 use crate::controller::Controller;
+use crate::member::{Level, Member};
 use crate::node_record::{self, Deletion, NodeRecord};
-use crate::platform::{Level, Member, Platform};
+use crate::platform::Platform;
 
 /// The time between two looks at a node that is down.
 const AGAIN: Duration = Duration::from_secs(5);

@@ -15,13 +15,13 @@ impl Selector {
     }
 }
 
-fn reconciler(reconciler: &str) -> Option<Expression> {
+fn term(term: &str) -> Option<Expression> {
     let value = |text: &str| {
         let allowed = |it: char| it.is_ascii_alphanumeric() || "-_./".contains(it);
         text.trim().chars().all(allowed).then(|| text.trim().to_owned())
     };
     let key = |text: &str| value(text).filter(|it| !it.is_empty());
-    if let Some((head, values)) = reconciler.strip_suffix(')').and_then(|it| it.split_once('(')) {
+    if let Some((head, values)) = term.strip_suffix(')').and_then(|it| it.split_once('(')) {
         let values: BTreeSet<String> = values.split(',').map(value).collect::<Option<_>>()?;
         return match head.split_whitespace().collect::<Vec<&str>>()[..] {
             [name, "in"] => Some(Expression::In(key(name)?, values)),
@@ -29,19 +29,14 @@ fn reconciler(reconciler: &str) -> Option<Expression> {
             _ => None,
         };
     }
-    Some(
-        match (
-            reconciler.split_once("!="),
-            reconciler.split_once("==").or(reconciler.split_once('=')),
-        ) {
-            (Some((name, other)), _) => Expression::NotEqual(key(name)?, value(other)?),
-            (None, Some((name, same))) => Expression::Equal(key(name)?, value(same)?),
-            (None, None) => match reconciler.strip_prefix('!') {
-                Some(name) => Expression::DoesNotExist(key(name)?),
-                None => Expression::Exists(key(reconciler)?),
-            },
+    Some(match (term.split_once("!="), term.split_once("==").or(term.split_once('='))) {
+        (Some((name, other)), _) => Expression::NotEqual(key(name)?, value(other)?),
+        (None, Some((name, same))) => Expression::Equal(key(name)?, value(same)?),
+        (None, None) => match term.strip_prefix('!') {
+            Some(name) => Expression::DoesNotExist(key(name)?),
+            None => Expression::Exists(key(term)?),
         },
-    )
+    })
 }
 
 support::serialize_as_text!(Selector);
@@ -55,7 +50,7 @@ impl std::str::FromStr for Selector {
             depth += i32::from(character == '(') - i32::from(character == ')');
             character == ',' && depth == 0
         });
-        let terms: Option<kube::core::Selector> = terms.map(|it| reconciler(it.trim())).collect();
+        let terms: Option<kube::core::Selector> = terms.map(|it| term(it.trim())).collect();
         terms.map(Self).ok_or_else(|| {
             format!(
                 "{:?} is not a label selector such as \"app=web,tier in (a, b)\"",

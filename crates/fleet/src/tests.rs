@@ -13,9 +13,10 @@ use serde_json::{Value, json};
 use crate::config::ControllerConfig;
 use crate::controller::Controller;
 use crate::decision::judge;
+use crate::member::{LeftoverAttachments, Level, Member};
 use crate::metrics::Metrics;
 use crate::node_record::NodeRecord;
-use crate::platform::{LeftoverAttachments, Level, Member, Platform};
+use crate::platform::Platform;
 use crate::power::{self, Power};
 use crate::reconciler::Reconciler;
 

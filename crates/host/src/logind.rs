@@ -88,7 +88,7 @@ impl Logind {
         };
         match asked {
             Err(_) if self.is_shutting_down().await? => Ok(()),
-            Err(error) if !error.to_string().contains("UnknownMethod") => Err(error),
+            Err(error) if !is_unknown_method(&error) => Err(error),
             Err(_) if reboot => self.0.reboot(false).await,
             Err(_) => self.0.power_off(false).await,
             Ok(()) => Ok(()),
@@ -108,6 +108,10 @@ impl Logind {
         let is_this_one = UNIX_EPOCH + Duration::from_micros(due) <= SystemTime::now();
         kind.copied().filter(|_| is_this_one).unwrap_or(ShutdownKind::Unknown)
     }
+}
+
+fn is_unknown_method(error: &zbus::Error) -> bool {
+    matches!(error, zbus::Error::MethodError(name, ..) if name.as_str() == "org.freedesktop.DBus.Error.UnknownMethod")
 }
 
 /// The file that has the last word on logind's limit.

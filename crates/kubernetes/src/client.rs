@@ -1,12 +1,11 @@
 //! A client with kubelet's credential, and the name of the node that it is for.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use facts::text::Text;
 use http_body_util::Limited;
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::Node;
 use kube::api::{PatchParams, PostParams};
@@ -18,29 +17,18 @@ use serde_json::json;
 use tokio::time::Instant;
 use tower_http::map_response_body::MapResponseBodyLayer;
 
-use crate::node::Kubernetes;
-
 /// Our name in a Node's managed fields and in Events.
 pub const MANAGER: &str = "node-watcher";
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// A watch counts as one answer until it is renewed, a minute later at most.
 const LARGEST_ANSWER: usize = 256 << 20;
-/// kubelet replaces its certificate long before that expires, so this is soon enough to read it again.
-const LIFETIME: Duration = Duration::from_secs(300);
-/// Those of kubeadm, of the cloud providers, of k3s and of RKE2.
-const USUAL: [&str; 4] = [
-    "/etc/kubernetes/kubelet.conf",
-    "/var/lib/kubelet/kubeconfig",
-    "/var/lib/rancher/k3s/agent/kubelet.kubeconfig",
-    "/var/lib/rancher/rke2/agent/kubelet.kubeconfig",
-];
 
 #[derive(Clone)]
 pub struct Session {
     pub client: Client,
     pub node: String,
-    opened: Instant,
+    pub(crate) opened: Instant,
 }
 
 /// The API server's refusal, without the rest of its answer.
@@ -119,52 +107,5 @@ impl Session {
         let review =
             ask(Api::all(self.client.clone()).create(&PostParams::default(), &review)).await?;
         Ok(review.status.is_some_and(|status| status.allowed))
-    }
-}
-
-impl Kubernetes {
-    pub(crate) async fn session(&self) -> Result<Session> {
-        let known = self.session.lock().await.clone();
-        if let Some(session) = known.filter(|it| it.opened.elapsed() < LIFETIME) {
-            return Ok(session);
-        }
-        let usual = || USUAL.iter().map(Path::new).find(|file| file.exists()).map(Path::to_owned);
-        let file = self.config.kubeconfig.clone().or_else(usual);
-        let client = connect(Some(
-            file.context("kubelet's kubeconfig is not found; set kubernetes.kubeconfig")?,
-        ))
-        .await?;
-        let session =
-            Session { node: self.node_name(&client).await?, client, opened: Instant::now() };
-        *self.session.lock().await = Some(session.clone());
-        Ok(session)
-    }
-
-    /// The next request gets a new connection, with the certificate that is on disk then.
-    pub(crate) async fn end_session(&self) {
-        *self.session.lock().await = None;
-    }
-
-    async fn node_name(&self, client: &Client) -> Result<String> {
-        if let Some(name) = &self.config.node_name {
-            return Ok(name.clone());
-        }
-        let reviews: Api<SelfSubjectReview> = Api::all(client.clone());
-        let review = ask(reviews.create(&PostParams::default(), &Default::default())).await?;
-        let user = review.status.and_then(|it| it.user_info?.username).unwrap_or_default();
-        if let Some(name) = user.strip_prefix("system:node:") {
-            return Ok(name.to_owned());
-        }
-        // A wrong guess would drain some other machine.
-        let guess = nix::unistd::gethostname()?.to_string_lossy().to_lowercase();
-        let node: Node =
-            ask(Api::all(client.clone()).get(&guess)).await.context("set kubernetes.node_name")?;
-        let theirs = node.status.and_then(|it| it.node_info).unwrap_or_default().machine_id;
-        let ours = std::fs::read_to_string("/etc/machine-id").unwrap_or_default();
-        ensure!(
-            theirs == ours.trim(),
-            "the node with this host's name is another machine; set kubernetes.node_name"
-        );
-        Ok(guess)
     }
 }

@@ -19,6 +19,7 @@ mod publish;
 mod replacements;
 pub mod roll;
 mod roll_messages;
+mod session;
 #[cfg(test)]
 mod tests;
 mod traffic;

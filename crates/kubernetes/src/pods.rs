@@ -1,5 +1,6 @@
 //! What a drain does with each kind of pod, after `kubectl drain --ignore-daemonsets`.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use facts::text::Text;
@@ -8,11 +9,14 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, OwnerReference};
 use kube::ResourceExt;
 use model::cluster::{ClusterWorkload, Life, Lineage, StopStage};
+use model::traffic::Exposure;
 
 use crate::config::KubernetesConfig;
 
 /// Its value is the uid by which kubelet, and so the cgroup, knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
+
+pub const GATE: &str = "node-watcher/serving";
 
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references().iter().find(|owner| owner.controller == Some(true))
@@ -107,9 +111,38 @@ pub fn workload(pod: &Pod, config: &KubernetesConfig) -> ClusterWorkload {
         rank: spec.and_then(|it| it.priority).unwrap_or(0),
         objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),
         lineage: lineage(pod).filter(|_| !stays && config.wait_for_replacements),
-        exposure: crate::traffic::exposure(pod).0,
+        exposure: exposure(pod).0,
         grace: Duration::from_secs(grace.try_into().unwrap_or(0)),
         name,
         ..ClusterWorkload::default()
     }
+}
+
+/// With what is wrong with its annotations.
+pub fn exposure(pod: &Pod) -> (Exposure, Vec<String>) {
+    let (spec, namespace) = (pod.spec.as_ref(), pod.namespace().unwrap_or_default());
+    let has_gate = spec
+        .iter()
+        .flat_map(|it| &it.readiness_gates)
+        .flatten()
+        .any(|it| it.condition_type == GATE);
+    let host = pod.status.as_ref().and_then(|it| it.host_ip.as_deref());
+    let ports = spec.iter().flat_map(|it| &it.containers).flat_map(|it| &it.ports).flatten();
+    let forwarded = ports.filter_map(|port| {
+        let ip = port.host_ip.as_deref().filter(|it| *it != "0.0.0.0").or(host)?;
+        Some(SocketAddr::new(ip.parse().ok()?, port.host_port?.try_into().ok()?))
+    });
+    // The ReplicaSets of one Deployment differ only in this.
+    let hash = pod.labels().get("pod-template-hash").map_or("", String::as_str);
+    let owner = controller(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
+    let mut exposure = Exposure {
+        replica_group: owner.map(|it| format!("{namespace}/{it}")).unwrap_or_default(),
+        budget_group: namespace.clone(),
+        forwarded: forwarded.collect(),
+        gate: has_gate.then(|| has_condition(pod, GATE)),
+        ..Exposure::default()
+    };
+    let flaws = exposure.policy.read("node-watcher/traffic-", pod.annotations());
+    let name = Text::new(format!("{namespace}/{}", pod.name_any()));
+    (exposure, flaws.iter().map(|it| format!("{name}: {it}")).collect())
 }

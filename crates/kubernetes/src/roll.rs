@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use fleet::roll::fleet::{Fleet, Node, read_roll_state};
+use fleet::roll::fleet::{Fleet, read_roll_state};
+use fleet::roll::node::Node;
 use fleet::roll::state::RollState;
 use fleet::selector::Selector;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment, ReplicaSet, StatefulSet};

@@ -1,7 +1,6 @@
 //! The two ways in which traffic leaves: a pod's readiness gate, and the node's exclusion label.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
@@ -10,51 +9,21 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{ListParams, Patch};
 use kube::{Api, ResourceExt};
 use model::cluster::{Eviction, Life};
-use model::traffic::{Exposure, Target, Withdrawal, WithdrawalOptions};
+use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use crate::client::{MANAGER, Session, as_ours, ask};
 use crate::evict::{How, remove};
 use crate::node::Kubernetes;
-use crate::pods;
+use crate::pods::{self, GATE};
 use crate::replacements::owned_pods;
 
-const GATE: &str = "node-watcher/serving";
 /// Its value tells ours from other people's.
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// For kubelet to turn the gate into Ready, and then for the budget to count that.
 const TIMEOUT: Duration = Duration::from_secs(10);
 const RECOUNT: Duration = Duration::from_secs(1);
-
-/// With what is wrong with its annotations.
-pub fn exposure(pod: &Pod) -> (Exposure, Vec<String>) {
-    let (spec, namespace) = (pod.spec.as_ref(), pod.namespace().unwrap_or_default());
-    let has_gate = spec
-        .iter()
-        .flat_map(|it| &it.readiness_gates)
-        .flatten()
-        .any(|it| it.condition_type == GATE);
-    let host = pod.status.as_ref().and_then(|it| it.host_ip.as_deref());
-    let ports = spec.iter().flat_map(|it| &it.containers).flat_map(|it| &it.ports).flatten();
-    let forwarded = ports.filter_map(|port| {
-        let ip = port.host_ip.as_deref().filter(|it| *it != "0.0.0.0").or(host)?;
-        Some(SocketAddr::new(ip.parse().ok()?, port.host_port?.try_into().ok()?))
-    });
-    // The ReplicaSets of one Deployment differ only in this.
-    let hash = pod.labels().get("pod-template-hash").map_or("", String::as_str);
-    let owner = pods::controller(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
-    let mut exposure = Exposure {
-        replica_group: owner.map(|it| format!("{namespace}/{it}")).unwrap_or_default(),
-        budget_group: namespace.clone(),
-        forwarded: forwarded.collect(),
-        gate: has_gate.then(|| pods::has_condition(pod, GATE)),
-        ..Exposure::default()
-    };
-    let flaws = exposure.policy.read("node-watcher/traffic-", pod.annotations());
-    let name = Text::new(format!("{namespace}/{}", pod.name_any()));
-    (exposure, flaws.iter().map(|it| format!("{name}: {it}")).collect())
-}
 
 pub fn excluded(node: &Node) -> Option<bool> {
     node.labels().get(EXCLUDED).map(|value| value == MANAGER)

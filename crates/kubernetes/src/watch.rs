@@ -144,7 +144,7 @@ impl Kubernetes {
                 schedulable: cordon::is_schedulable(node),
                 mark: cordon::mark(node, &self.boot_id),
                 excluded: traffic::excluded(node),
-                warnings: pods.values().flat_map(|pod| traffic::exposure(pod).1).collect(),
+                warnings: pods.values().flat_map(|pod| pods::exposure(pod).1).collect(),
                 agent_silent: cordon::is_silent(node),
                 unready: cordon::unready(node, &self.boot_id),
                 workloads: pods.values().map(|pod| pods::workload(pod, &self.config)).collect(),

@@ -55,7 +55,7 @@ pub struct View {
     pub unready: Option<String>,
     /// The orchestrator answers, but has stopped hearing from this node's agent.
     pub agent_silent: bool,
-    /// Why `tenants` may be only some of them.
+    /// Why `workloads` may be only some of them.
     pub incomplete_list: Option<String>,
     pub warnings: Vec<String>,
     pub workloads: Vec<ClusterWorkload>,
@@ -83,7 +83,7 @@ pub struct ClusterWorkload {
     pub stays: bool,
     /// A cordon does not keep its like away, and it has no volume to free.
     pub returns: bool,
-    /// Within a turn, the lower ones stop first.
+    /// Within a stage, the lower ones stop first.
     pub rank: i32,
     /// Why a commanded drain does not stop it without `--force`.
     pub objection: Option<String>,

@@ -47,7 +47,7 @@ pub struct Order {
     pub action: Action,
     /// It holds only in this boot, so a node cannot reboot twice on it.
     pub boot: String,
-    /// It answers the node's own wish.
+    /// It answers the node's own reboot request.
     pub asked: bool,
     /// If the roll has made the node ineligible: how often others had had a say in that by then.
     pub closed: Option<u64>,
@@ -166,7 +166,7 @@ impl Report {
         self.obeys.contains(&order.action) || order.asked && order.action == Action::Reboot
     }
 
-    /// Another node may have forged the wish, so it is checked here.
+    /// Another node may have forged the reboot request, so it is checked here.
     fn accept(&mut self, order: &Order, condition: &Condition) -> Option<Duty> {
         if order.asked && !self.wants_reboot {
             self.set(Progress::Declined, "it wants no reboot now");

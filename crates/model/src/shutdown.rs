@@ -74,11 +74,15 @@ impl Model {
 
     /// A soft-reboot keeps the boot id and /run, so the next daemon finds the shutdown's drain.
     pub(crate) fn userspace_started(&mut self, at: BootTime) {
-        let is_over = |drain: &&mut Drain| drain.is_shutdown() && drain.schedule().started < at;
-        if let Some(drain) = self.drain.as_mut().filter(is_over) {
+        let is_over = |drain: &mut Drain| {
+            use ShutdownKind::{SoftReboot, Unknown};
+            matches!(drain.trigger(), Trigger::Shutdown(SoftReboot | Unknown))
+                && drain.schedule().started < at
+        };
+        if let Some(drain) = self.drain.take_if(is_over) {
             let message = "The soft-reboot has ended, and systemd has started again";
             self.world.report(Event::new(EventKind::PreviousShutdown, message));
-            drain.end_after_soft_reboot(&mut self.world);
+            self.drain = Some(drain.end_after_soft_reboot(&mut self.world));
         }
     }
 

@@ -99,7 +99,7 @@ pub enum Task {
         processes: Vec<ProcessId>,
         kill: bool,
     },
-    /// Stop the agent, and kill it after `patience`.
+    /// Stop the agent, and kill it after `timeout`.
     StopAgent {
         unit: Text,
         timeout: Duration,
@@ -352,7 +352,7 @@ impl Tasks {
         self.failures.get(key).map_or(0, |backoff| backoff.count)
     }
 
-    /// Forgets every setback and the chosen runs. Returns the runs to cancel.
+    /// Forgets every backoff and the chosen runs. Returns the runs to cancel.
     pub fn abandon(&mut self, which: impl Fn(&Key) -> bool) -> Vec<Ticket> {
         self.failures.clear();
         self.running.extract_if(.., |key, _| which(key)).map(|(_, (ticket, _))| ticket).collect()

@@ -2,10 +2,12 @@
 
 mod cluster;
 mod disks;
+mod drain_modes;
+mod dry_run;
 mod fences;
-mod manners;
 mod simulation;
 mod standalone;
+mod stored;
 mod traffic;
 
 use std::time::Duration;

@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use facts::claim::Claim;
 use facts::{Record, last_word};
+use fleet::member::{LeftoverAttachments, Level, Member};
 use fleet::node_record::NodeRecord;
-use fleet::platform::{LeftoverAttachments, Level, Member, Platform};
+use fleet::platform::Platform;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -109,7 +110,7 @@ impl Platform for NomadController {
         for id in api.variables(&format!("{OWN}/nodes/")).await?.into_keys() {
             let stored: Value = api.get(api.variable(&format!("{OWN}/nodes/{id}"))).await?;
             let node_record = NodeRecord::parse(text(&stored["Items"]["dossier"]))
-                .with_context(|| format!("the dossier of {id}"));
+                .with_context(|| format!("the record of {id}"));
             let node_record = node_record.map(|it| NodeRecord { digest: String::new(), ..it });
             node_records.insert(id, node_record);
         }

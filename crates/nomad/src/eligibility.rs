@@ -6,37 +6,33 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
 use facts::log::files;
 use facts::text::{Text, listed, one_line};
 use model::cluster::Mark;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::api::{Api, Route};
-use crate::node::Nomad;
 use crate::records::{Node, NodeEvent};
 
 const FILE: &str = "nomad.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Taken {
-    node: String,
-    boot_id: String,
+    pub(crate) node: String,
+    pub(crate) boot_id: String,
     /// The node's index just before.
-    since: u64,
+    pub(crate) since: u64,
     /// When the node's last drain had begun. Its events are soon pruned.
-    last_drain: String,
+    pub(crate) last_drain: String,
     /// The drivers that were healthy, each with the time of its fingerprint.
-    drivers: BTreeMap<String, String>,
+    pub(crate) drivers: BTreeMap<String, String>,
 }
 
 pub struct Marks {
-    file: PathBuf,
-    boot_id: String,
+    pub(crate) file: PathBuf,
+    pub(crate) boot_id: String,
     /// The mark, and why the disk may not have it.
-    state: watch::Sender<(Option<Taken>, Option<String>)>,
+    pub(crate) state: watch::Sender<(Option<Taken>, Option<String>)>,
 }
 
 impl Taken {
@@ -52,7 +48,7 @@ impl Taken {
     }
 
     pub fn mark(&self, node: &Node, boot_id: &str) -> Mark {
-        // The agent's own `drain_on_shutdown` follows our drain, and is nobody's wish.
+        // The agent's own `drain_on_shutdown` follows our drain, and is no operator's decision.
         let by_operator = !node.last_drain.accessor.starts_with("client:");
         let drained = by_operator && node.last_drain.started_at != self.last_drain;
         let enabled = |event: &NodeEvent| {
@@ -120,40 +116,4 @@ impl Marks {
         };
         self.state.send_replace((taken, failure));
     }
-}
-
-impl Nomad {
-    pub async fn cordon(&self) -> Result<()> {
-        let (api, identity) = self.open().await?;
-        let node: Node = api.get(Route::to(&["node", &identity.node])).await?;
-        let now = Taken::of(&node, &self.marks.boot_id);
-        if node.is_eligible() {
-            self.marks.set(Some(now)).await;
-            return set_eligibility(&api, &node, "ineligible").await;
-        }
-        if self.marks.mark(&node) == Some(Mark::EarlierBoot) {
-            let mut taken = self.marks.state.borrow().0.clone().context("the mark is gone")?;
-            taken.boot_id = now.boot_id;
-            taken.drivers.extend(now.drivers);
-            self.marks.set(Some(taken)).await;
-        }
-        Ok(())
-    }
-
-    pub async fn uncordon(&self, only_forget: bool) -> Result<()> {
-        let (api, identity) = self.open().await?;
-        let node: Node = api.get(Route::to(&["node", &identity.node])).await?;
-        let is_ours = self.marks.mark(&node).is_some_and(|mark| mark != Mark::Superseded);
-        ensure!(is_ours != only_forget, "the node's eligibility has just changed");
-        if is_ours {
-            set_eligibility(&api, &node, "eligible").await?;
-        }
-        self.marks.set(None).await;
-        Ok(())
-    }
-}
-
-async fn set_eligibility(api: &Api, node: &Node, eligibility: &str) -> Result<()> {
-    let route = Route::to(&["node", &node.id, "eligibility"]);
-    api.put::<Value>(route, json!({ "Eligibility": eligibility })).await.map(drop)
 }

@@ -6,16 +6,9 @@ use hyper::StatusCode;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
-use crate::api::{Api, Route, has_status};
-use crate::node::Nomad;
+use crate::api::{Api, has_status};
+use crate::node::{GroupLock, Nomad};
 use crate::records::Allocation;
-
-/// A lock that expires by itself unless it is renewed.
-#[derive(Clone)]
-pub struct GroupLock {
-    variable: Route,
-    lock: Value,
-}
 
 impl GroupLock {
     async fn tell(&self, api: &Api, verb: &str) -> Result<Value> {

@@ -5,9 +5,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use serde_json::Value;
 
-use crate::api::{Api, Route};
-use crate::node::Nomad;
-
 const USUAL_DATA_DIRS: [&str; 3] = ["/opt/nomad/data", "/var/lib/nomad", "/var/lib/nomad/data"];
 
 #[derive(Clone, Debug, Default)]
@@ -19,24 +16,6 @@ pub struct Identity {
     /// The hosts of the servers that the agent knows.
     pub servers: Vec<String>,
     pub drains_on_shutdown: bool,
-}
-
-impl Nomad {
-    pub(crate) async fn identify(&self, api: &Api) -> Result<Identity> {
-        let agent = api.get::<Value>(Route::to(&["agent", "self"])).await;
-        let (is_local, data_dir) = (api.endpoint.address.is_local(), self.config.data_dir.clone());
-        let found =
-            tokio::task::spawn_blocking(move || work_out(agent, is_local, data_dir)).await??;
-        let mut known = self.identity.lock().await;
-        // What is on disk says nothing of the servers.
-        if let Some(known) =
-            known.as_ref().filter(|it| it.node == found.node && found.servers.is_empty())
-        {
-            return Ok(known.clone());
-        }
-        *known = Some(found.clone());
-        Ok(found)
-    }
 }
 
 /// An agent on another address is believed only if this machine has its id on disk.

@@ -13,6 +13,7 @@ mod address;
 mod api;
 pub mod config;
 pub mod controller;
+mod cordon;
 mod eligibility;
 mod endpoint;
 mod evict;

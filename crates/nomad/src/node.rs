@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
+use serde_json::Value;
 use tokio::sync::Mutex;
 
-use crate::api::Api;
+use crate::api::{Api, Route};
 use crate::config::NomadConfig;
 use crate::eligibility::Marks;
-use crate::group_lock::GroupLock;
-use crate::identity::Identity;
+use crate::identity::{Identity, work_out};
 
 pub struct Nomad {
     pub(crate) config: NomadConfig,
@@ -24,6 +24,22 @@ pub struct Nomad {
 }
 
 impl Nomad {
+    pub(crate) async fn identify(&self, api: &Api) -> Result<Identity> {
+        let agent = api.get::<Value>(Route::to(&["agent", "self"])).await;
+        let (is_local, data_dir) = (api.endpoint.address.is_local(), self.config.data_dir.clone());
+        let found =
+            tokio::task::spawn_blocking(move || work_out(agent, is_local, data_dir)).await??;
+        let mut known = self.identity.lock().await;
+        // What is on disk says nothing of the servers.
+        if let Some(known) =
+            known.as_ref().filter(|it| it.node == found.node && found.servers.is_empty())
+        {
+            return Ok(known.clone());
+        }
+        *known = Some(found.clone());
+        Ok(found)
+    }
+
     pub fn new(config: NomadConfig, state_dir: &Path, boot_id: &str) -> Self {
         let marks = Marks::open(state_dir, boot_id);
         Self {
@@ -45,4 +61,11 @@ impl Nomad {
         };
         Ok((api, identity))
     }
+}
+
+/// A lock that expires by itself unless it is renewed.
+#[derive(Clone)]
+pub struct GroupLock {
+    pub(crate) variable: Route,
+    pub(crate) lock: Value,
 }

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, bail};
 use facts::text::Text;
 use facts::workload::is_id;
-use fleet::roll::fleet::{Fleet, Node, read_roll_state};
+use fleet::roll::fleet::{Fleet, read_roll_state};
+use fleet::roll::node::Node;
 use fleet::roll::state::RollState;
 use fleet::selector::Selector;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -139,7 +140,7 @@ impl Fleet for NomadFleet {
                     .collect()
             }
         };
-        // Any node can write a wish, and Nomad refuses to look up what is no id.
+        // Any node can write a reboot request, and Nomad refuses to look up what is no id.
         let ids = ids
             .iter()
             .filter(|id| is_id(id, 36) && id.split('-').map(str::len).eq([8, 4, 4, 4, 12]));

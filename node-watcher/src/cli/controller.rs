@@ -10,7 +10,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::config::Config;
-use crate::report::{http, journal};
+use crate::daemon::http;
+use crate::report::journal;
 
 pub fn run(config: Config, dry_run: bool) -> Result<()> {
     journal::init();

@@ -76,7 +76,7 @@ fn examine(config: Result<Config, ConfigError>) -> Result<Vec<Finding>> {
             super::plan::ask(&client, None).and_then(|plan| machine::grace(&plan.stop, deadline));
         findings.extend(Check::Grace.or_unknown(grace));
     }
-    // The cluster's problems repeat what the trials have found.
+    // The cluster's problems repeat what the permission checks have found.
     let said: Vec<String> = findings
         .iter()
         .filter(|it| it.check != Check::Orchestrator)

@@ -5,17 +5,45 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use clap::Args;
 use facts::drain::{DrainMode, Outcome};
 use facts::gate::Gate;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use model::drain::Phase;
 use model::settings::Mode;
+use model::time::duration;
 use model::{Command, Request};
 
 use super::client::Client;
 use super::output::Output;
+use super::plan;
 use super::status::headline;
-use super::{DrainOptions, plan};
+
+#[derive(Args)]
+pub struct DrainOptions {
+    /// Give up after this long; with Nomad, stop what is left then [default: shutdown.deadline]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    pub deadline: Option<Duration>,
+    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room;
+    /// with Kubernetes, evict bare and emptyDir pods too
+    #[arg(long)]
+    pub force: bool,
+    /// Send SIGTERM, and then SIGKILL, to processes that are left holding a volume
+    #[arg(long)]
+    pub kill_holders: bool,
+    /// The machine is about to be taken away: go on as a shutdown would, and end by the deadline
+    #[arg(long)]
+    pub terminating: bool,
+    /// The whole cluster is going down: stop everything here, move nothing, and ask nobody
+    #[arg(long, conflicts_with = "terminating")]
+    pub in_place: bool,
+    /// Return at once, and let the drain go on
+    #[arg(long)]
+    pub detach: bool,
+    /// Only say what would be done
+    #[arg(long)]
+    pub dry_run: bool,
+}
 
 const REFRESH: Duration = Duration::from_millis(200);
 

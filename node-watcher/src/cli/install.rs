@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::{CommandFactory, Subcommand};
+use clap::{Command, Subcommand};
 use facts::text::{Text, one_line};
 use model::drain::Phase;
 
@@ -25,7 +25,8 @@ pub enum Step {
     Removing,
 }
 
-pub fn install(out: Output) -> Result<()> {
+/// `verbs` is the command line, from which the man pages and completions are made.
+pub fn install(verbs: Command, out: Output) -> Result<()> {
     may_change()?;
     let program = std::env::current_exe()?;
     let is_fleeting = ["/tmp", "/run", "/dev/shm"].iter().any(|dir| program.starts_with(dir));
@@ -34,7 +35,7 @@ pub fn install(out: Output) -> Result<()> {
         "this program would be gone after a boot; copy it to /usr/local/bin, and install from there"
     );
     let is_first = !Layout::LOCAL.is_installed();
-    for file in local_files(&program)?.iter().filter(|it| !it.has_own_limit()) {
+    for file in local_files(&program, verbs)?.iter().filter(|it| !it.has_own_limit()) {
         match file.write(Path::new("/")) {
             Err(error) if !file.is_needed => {
                 eprintln!("node-watcher: skipped: {}", one_line(error))
@@ -55,30 +56,26 @@ pub fn install(out: Output) -> Result<()> {
     out.done(&format!("Installed for {}. Now run `node-watcher doctor`", Text::from(program)))
 }
 
-pub fn uninstall(client: &Client, out: Output) -> Result<()> {
+pub fn uninstall(verbs: Command, client: &Client, out: Output) -> Result<()> {
     may_change()?;
     if Layout::LOCAL.is_installed() {
         retire(client)?;
     }
-    local_files(Path::new(install::PACKAGED))?.iter().try_for_each(install::File::remove)?;
+    local_files(Path::new(install::PACKAGED), verbs)?.iter().try_for_each(install::File::remove)?;
     service::reload_managers()?;
     out.done("Uninstalled. The program, the configuration and the facts are kept")
 }
 
-pub fn package(step: &Step, client: &Client) -> Result<()> {
+pub fn package(step: &Step, verbs: Command, client: &Client) -> Result<()> {
     match step {
         Step::Stage { root } => {
-            let files = install::files(
-                &Layout::PACKAGE,
-                Path::new(install::PACKAGED),
-                super::Cli::command(),
-            )?;
+            let files = install::files(&Layout::PACKAGE, Path::new(install::PACKAGED), verbs)?;
             files.iter().try_for_each(|file| file.write(root))
         }
         Step::Installed => {
             // Those of `install` would hide the package's.
             if Layout::LOCAL.is_installed() {
-                let files = local_files(Path::new(install::PACKAGED))?;
+                let files = local_files(Path::new(install::PACKAGED), verbs)?;
                 files
                     .iter()
                     .filter(|it| !it.has_own_limit())
@@ -91,8 +88,8 @@ pub fn package(step: &Step, client: &Client) -> Result<()> {
     }
 }
 
-fn local_files(program: &Path) -> Result<Vec<install::File>> {
-    install::files(&Layout::LOCAL, program, super::Cli::command())
+fn local_files(program: &Path, verbs: Command) -> Result<Vec<install::File>> {
+    install::files(&Layout::LOCAL, program, verbs)
 }
 
 fn may_change() -> Result<()> {

@@ -13,8 +13,8 @@ use facts::verify::enrolled;
 
 use super::client::{Client, ClientError};
 use super::finding::UNKNOWN;
-use super::output::Output;
-use super::{USAGE, verify};
+use super::output::{Output, USAGE};
+use super::verify;
 use crate::daemon::protocol::{Reply, Request};
 
 const TIMEOUT: Duration = Duration::from_secs(20);

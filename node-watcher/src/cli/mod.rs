@@ -27,23 +27,21 @@ mod unfence;
 mod verify;
 mod volumes;
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use facts::text::{Text, one_line};
 use model::Command;
 use model::time::duration;
 
 use crate::config::Config;
 use client::Client;
-use facts::text::{Text, one_line};
-use output::Output;
-
-const USAGE: u8 = 2;
+use drain::DrainOptions;
+use output::{Output, USAGE};
+use release::ReleaseOptions;
 
 /// Holds a node's shutdown until its workloads are drained and its volumes are proven free.
 #[derive(Parser)]
@@ -80,7 +78,7 @@ enum Verb {
     /// Tell whether a volume is free. Exits 0 if gone, 1 if mounted or held, 3 if unknown
     Check {
         /// A block device, UUID=..., LABEL=..., a mount point, or an id from `volumes`
-        #[arg(value_parser = target())]
+        #[arg(value_parser = target::parser())]
         target: Text,
         /// Keep checking for this long, until it is gone
         #[arg(long, value_name = "DURATION", value_parser = duration)]
@@ -91,7 +89,7 @@ enum Verb {
     /// Drop a volume's fence and open its mappings, so that it can be mounted again
     Unfence {
         /// As for `check`
-        #[arg(value_parser = target())]
+        #[arg(value_parser = target::parser())]
         target: Text,
     },
     /// Stop the workloads, free the volumes, and wait until that is done
@@ -166,52 +164,6 @@ enum FactsAction {
     RotateKey,
 }
 
-#[derive(Args)]
-struct ReleaseOptions {
-    /// As for `check`
-    #[arg(value_parser = target())]
-    target: Text,
-    /// Leave it free to be mounted again; the fact then authorises no detach
-    #[arg(long)]
-    no_fence: bool,
-    /// Send SIGTERM, and then SIGKILL, to the processes that hold it
-    #[arg(long)]
-    kill_holders: bool,
-}
-
-fn target() -> impl TypedValueParser<Value = Text> {
-    OsStringValueParser::new().try_map(|given: OsString| match given.is_empty() {
-        true => Err("it is empty"),
-        false => Ok(Text::new(given.as_encoded_bytes())),
-    })
-}
-
-#[derive(Args)]
-struct DrainOptions {
-    /// Give up after this long; with Nomad, stop what is left then [default: shutdown.deadline]
-    #[arg(long, value_name = "DURATION", value_parser = duration)]
-    deadline: Option<Duration>,
-    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room;
-    /// with Kubernetes, evict bare and emptyDir pods too
-    #[arg(long)]
-    force: bool,
-    /// Send SIGTERM, and then SIGKILL, to processes that are left holding a volume
-    #[arg(long)]
-    kill_holders: bool,
-    /// The machine is about to be taken away: go on as a shutdown would, and end by the deadline
-    #[arg(long)]
-    terminating: bool,
-    /// The whole cluster is going down: stop everything here, move nothing, and ask nobody
-    #[arg(long, conflicts_with = "terminating")]
-    in_place: bool,
-    /// Return at once, and let the drain go on
-    #[arg(long)]
-    detach: bool,
-    /// Only say what would be done
-    #[arg(long)]
-    dry_run: bool,
-}
-
 pub fn main() -> ExitCode {
     let Cli { verb, config, json } = Cli::parse();
     let out = Output { json };
@@ -271,9 +223,9 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Doctor { strict } => return doctor::run(Ok(config), strict, out),
         Verb::Report(options) => report::run(&config, &options, out),
         Verb::Reload => reload::run(&client, out),
-        Verb::Install => install::install(out),
-        Verb::Uninstall => install::uninstall(&client, out),
-        Verb::Package(step) => install::package(&step, &client),
+        Verb::Install => install::install(Cli::command(), out),
+        Verb::Uninstall => install::uninstall(Cli::command(), &client, out),
+        Verb::Package(step) => install::package(&step, Cli::command(), &client),
         Verb::Status => status::run(&client, out),
         Verb::Volumes => volumes::run(&client, out),
         Verb::Ps => ps::run(&client, out),

@@ -10,6 +10,9 @@ use facts::text::one_line;
 use serde::Serialize;
 use serde_json::json;
 
+/// The exit status for a bad command line or configuration.
+pub const USAGE: u8 = 2;
+
 /// A column no wider than this is never folded.
 const LONGEST_WORD: u16 = 14;
 

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
 use facts::device::BlockDevice;
 use facts::process::ProcessId;
 use facts::text::{Text, listed};
@@ -14,7 +15,6 @@ use host::disks::layers;
 use host::signals;
 use model::settings::{Mode, protects};
 
-use super::ReleaseOptions;
 use super::check::PAUSE;
 use super::client::{Client, ClientError};
 use super::finding::Finding;
@@ -22,6 +22,19 @@ use super::output::Output;
 use super::target::Target;
 use crate::config::Config;
 use crate::daemon::protocol::{Question, Reply};
+
+#[derive(Args)]
+pub struct ReleaseOptions {
+    /// As for `check`
+    #[arg(value_parser = super::target::parser())]
+    pub target: Text,
+    /// Leave it free to be mounted again; the fact then authorises no detach
+    #[arg(long)]
+    pub no_fence: bool,
+    /// Send SIGTERM, and then SIGKILL, to the processes that hold it
+    #[arg(long)]
+    pub kill_holders: bool,
+}
 
 /// How long after SIGKILL the holders get to disappear.
 const AFTER_KILL: Duration = Duration::from_secs(10);

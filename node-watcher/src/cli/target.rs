@@ -1,8 +1,10 @@
 //! Works out what an operator means by a device, a tag, a mount point or a volume id.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use facts::device::BlockDevice;
 use facts::text::Text;
 use facts::verdict::Verdict;
@@ -157,4 +159,11 @@ impl Target {
         let covers = |volume: &&VolumeReport| devices.clone().all(|it| volume.devices.contains(it));
         self.volumes.iter().filter(covers).collect()
     }
+}
+
+pub fn parser() -> impl TypedValueParser<Value = Text> {
+    OsStringValueParser::new().try_map(|given: OsString| match given.is_empty() {
+        true => Err("it is empty"),
+        false => Ok(Text::new(given.as_encoded_bytes())),
+    })
 }

@@ -16,4 +16,5 @@ pub use files::DEFAULT_FILE;
 pub use keys::KEYS;
 pub use load::Config;
 pub use sections::{DEFAULT_SOCKET, ExternalConfig, HooksConfig, RollConfig, TrafficConfig};
+pub use values::Proxy;
 pub use values::UnitName;

@@ -15,9 +15,9 @@ use nomad::config::NomadConfig;
 use serde::Serialize;
 use support::value::{self, Listen};
 
+use super::values::Proxy;
 use super::values::{self, UnitName, Url};
 use super::window::Window;
-use crate::traffic::Proxy;
 
 /// The default of `daemon.socket`, for when the configuration cannot be read.
 pub const DEFAULT_SOCKET: &str = "/run/node-watcher/control.sock";

@@ -1,6 +1,5 @@
 //! The kinds of value that only the daemon's own sections have.
 
-use crate::traffic::Proxy;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
@@ -11,7 +10,7 @@ use facts::text::Text;
 use model::system_units::is_vital;
 use model::traffic::TrafficPolicy;
 use serde::de::Error;
-use serde::{Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use support::value::{self, mismatch, string};
 use ureq::http::Uri;
 
@@ -145,4 +144,13 @@ pub fn show_unit_policies<S: Serializer>(
 
 pub fn show_proxies<S: Serializer>(proxies: &[Proxy], to: S) -> Result<S::Ok, S::Error> {
     to.collect_seq(proxies.iter().map(Proxy::to_string))
+}
+
+/// The address of a HAProxy's runtime API. The traffic ledger stores it too.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Proxy {
+    Unix(PathBuf),
+    /// A host and a port.
+    Tcp(String),
 }

@@ -14,8 +14,9 @@ use model::survey::Survey;
 use model::time::seconds;
 use tokio::sync::oneshot;
 
+use super::input::Input;
 use super::protocol::{ProcessList, Question, Reply};
-use super::{Daemon, Input};
+use super::state::Daemon;
 use crate::report::status::{DrainStatus, Hold, HoldState, Processes, Source, Status};
 
 impl Daemon {

@@ -3,12 +3,9 @@
 //! Their signals only prompt a look at their state. So a missed signal costs nothing lasting,
 //! and a forged one nothing at all.
 
-use model::time::BootTime;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use facts::drain::ShutdownKind;
 use facts::text::one_line;
 use futures_util::{Stream, StreamExt};
 use host::logind::Logind;
@@ -16,37 +13,10 @@ use host::systemd::{self, Systemd};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::Input;
+use super::input::{BusEvent, Input, Shutdown};
 
 /// A cancelled shutdown may send no signal.
 const DURING_SHUTDOWN: Duration = Duration::from_secs(1);
-
-pub enum BusEvent {
-    Systemd(Option<Systemd>),
-    Lock(OwnedFd),
-    /// Whether kubelet has a delay lock too.
-    KubeletLock(bool),
-    /// When systemd last finished its early boot.
-    UserspaceStarted(BootTime),
-    /// Whether the stop unit is active, if it is installed.
-    StopUnit(Option<bool>),
-    Looked {
-        limit: Option<Duration>,
-        shutdown: Shutdown,
-        trouble: Option<String>,
-    },
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Shutdown {
-    None,
-    /// logind is waiting for delay locks.
-    Delayed(ShutdownKind),
-    /// systemd is taking the machine down.
-    Running(ShutdownKind),
-    /// logind does not answer.
-    Unknown,
-}
 
 pub struct Follower {
     pub inputs: mpsc::Sender<Input>,
@@ -145,6 +115,7 @@ impl Follower {
         streams: &mut JoinSet<()>,
     ) -> zbus::Result<Systemd> {
         let systemd = Systemd::new(bus).await?;
+        self.tell(BusEvent::UserspaceStarted(systemd.userspace_started().await?)).await;
         let jobs = systemd.0.receive_job_new().await?.filter(|job| {
             std::future::ready(
                 job.args().is_ok_and(|it| systemd::shutdown_kind(&it.unit).is_some()),
@@ -155,9 +126,6 @@ impl Follower {
             std::future::ready(job.args().is_ok_and(|it| it.unit == systemd::STOP_UNIT))
         });
         streams.spawn(relay(ended, self.prompt.clone()));
-        if let Ok(at) = systemd.userspace_started().await {
-            self.tell(BusEvent::UserspaceStarted(at)).await;
-        }
         self.tell(BusEvent::Systemd(Some(systemd.clone()))).await;
         Ok(systemd)
     }

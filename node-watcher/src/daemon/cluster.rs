@@ -7,9 +7,9 @@ use model::settings::Mode;
 use model::{Command, Observation};
 use tokio::sync::{mpsc, watch};
 
-use super::problems::Topic;
+use super::input::{Input, Topic};
 use super::protocol::Question;
-use super::{Daemon, Input};
+use super::state::Daemon;
 use crate::orchestrator::hooks;
 
 /// Wakes the receivers only for something new.

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::timeout;
 
-use super::Handle;
+use super::handle::Handle;
 use super::protocol::{Reply, Request};
 
 const MOST_CLIENTS: usize = 256;

@@ -18,9 +18,9 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::problems::Topic;
+use super::input::{Input, Topic};
 use super::protocol::Question;
-use super::{Daemon, Input};
+use super::state::Daemon;
 
 /// Process events gather for this long, so that a storm is handled in batches: while an exit
 /// matters, and otherwise.

@@ -9,8 +9,8 @@ use model::drain::PlannedEviction;
 use model::survey::Survey;
 use model::time::spoken;
 
-use super::Daemon;
-use super::problems::Topic;
+use super::input::Topic;
+use super::state::Daemon;
 use crate::config::Config;
 
 impl Daemon {

@@ -1,21 +1,9 @@
 //! Waits for the holders of a draining volume to exit, so that its proof need not wait for a retry.
 
-use facts::process::ProcessId;
 use host::signals;
-use tokio::task::AbortHandle;
 
-use super::{Daemon, Input};
-
-pub struct HolderExitWatch {
-    holders: Vec<ProcessId>,
-    task: AbortHandle,
-}
-
-impl Drop for HolderExitWatch {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
+use super::input::Input;
+use super::state::{Daemon, HolderExitWatch};
 
 impl Daemon {
     pub(super) fn watch_holder_exits(&mut self) {

@@ -15,9 +15,8 @@ use model::settings::Mode;
 use model::storage::mounts::Mount;
 use model::time::spoken;
 
-use super::bus::{BusEvent, Shutdown};
-use super::problems::Topic;
-use super::{Daemon, Input};
+use super::input::{BusEvent, Input, Shutdown, Topic};
+use super::state::Daemon;
 
 impl Daemon {
     pub(super) fn observe(&mut self, observation: Observation) {

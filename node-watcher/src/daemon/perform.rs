@@ -17,14 +17,13 @@ use host::signals;
 use host::standalone::Standalone;
 use host::systemd::Systemd;
 use host::worker::{Job, Workers};
-use model::task::PostDrainAction;
-use model::task::{Done, Task, Ticket};
+use model::task::{Done, PostDrainAction, Task, Ticket};
 use model::traffic::Sample;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::Input;
+use super::input::Input;
 use crate::config::HooksConfig;
 use crate::orchestrator::{External, hooks};
 use crate::outbox::Outbox;

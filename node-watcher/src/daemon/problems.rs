@@ -1,46 +1,10 @@
 //! What the daemon lacks or doubts. Each problem is said once in the journal, and stays in
 //! `status` until it is over.
 
-use std::collections::BTreeMap;
-
 use model::event::{Event, EventKind};
 
-use super::Daemon;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Topic {
-    Agent,
-    Bus,
-    Cluster,
-    Notice,
-    Traffic,
-    Roll,
-    Limit,
-    StopUnit,
-    FdStore,
-    Namespace,
-    FactLog,
-    FactDamage,
-    NewKey,
-    Delivery,
-    Network,
-    Disks,
-    Recall,
-    Remember,
-    MountTable,
-    ProcessTree,
-    ProcessProbes,
-    SuperblockProbe,
-    MountProbe,
-    OpenerProbe,
-    Http,
-    Units,
-    Wall,
-    Reload,
-    Timeline,
-}
-
-pub type Problems = BTreeMap<Topic, String>;
+use super::input::Topic;
+use super::state::Daemon;
 
 impl Daemon {
     /// None ends the topic's problem.

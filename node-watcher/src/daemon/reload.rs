@@ -1,20 +1,19 @@
 //! A reload checks the files, and then has the daemon execute itself again with its locks open.
 //! So every key takes effect, by the same path as at any start.
 
-use host::fdstore::Locks;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use facts::text::one_line;
-use host::fdstore;
+use host::fdstore::{self, Locks};
 use model::drain::Phase;
 use model::event::{Event, EventKind};
 use tokio::task::AbortHandle;
 
-use super::Daemon;
-use super::problems::Topic;
+use super::input::Topic;
+use super::state::Daemon;
 use crate::config::Config;
 
 const ENVIRONMENT: &str = "/etc/node-watcher/environment";

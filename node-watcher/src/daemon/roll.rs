@@ -17,9 +17,10 @@ use model::{Command, Request};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::problems::Topic;
+use super::handle::Handle;
+use super::input::{Input, Topic};
 use super::protocol::{Question, Reply};
-use super::{Daemon, Handle, Input};
+use super::state::Daemon;
 use crate::config::RollConfig;
 use crate::report::status::DrainStatus;
 

@@ -11,7 +11,8 @@ use host::logind::Logind;
 use host::systemd;
 use tokio::sync::watch;
 
-use super::{Handle, Input};
+use super::handle::Handle;
+use super::input::Input;
 use crate::outbox::Outbox;
 
 /// The longest that a suspend waits for the fact and its receivers.

@@ -1,12 +1,10 @@
 //! Start-up. Only a second daemon or an unusable socket stops it; whatever else is missing is
 //! reported, and done without.
 
-use model::Observation;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::watch;
 
 use anyhow::{Context, Result};
 use facts::PreviousShutdown;
@@ -21,22 +19,24 @@ use model::event::{Event, EventKind};
 use model::settings::{OrchestratorKind, Settings};
 use model::storage::selection::Selection;
 use model::traffic::TrafficSettings;
-use model::{Command, Model, SavedState};
+use model::{Command, Model, Observation, SavedState};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{Notify, broadcast, mpsc};
+use tokio::sync::{Notify, broadcast, mpsc, watch};
 
 use super::bus::Follower;
+use super::handle::Handle;
 use super::hold::{Hold, Inheritance};
+use super::input::Topic;
 use super::perform::Performer;
-use super::problems::Topic;
 use super::runtime::RuntimeDir;
 use super::sleep::Sleeper;
-use super::{Daemon, Handle, control};
+use super::state::Daemon;
+use super::{control, http};
 use crate::config::{Config, UnitName};
 use crate::orchestrator::External;
 use crate::outbox::Outbox;
-use crate::report::{http, journal};
+use crate::report::journal;
 use crate::timeline::TimelineWriter;
 use crate::traffic::Balancers;
 use crate::webhook::Webhook;

@@ -7,8 +7,8 @@ use model::event::{Event, EventKind};
 use model::settings::Mode;
 use tokio::time::Instant;
 
-use super::problems::Topic;
-use super::{Daemon, Input};
+use super::input::{Input, Topic};
+use super::state::Daemon;
 
 /// A workload that is still starting is no problem.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -3,13 +3,8 @@
 use model::{Answer, Pending, Refusal};
 use tokio::sync::oneshot;
 
-use super::Daemon;
 use super::protocol::Reply;
-
-pub struct Waiter {
-    request: Pending,
-    answer: oneshot::Sender<Reply>,
-}
+use super::state::{Daemon, Waiter};
 
 impl Daemon {
     pub(super) fn await_answer(

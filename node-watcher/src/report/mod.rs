@@ -1,6 +1,5 @@
-//! How the daemon is read: its status, the journal, metrics, HTTP and wall.
+//! How the daemon is read: its status, the journal, metrics and wall.
 
-pub mod http;
 pub mod journal;
 pub mod metrics;
 pub mod status;

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use facts::text::{Text, one_line};
 use model::time::spoken;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
+
+use crate::config::Proxy;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const LARGEST_ANSWER: u64 = 64 << 20;
@@ -23,14 +23,6 @@ const OUT_OF_SERVICE: u32 = 0x3b;
 const DISABLED: u32 = 0x05;
 /// A template's slot that DNS has not filled.
 const UNRESOLVED: u32 = 0x20;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Proxy {
-    Unix(PathBuf),
-    /// A host and a port.
-    Tcp(String),
-}
 
 /// A row of `show servers state`.
 #[derive(Clone, Debug, PartialEq)]

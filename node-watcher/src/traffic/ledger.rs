@@ -9,7 +9,8 @@ use facts::log::files;
 use facts::text::{Text, one_line};
 use serde::{Deserialize, Serialize};
 
-use super::haproxy::{Proxy, Server};
+use super::haproxy::Server;
+use crate::config::Proxy;
 
 const FILE: &str = "traffic.json";
 

@@ -21,8 +21,6 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use crate::config::TrafficConfig;
 use ledger::Ledger;
 
-pub use haproxy::Proxy;
-
 pub struct Balancers {
     config: TrafficConfig,
     /// Held while a proxy is changed, so that each look sees the last change.

@@ -21,8 +21,8 @@ pub struct Restoration {
 }
 
 impl Balancers {
-    /// `is_kept` says whether a workload is to stay out. A workload that has not come back by the time
-    /// that `tenants_have_moved` is taken to run elsewhere.
+    /// `is_kept` says whether a workload is to stay out. With `workloads_have_moved`, one that has not
+    /// come back is taken to run elsewhere.
     pub async fn restore(
         &self,
         is_kept: impl Fn(&Text) -> bool,

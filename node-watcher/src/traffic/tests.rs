@@ -10,6 +10,7 @@ use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use nix::sched::{CloneFlags, unshare};
 
 use super::*;
+use crate::config::Proxy;
 
 const OURS: &str = "192.0.2.1:80";
 const CAREFUL: WithdrawalOptions =

@@ -11,8 +11,9 @@ use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 
 use super::Balancers;
 use super::command::{self, Answer};
-use super::haproxy::{Proxy, Server};
+use super::haproxy::Server;
 use super::ledger::{Entry, Ledger, Place};
+use crate::config::Proxy;
 
 /// One proxy's servers, and those of them that are a workload's.
 struct Listing<'a> {

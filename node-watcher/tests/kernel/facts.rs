@@ -106,7 +106,11 @@ fn every_kind_of_fact_fits_the_schema_and_verifies_off_the_node() {
 
     machine.sh("nw facts verify --keys keys; nw facts verify state/facts.log --keys keys; nw facts verify - --keys keys <facts");
     machine.sh("nw facts verify facts --keys new --trust-on-first-use; cmp keys new");
+    let count =
+        |copy: &str| machine.sh(&format!("{copy} state/facts.log | nw facts verify - --keys keys"));
+    assert_eq!(count("head -c -1"), count("cat"), "a last line without its newline was left out");
     for (spoil, flaw) in [
+        ("head -c -20 state/facts.log", "authorise nothing"),
         ("sed 's/\"fenced\":false/\"fenced\":true/' facts", "bad signature"),
         ("grep -v '\"final\"' facts", "are missing"),
         ("echo \"other $(cut -d ' ' -f 2 new)\" >keys; cat facts", "not enrolled"),

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{is_locked, items, start_hold};
+use super::{is_locked, items, says, start_hold};
 use crate::guest::Guest;
 
 pub fn resumes(guest: &mut Guest) -> Result<()> {
@@ -39,6 +39,28 @@ pub fn resumes(guest: &mut Guest) -> Result<()> {
     start_hold(guest)?;
     guest.until_off()?;
     super::has_last_write(&guest.disk)
+}
+
+/// logind sends no signal for this.
+pub fn by_shutdown_c(guest: &mut Guest) -> Result<()> {
+    guest.mount_data()?;
+    guest.start_writer("10", "90s")?;
+    start_hold(guest)?;
+    guest.sh("shutdown -c")?;
+    back_in_service(guest, 1)
+}
+
+/// The boot id and /run stay, so the next daemon finds the state of a shutdown that has ended.
+pub fn not_by_a_soft_reboot(guest: &mut Guest) -> Result<()> {
+    guest.mount_data()?;
+    guest.start_writer("1", "90s")?;
+    guest.sh("setsid -f sh -c 'sleep 1; systemctl soft-reboot' >/dev/null 2>&1")?;
+    let journal = guest.until_events("resumed", 1)?;
+    ensure!(journal.events("shutdown-cancelled").is_empty(), "it was taken for a cancelled one");
+    let facts: Vec<&str> = journal.events("fact").iter().map(|it| it.message()).collect();
+    says(&facts.join("\n"), "soft-reboot ends as drained")?;
+    says(&facts.join("\n"), "the machine has soft-rebooted")?;
+    guest.until_events("armed", 2).map(drop)
 }
 
 fn back_in_service(guest: &mut Guest, times: usize) -> Result<()> {

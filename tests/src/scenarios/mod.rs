@@ -18,6 +18,7 @@ mod nomad;
 mod operating;
 mod package;
 mod processes;
+mod reload;
 mod restart;
 mod routes;
 mod traffic;
@@ -179,6 +180,10 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(KUBERNETES, "new-nodes-kube-roll", compatibility::mixed::new_nodes_kube_roll, "the release's roll reboots and retires current Kubernetes nodes")),
     longer(cluster(&[], "new-nodes-facts", compatibility::mixed::new_nodes_facts, "the release parses a current node's facts about stacks, FUSE, holders and a disk that returns")),
     longer(scenario("reload-and-report", operating::reload_and_report, "a good and a bad reload keep the lock; the next boot draws the shutdown")),
+    scenario("reload-locks", reload::keeps_its_locks, "logind never sees a lock absent during a reload"),
+    longer(scenario("reload-watchdog", reload::outlasts_the_watchdog, "a reload that starts slowly is not killed by the watchdog")),
+    longer(on_debian_13("shutdown-c", cancelled::by_shutdown_c, "on systemd 257, `shutdown -c` cancels a held shutdown, which is undone")),
+    longer(on_debian_13("soft-reboot", cancelled::not_by_a_soft_reboot, "a soft-reboot is drained, and not taken for a cancelled shutdown")),
     longer(scenario("doctor", operating::doctor, "each way to spoil the hold is found, and its fix mends it")),
     longer(cluster(&[monitoring::TOOL], "monitoring", monitoring::story, "the alerts pass promtool, and Prometheus answers every query of the dashboard")),
     longer(scenario("suspend", facts::suspend, "a suspend says that the mounts remain, and drains nothing")),

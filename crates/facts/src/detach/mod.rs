@@ -16,15 +16,9 @@ use crate::volume::VolumeId;
 use crate::{Record, words};
 use timeline::{Entry, Force, Timeline};
 
-pub use subject::Subject;
+pub use timeline::NodeState;
 
-/// What the caller knows of the node, apart from its facts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NodeState {
-    MayBeRunning,
-    /// It has been silent since the shutdown that its newest fact ends.
-    Down,
-}
+pub use subject::Subject;
 
 words! {
     Answer {

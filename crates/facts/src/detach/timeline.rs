@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::NodeState;
 use crate::Record;
 use crate::device::BlockDevice;
 use crate::disk::Disk;
@@ -11,6 +10,14 @@ use crate::drain::Trigger;
 use crate::statement::Statement;
 use crate::verdict::{Proof, Verdict};
 use crate::volume::{VolumeId, VolumeReport};
+
+/// What the caller knows of the node, apart from its facts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NodeState {
+    MayBeRunning,
+    /// It has been silent since the shutdown that its newest fact ends.
+    Down,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Force {

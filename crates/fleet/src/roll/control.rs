@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use facts::text::{Text, listed, one_line};
 use model::roll::Action;
 
-use super::fleet::{Fleet, Node};
+use super::fleet::Fleet;
 use super::gates::Gates;
+use super::node::Node;
 use super::state::{Roll, RollOptions, RollState, RollStatus, Step};
 use super::steps::{Stepper, reopen};
 

@@ -8,8 +8,9 @@ use facts::text::one_line;
 use model::roll::{Order, Stage};
 use model::time::spoken;
 
-use super::fleet::{Fleet, Node};
+use super::fleet::Fleet;
 use super::gates::Gates;
+use super::node::Node;
 use super::state::{Roll, RollState, RollStatus, Slot, Step};
 use super::steps::{Move, Stepper, reopen, send};
 

@@ -1,38 +1,16 @@
 //! What a roll needs of Nomad or Kubernetes.
 
-use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail};
 use facts::text::{Text, one_line};
 use model::roll::{Order, Report, RollMessages, Service, decode};
 
+use super::node::Node;
 use super::state::{RollOptions, RollState};
 use crate::selector::Selector;
 
 const ATTEMPTS: usize = 100;
-
-#[derive(Clone, Debug, Default)]
-pub struct Node {
-    /// It is never given to another node.
-    pub id: String,
-    pub name: String,
-    /// Higher for a node that joined later.
-    pub born: u64,
-    pub labels: BTreeMap<String, String>,
-    /// The orchestrator hears from it, and where it knows of boots, in the boot of its report.
-    pub up: bool,
-    /// It takes work.
-    pub open: bool,
-    /// It rises when someone other than node-watcher drains the node, or changes `open`.
-    pub touched: u64,
-    pub order: Option<Order>,
-    /// Why its order cannot be read.
-    pub flaw: Option<String>,
-    pub report: Option<Report>,
-    /// Lets an order be refused if it has changed since.
-    pub version: String,
-}
 
 #[expect(async_fn_in_trait, reason = "it is used on one thread, and by this workspace alone")]
 pub trait Fleet {

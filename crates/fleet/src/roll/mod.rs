@@ -7,6 +7,7 @@ pub mod control;
 pub mod driver;
 pub mod fleet;
 pub mod gates;
+pub mod node;
 pub mod state;
 mod steps;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use facts::words;
 use model::roll::{Action, Stage};
 use serde::{Deserialize, Serialize};
 
-use super::fleet::Node;
+use super::node::Node;
 
 /// As many slots as fit in a Nomad Variable.
 pub const MOST_SLOTS: usize = 64;

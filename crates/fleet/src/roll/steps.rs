@@ -4,8 +4,9 @@ use anyhow::Result;
 use facts::text::one_line;
 use model::roll::{Action, Order, Progress, Report, Stage};
 
-use super::fleet::{Fleet, Node};
+use super::fleet::Fleet;
 use super::gates::Gates;
+use super::node::Node;
 use super::state::{Roll, RollStatus, Slot, Step};
 
 pub enum Move {

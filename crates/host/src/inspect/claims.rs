@@ -99,7 +99,7 @@ impl Claims {
     }
 
     /// The fence that has all of the devices.
-    pub fn standing(&self) -> Option<ProcessId> {
+    pub fn existing_fence(&self) -> Option<ProcessId> {
         match self.fences.as_slice() {
             [fence] if self.claimed.is_empty() && !self.has_offline => Some(fence.process),
             _ => None,

@@ -108,8 +108,8 @@ fn btrfs_numbers(devices: &[BlockDevice], scan: &Scan) -> Vec<DeviceNumber> {
             || scan.mounts().any(|it| it.filesystem == number && it.fstype.as_str() != "btrfs")
     };
     let mut seen = BTreeSet::new();
-    let found_references = scan.found_references.iter().filter(|touch| {
-        let number = touch.place.filesystem;
+    let found_references = scan.found_references.iter().filter(|reference| {
+        let number = reference.place.filesystem;
         !folded.is_empty() && number.major == 0 && seen.insert(number) && !is_remote(number)
     });
     let matches = |link: &Path| {
@@ -117,7 +117,7 @@ fn btrfs_numbers(devices: &[BlockDevice], scan: &Scan) -> Vec<DeviceNumber> {
             .is_ok_and(|it| folded.contains(&(it.filesystem_id() as u32)))
     };
     found_references
-        .filter(|touch| matches(&touch.link))
-        .map(|touch| touch.place.filesystem)
+        .filter(|reference| matches(&reference.link))
+        .map(|reference| reference.place.filesystem)
         .collect()
 }

@@ -24,16 +24,16 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let footprint = Footprint::of(subject, scan);
     let mut holders = Vec::new();
     let mut named = BTreeSet::new();
-    for touch in &scan.found_references {
-        let raw = footprint.has_device(&touch.place);
-        if (raw || footprint.has_file(&touch.place)) && named.insert((touch.pid, raw)) {
-            let what = fs::read_link(&touch.link).map(Text::from).unwrap_or_default();
-            let how = match fence::identify(touch.pid) {
+    for reference in &scan.found_references {
+        let raw = footprint.has_device(&reference.place);
+        if (raw || footprint.has_file(&reference.place)) && named.insert((reference.pid, raw)) {
+            let what = fs::read_link(&reference.link).map(Text::from).unwrap_or_default();
+            let how = match fence::identify(reference.pid) {
                 Some(_) if raw => HoldKind::Fence,
                 _ if raw => HoldKind::RawDevice,
-                _ => touch.how,
+                _ => reference.how,
             };
-            holders.extend(process(touch.pid, how, what, scan));
+            holders.extend(process(reference.pid, how, what, scan));
         }
     }
     let is_monitor =

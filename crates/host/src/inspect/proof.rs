@@ -43,7 +43,7 @@ pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Ju
     let mut prover = Prover { subject, reader, claims: Claims::default(), partial_fence: None };
     let mut storage = subject.storage.clone();
     let mut judgement: Judgement = prover.judge().unwrap_or_else(unknown).into();
-    judgement.fence = prover.claims.standing().or(prover.partial_fence);
+    judgement.fence = prover.claims.existing_fence().or(prover.partial_fence);
     judgement.is_fence_partial = prover.partial_fence.is_some();
     if judgement.verdict.is_gone()
         && let Err(error) = prover.conclude(&mut judgement, &mut storage, fence)
@@ -89,7 +89,7 @@ impl Prover<'_> {
                 .unwrap_or_else(|| suspects(self.subject, &scan))
         };
         let mut holders = Scan::run().map(explain).unwrap_or_default();
-        if self.claims.standing().is_some() {
+        if self.claims.existing_fence().is_some() {
             holders.retain(|holder| holder.how != HoldKind::Fence);
         }
         Verdict::Held { holders }
@@ -123,7 +123,7 @@ impl Prover<'_> {
         };
         let remains = own.iter().any(devices::has_orphaned_filesystem)
             || scan.mounts().any(|mount| is_dead(mount.filesystem) && named(mount))
-            || scan.found_references.iter().any(|touch| is_dead(touch.place.filesystem));
+            || scan.found_references.iter().any(|reference| is_dead(reference.place.filesystem));
         Ok(match scan.gap {
             _ if remains => {
                 Verdict::unknown("it is removed, but a filesystem that was on it may live on")

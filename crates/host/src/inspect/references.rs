@@ -160,14 +160,14 @@ impl OpenReferences {
             (HoldKind::RootDirectory, "root"),
             (HoldKind::Executable, "exe"),
         ] {
-            self.touch(how, locate_in(&process, name), || dir.join(name), special);
+            self.note_reference(how, locate_in(&process, name), || dir.join(name), special);
         }
         self.descriptors(&dir.join("fd"), special)?;
         // A thread can have a working directory and a namespace of its own.
         let task = |thread: &Pid| procfs::dir(self.pid).join(format!("task/{thread}"));
         let others: Vec<PathBuf> = threads.iter().map(task).collect();
         for link in others.iter().map(|other| other.join("cwd")) {
-            self.touch(HoldKind::WorkingDirectory, locate(&link), || link, special);
+            self.note_reference(HoldKind::WorkingDirectory, locate(&link), || link, special);
         }
         self.mappings(&dir, special)?;
         for thread in [dir].into_iter().chain(others) {
@@ -187,7 +187,12 @@ impl OpenReferences {
             let name = entry.file_name();
             if !name.to_bytes().starts_with(b".") {
                 let link = || dir.join(OsStr::from_bytes(name.to_bytes()));
-                self.touch(HoldKind::OpenFile, locate_in(&descriptors, name), link, special);
+                self.note_reference(
+                    HoldKind::OpenFile,
+                    locate_in(&descriptors, name),
+                    link,
+                    special,
+                );
             }
         }
         Ok(())
@@ -205,13 +210,13 @@ impl OpenReferences {
                 place = locate(&link()).unwrap_or(place);
             }
             if !self.seen.iter().any(|it| Place { mount: place.mount, ..*it } == place) {
-                self.touch(HoldKind::Mapping, Ok(place), link, special);
+                self.note_reference(HoldKind::Mapping, Ok(place), link, special);
             }
         }
         Ok(())
     }
 
-    fn touch(
+    fn note_reference(
         &mut self,
         how: HoldKind,
         place: io::Result<Place>,

@@ -1,4 +1,4 @@
-//! One pass over /proc that records every grip that processes have on filesystems and devices.
+//! One pass over /proc that records every reference that processes have to filesystems and devices.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;

@@ -78,14 +78,15 @@ fn strays(subjects: &[Subject], scan: &Scan) -> Vec<Storage> {
         }
     }
 
-    for touch in &scan.found_references {
-        let behind = || generic::disk_behind(touch.place.generic?);
-        let Some(device) = touch.place.device.and_then(devices::by_number).or_else(behind) else {
+    for reference in &scan.found_references {
+        let behind = || generic::disk_behind(reference.place.generic?);
+        let Some(device) = reference.place.device.and_then(devices::by_number).or_else(behind)
+        else {
             continue;
         };
         // udev and the storage daemons open devices that are nobody's volume.
-        let workload = procfs::sight(touch.pid).ok().flatten().and_then(|it| it.workload);
-        let fenced = fence::identify(touch.pid).is_some();
+        let workload = procfs::sight(reference.pid).ok().flatten().and_then(|it| it.workload);
+        let fenced = fence::identify(reference.pid).is_some();
         if (fenced || !workload.is_some_and(|it| is_essential_workload(&it)))
             && stands_alone(&device, &known)
         {

@@ -10,8 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use facts::claim::Claim;
 use facts::text::one_line;
+use fleet::member::{LeftoverAttachments, Level, Member};
 use fleet::node_record::NodeRecord;
-use fleet::platform::{LeftoverAttachments, Level, Member, Platform};
+use fleet::platform::Platform;
 use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -175,9 +176,9 @@ impl Platform for KubernetesController {
             }
             let listed = nodes.objects.iter().flat_map(BTreeMap::values);
             let (stand_ins, real): (Vec<&Node>, Vec<&Node>) =
-                listed.partition(|it| stand_in::is_one(it));
+                listed.partition(|it| taints::is_stand_in(it));
             let deleted =
-                deleted.iter().filter(|it| !stand_in::is_one(it)).map(|it| member(it, true));
+                deleted.iter().filter(|it| !taints::is_stand_in(it)).map(|it| member(it, true));
             let members: Vec<Member> =
                 real.into_iter().map(|it| member(it, false)).chain(deleted).collect();
             (members, stand_ins.into_iter().cloned().collect::<Vec<Node>>())

@@ -2,21 +2,15 @@
 //! of the same name stands in for it, out of service, until its attachments are gone.
 
 use anyhow::Result;
-use fleet::platform::{Level, Member};
+use fleet::member::{Level, Member};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, PostParams, Preconditions};
 use serde_json::json;
 
-use super::{KubernetesController, taints};
+use super::KubernetesController;
+use super::taints::{self, STAND_IN};
 use crate::client::{ask, code_of};
-
-const STAND_IN: &str = "node-watcher/stand-in";
-
-/// A kubelet of that name may have taken it over, and has then given it that label.
-pub fn is_one(node: &Node) -> bool {
-    node.labels().contains_key(STAND_IN) && !node.labels().contains_key("kubernetes.io/hostname")
-}
 
 impl KubernetesController {
     pub(super) async fn stand_in_for(&self, member: &Member) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The two taints. Ours carry our name as their value, so that nobody else's are removed.
 
 use anyhow::{Result, ensure};
-use fleet::platform::{Level, Member};
+use fleet::member::{Level, Member};
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
@@ -65,4 +65,11 @@ pub async fn set(nodes: &Api<Node>, member: &Member, level: Level) -> Result<()>
         ask(nodes.patch(&member.name, &params, &Patch::Merge(patch))).await?;
     }
     Ok(())
+}
+
+pub const STAND_IN: &str = "node-watcher/stand-in";
+
+/// A kubelet of that name may have taken it over, and has then given it that label.
+pub fn is_stand_in(node: &Node) -> bool {
+    node.labels().contains_key(STAND_IN) && !node.labels().contains_key("kubernetes.io/hostname")
 }

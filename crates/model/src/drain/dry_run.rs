@@ -11,13 +11,15 @@ use serde::{Deserialize, Serialize};
 
 use super::state::Drain;
 use crate::cluster::{ClusterWorkload, Forecast};
+use crate::gates::volumes::VolumeReason;
 use crate::plan::graph::HostGraph;
 use crate::plan::planner;
 use crate::plan::rules::{Request, Rules};
 use crate::plan::schedule::Schedule;
 use crate::plan::step::{Stage, Step, StepId};
 use crate::settings::OrchestratorKind;
-use crate::steps::{refresh, survey};
+use crate::steps::proof::volume_gate;
+use crate::steps::{refresh, survey, takeover};
 use crate::storage::stack::Mapping;
 use crate::storage::volume::Volume;
 use crate::survey::Survey;
@@ -65,6 +67,9 @@ impl DryRun {
         forecast.refusals.retain(|_| drain.rules.may_abort());
 
         let cx = &mut drain.context(&mut world);
+        if cx.host().is_cluster() {
+            takeover::consider(None, cx);
+        }
         survey::take_survey(found, cx);
         refresh::refresh_for_dry_run(cx);
         let host = cx.host();
@@ -78,7 +83,20 @@ impl DryRun {
             forecast,
             evictions: Vec::new(),
         };
-        planner::make(host).steps().for_each(|step| dry_run.add(step, host));
+        let plan = planner::make(host);
+        plan.steps().for_each(|step| dry_run.add(step, host));
+        for (id, order) in plan.unmounts.iter().filter(|(_, order)| !order.staying.is_empty()) {
+            let volume = host.world.volumes.get(id).filter(|it| host.daemon_unmounts(it));
+            let reason = VolumeReason::InnerStays(order.staying.clone());
+            dry_run
+                .forecast
+                .caveats
+                .extend(volume.map(|it| volume_gate(it, reason).to_gate().detail));
+        }
+        dry_run.volumes.sort_by_key(|it| it.id.clone());
+        if let Some(configured) = &host.world.settings.units {
+            dry_run.stop.sort_by_key(|unit| configured.iter().position(|it| it == unit));
+        }
         dry_run
     }
 

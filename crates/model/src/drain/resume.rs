@@ -29,10 +29,24 @@ impl Drain {
         }
     }
 
-    /// The shutdown is off. A drain that an operator had asked for goes on; any other is undone.
-    pub(crate) fn cancel(mut self, world: &mut World) -> Self {
+    pub(crate) fn cancel(self, world: &mut World) -> Self {
+        self.outlive_shutdown("the shutdown was cancelled", world)
+    }
+
+    /// The shutdown has run to its end, and systemd has started again on the same kernel. As after
+    /// any reboot, what the shutdown unmounted and stopped is systemd's to bring back.
+    pub(crate) fn end_after_soft_reboot(mut self, world: &mut World) -> Self {
+        if !self.rules.is_commanded {
+            let undo = &mut self.execution.undo;
+            (undo.mounts, undo.units, undo.agent) = Default::default();
+        }
+        self.outlive_shutdown("the machine has soft-rebooted", world)
+    }
+
+    /// A drain that an operator had asked for goes on. Any other is undone.
+    fn outlive_shutdown(mut self, reason: &str, world: &mut World) -> Self {
         if !self.is_draining() {
-            self.authorisation.retraction = Some("the shutdown was cancelled".to_owned());
+            self.authorisation.retraction = Some(reason.to_owned());
         }
         if self.rules.is_commanded {
             let schedule = Schedule::commanded(world.now, world.settings.deadline, &world.settings);
@@ -44,18 +58,6 @@ impl Drain {
         self.rules.trigger = Trigger::Command;
         self.begin_resume(world);
         self
-    }
-
-    /// The shutdown has run to its end, and systemd has started again on the same kernel. As after
-    /// any reboot, mounts and units are systemd's to bring back.
-    pub(crate) fn end_after_soft_reboot(&mut self, world: &mut World) {
-        if !self.is_draining() {
-            self.authorisation.retraction = Some("the machine has soft-rebooted".to_owned());
-        }
-        let undo = &mut self.execution.undo;
-        (undo.mounts, undo.units, undo.agent) = Default::default();
-        self.rules.trigger = Trigger::Command;
-        self.begin_resume(world);
     }
 
     /// Drops the fences of a shutdown that is off, once its final fact is retracted.

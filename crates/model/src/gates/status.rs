@@ -80,10 +80,7 @@ impl GateStatus {
 
     /// Whether a disruption budget, or another policy of the cluster, keeps its workload here.
     pub(crate) fn is_refused(&self) -> bool {
-        matches!(
-            self.reason,
-            Reason::Evict(EvictReason::Refused(_)) | Reason::Exclusion(ExclusionReason::Refused(_))
-        )
+        matches!(self.reason, Reason::Evict(EvictReason::Refused(_)))
     }
 
     pub fn is_queued(&self) -> bool {

@@ -79,6 +79,7 @@ impl<'a> HostGraph<'a> {
     /// the next userspace expects to find the mappings open.
     pub fn closes_stack_of(self, volume: &Volume) -> bool {
         match self.rules.trigger {
+            _ if self.rules.drain_mode == Some(DrainMode::Terminating) => true,
             Trigger::Shutdown(ShutdownKind::SoftReboot) => false,
             _ if self.rules.is_for_good() => true,
             Trigger::Command => self.daemon_acts() && !volume.orchestrated,

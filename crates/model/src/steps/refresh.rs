@@ -10,7 +10,7 @@ use super::context::Context;
 use super::cordon::{self, Readiness};
 use super::process_index::ProcessIndex;
 use super::state::EvictState;
-use super::{claim, disks, takeover};
+use super::{claim, disks};
 use crate::cluster::{ClusterWorkload, Data, Life, Replacement, StopStage};
 use crate::plan::scope::{Scope, SurveyState};
 use crate::storage::volume::Volume;
@@ -30,7 +30,6 @@ pub fn refresh(cx: &mut Context<'_>) -> Readiness {
 pub fn refresh_for_dry_run(cx: &mut Context<'_>) {
     find_volumes(cx);
     if cx.host().is_cluster() {
-        takeover::consider(None, cx);
         list_workloads(cx);
         claim::list(cx);
     }

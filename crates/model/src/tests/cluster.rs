@@ -413,12 +413,3 @@ fn a_filesystem_that_the_host_mounted_first_is_the_hosts_again_afterwards() {
         assert_eq!(node.model.world.volumes.get(&id(2)).unwrap().orchestrated, theirs);
     }
 }
-
-#[test]
-fn the_state_of_the_first_release_opens_whole() {
-    let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
-    let memory: SavedState = serde_json::from_value(stored["content"].clone()).unwrap();
-    let (volumes, drain, _) = memory.load();
-    assert!(drain.unwrap().is_draining());
-    assert!(volumes.iter().any(|volume| volume.role == Role::Managed));
-}

@@ -300,3 +300,31 @@ fn the_confirmation_of_a_finished_drain_does_not_release_a_later_shutdown() {
     node.sync_facts();
     assert!(node.model.wants_lock());
 }
+
+#[test]
+fn a_soft_reboot_retracts_and_unfences_and_leaves_the_mounts_to_systemd() {
+    let mut node = Node::with(&[("/data", 1)], Selection::default());
+    let (kind, limit) = (ShutdownKind::SoftReboot, Duration::from_secs(900));
+    node.see(Observation::ShutdownBegan { kind, held: true, limit });
+    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.unmounted(1, &[]);
+    node.judge(1, GONE);
+    assert!(node.final_fact().detach);
+    node.see(Observation::UserspaceStarted(BootTime(1)));
+    assert!(
+        node.model.drain().unwrap().is_shutdown(),
+        "the first boot was taken for a soft-reboot"
+    );
+
+    node.wait(5);
+    node.see(Observation::UserspaceStarted(node.now));
+    node.see(Observation::NoShutdown);
+    assert!(node.model.wants_lock() && node.task(&Key::Unfence(id(1))).is_none());
+    node.sync_facts();
+    let is_retraction = |it: &Statement| matches!(it, Statement::Retraction { reason } if reason == "the machine has soft-rebooted");
+    assert!(node.facts.iter().any(is_retraction), "{:?}", node.facts);
+    node.finish(&Key::Unfence(id(1)), Ok(Done::Finished));
+    assert!(
+        matches!(node.task(&Key::Restore), Some(Task::Restore(undo)) if undo.mounts.is_empty())
+    );
+}

@@ -71,7 +71,9 @@ impl World {
     /// For a dry run. It has no task under way, and nothing that it asks for is done.
     pub fn copy_with_stacks(&self, stacks: Vec<Stack>) -> Self {
         let Self { settings, volumes, cluster, processes, now, .. } = self;
-        let copy = Self::new(settings.clone(), volumes.clone(), cluster.clone(), *now);
+        // The last view is the best there is, however old.
+        let cluster = Membership { heard: true, round: cluster.view.round, ..cluster.clone() };
+        let copy = Self::new(settings.clone(), volumes.clone(), cluster, *now);
         Self { processes: processes.clone(), stacks, ..copy }
     }
 

@@ -11,8 +11,9 @@ use clap::{Args, Subcommand, ValueEnum};
 use facts::text::one_line;
 use fleet::roll::control;
 use fleet::roll::driver::Driver;
-use fleet::roll::fleet::{Fleet, Node};
+use fleet::roll::fleet::Fleet;
 use fleet::roll::gates::Gates;
+use fleet::roll::node::Node;
 use fleet::roll::state::{MOST_SLOTS, Roll, RollOptions, RollState, RollStatus, Step};
 use fleet::selector::Selector;
 use kubernetes::roll::KubernetesFleet;
@@ -21,8 +22,7 @@ use model::settings::OrchestratorKind;
 use model::time::duration;
 use nomad::roll::NomadFleet;
 
-use super::USAGE;
-use super::output::Output;
+use super::output::{Output, USAGE};
 use crate::config::Config;
 use table::{Live, Progress};
 

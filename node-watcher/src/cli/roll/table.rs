@@ -6,7 +6,7 @@ use std::io::{IsTerminal, stdout};
 use anyhow::Result;
 use facts::text::{Text, one_line};
 use fleet::roll::control::objection;
-use fleet::roll::fleet::Node;
+use fleet::roll::node::Node;
 use fleet::roll::state::{Roll, RollOptions, RollState, RollStatus, Slot};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use model::roll::Action;

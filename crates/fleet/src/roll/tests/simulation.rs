@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use model::roll::{Action, Condition, Duty, Order, Progress, Report, Service};
 
-use crate::roll::fleet::{Fleet, Node};
+use crate::roll::fleet::Fleet;
+use crate::roll::node::Node;
 use crate::roll::state::RollState;
 use crate::selector::Selector;
 

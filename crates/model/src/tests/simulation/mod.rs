@@ -1,6 +1,7 @@
 //! The real model against a simulated kernel, logind and orchestrator. A seed decides everything.
 //!
-//! `SEEDS=7..8` replays one and tells its story. The default is `0..3000`.
+//! `SEEDS=7..8` replays one and tells its story. The default is `0..300`, and
+//! `cargo xtask test` runs more.
 
 mod daemon;
 mod disks;
@@ -218,13 +219,13 @@ impl Simulation {
 
 #[test]
 fn the_promises_hold_for_every_seed() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..3000".to_owned());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..300".to_owned());
     let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
     let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
     assert!(!seeds.is_empty());
     let is_told = seeds.end - seeds.start == 1;
     let fails = |seed: &u64| std::panic::catch_unwind(|| Simulation::play(*seed, is_told)).is_err();
     let name = |seed: &u64| println!("seed {seed} has failed");
-    let failures: Vec<u64> = seeds.filter(fails).inspect(name).take(10).collect();
+    let failures: Vec<u64> = seeds.filter(fails).inspect(name).take(3).collect();
     assert!(failures.is_empty(), "replay each with SEEDS=N..N+1: {failures:?}");
 }

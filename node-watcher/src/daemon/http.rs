@@ -19,8 +19,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::metrics;
-use crate::daemon::Handle;
+use super::handle::Handle;
+use crate::report::metrics;
 
 const MOST_CONNECTIONS: usize = 64;
 /// A connection carries one request, and has this long for all of it, besides a long poll.
