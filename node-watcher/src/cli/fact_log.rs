@@ -1,7 +1,6 @@
 //! `facts`, `facts key` and `facts rotate-key`
 
 use anyhow::{Context, Result, bail};
-use facts;
 use facts::Record;
 
 use super::client::{Client, ClientError};

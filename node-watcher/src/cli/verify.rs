@@ -7,7 +7,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use facts;
 use facts::verify::{Enrolled, enrolled, verify};
 use facts::{Contents, Record};
 use serde_json::json;
