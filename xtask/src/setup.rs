@@ -33,10 +33,17 @@ pub fn packages(wanted: &[&str]) -> Result<()> {
     if let Err(error) = run(as_root("apt-get").args(["update", "-qq"])) {
         eprintln!("warning: {error:#}");
     }
+    install(&missing)?;
+    // apt removes what conflicts with a new package, as a backported qemu-utils does with QEMU.
+    let removed: Vec<&str> = wanted.iter().copied().filter(|name| !installed(name)).collect();
+    if removed.is_empty() { Ok(()) } else { install(&removed) }
+}
+
+fn install(packages: &[&str]) -> Result<()> {
     run(as_root("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install", "-qqy"])
         .arg("--no-install-recommends")
-        .args(missing))
+        .args(packages))
 }
 
 fn installed(package: &str) -> bool {
