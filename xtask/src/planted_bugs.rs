@@ -36,7 +36,7 @@ const BUGS: &[Bug] = &[
     Bug { name: "a detach is authorised outside a shutdown", file: "plan/rules.rs",
         right: "self.is_shutdown() && !self.is_in_place()", wrong: "!self.is_in_place()" },
     Bug { name: "a restart forgets the drain", file: "model.rs",
-        right: "SavedState::new(volumes, self.drain.as_ref(), cluster)", wrong: "SavedState::new(volumes, None, cluster)" },
+        right: "SavedState::new(volumes, self.drain.as_ref(),", wrong: "SavedState::new(volumes, None," },
     Bug { name: "a torn mount table is taken as complete", file: "storage/inventory.rs",
         right: "self.in_sync = table.complete", wrong: "self.in_sync = true" },
 ];

@@ -24,6 +24,8 @@ words! {
 pub enum GateId {
     Cordon,
     Confirm,
+    /// What `resume` will not be able to bring back.
+    Resume,
     /// The traffic of the machine's own units, before it is known which of them have any.
     UnitTraffic,
     LoadBalancers,
@@ -65,6 +67,7 @@ impl GateId {
         match self {
             Self::Cordon => ("cordon", None),
             Self::Confirm => ("confirm", None),
+            Self::Resume => ("resume", None),
             Self::UnitTraffic => ("traffic", None),
             Self::LoadBalancers => ("load-balancers", None),
             Self::Agent => ("agent", None),
@@ -87,9 +90,19 @@ impl From<String> for GateId {
     fn from(name: String) -> Self {
         use GateId::*;
         let known = match name.split_once(':') {
-            None => [Cordon, Confirm, UnitTraffic, LoadBalancers, Agent, Publish, Leave, OnDrained]
-                .into_iter()
-                .find(|id| id.parts().0 == name),
+            None => [
+                Cordon,
+                Confirm,
+                Resume,
+                UnitTraffic,
+                LoadBalancers,
+                Agent,
+                Publish,
+                Leave,
+                OnDrained,
+            ]
+            .into_iter()
+            .find(|id| id.parts().0 == name),
             Some((kind, subject)) => Text::unescape(subject).and_then(|subject| {
                 let volume = |id: Text| Volume(VolumeId(id));
                 let kinds = [Traffic, ShutdownDelay, Stop, Data, Replacement, volume, Claim];

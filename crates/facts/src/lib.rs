@@ -12,6 +12,7 @@ pub mod detach;
 pub mod device;
 pub mod disk;
 pub mod drain;
+pub mod forced;
 pub mod format;
 pub mod gate;
 #[cfg(feature = "log")]

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Record;
 use crate::drain::{Outcome, ShutdownKind, Trigger};
+use crate::forced::Forced;
 use crate::statement::Statement;
 
 /// How the last boot in which the daemon ran came to its end.
@@ -15,6 +16,8 @@ pub struct PreviousShutdown {
     pub shutdown: Option<ShutdownKind>,
     pub seconds: Option<f64>,
     pub unfinished: Vec<String>,
+    #[serde(default)]
+    pub forced: Vec<Forced>,
 }
 
 impl PreviousShutdown {
@@ -33,6 +36,7 @@ impl PreviousShutdown {
             shutdown: None,
             seconds: None,
             unfinished: Vec::new(),
+            forced: Vec::new(),
         };
         if let Some(Statement::Final(summary)) = last_word.map(|fact| &fact.statement)
             && let Trigger::Shutdown(kind) = summary.trigger
@@ -40,6 +44,7 @@ impl PreviousShutdown {
             previous.outcome = summary.outcome.to_string();
             previous.shutdown = Some(kind);
             previous.seconds = Some(summary.milliseconds as f64 / 1000.0);
+            previous.forced.clone_from(&summary.forced);
             previous.unfinished = summary.unfinished.iter().map(ToString::to_string).collect();
         }
         Some(previous)
@@ -56,6 +61,9 @@ impl std::fmt::Display for PreviousShutdown {
             return write!(out, "unrecorded (a crash, a power cut, or no daemon running)");
         };
         write!(out, "{}, {} after {seconds:.1}s", Trigger::Shutdown(kind), self.outcome)?;
+        if !self.forced.is_empty() {
+            write!(out, "; forced: {}", crate::text::listed(&self.forced))?;
+        }
         if !self.unfinished.is_empty() {
             write!(out, "; unfinished: {}", crate::text::listed(&self.unfinished))?;
         }

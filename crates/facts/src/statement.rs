@@ -4,6 +4,7 @@ use crate::words;
 use serde::{Deserialize, Serialize};
 
 use crate::drain::{DrainMode, Outcome, Trigger};
+use crate::forced::Forced;
 use crate::gate::Gate;
 use crate::text::listed;
 use crate::volume::VolumeReport;
@@ -66,6 +67,8 @@ pub struct Summary {
     /// Volumes that are still in use and, with `detach`, those that could be mounted again.
     pub exceptions: Vec<VolumeReport>,
     pub unfinished: Vec<Gate>,
+    #[serde(default)]
+    pub forced: Vec<Forced>,
 }
 
 words! {
@@ -139,6 +142,9 @@ impl Statement {
                     if !names.is_empty() {
                         sentence += &format!("; {words}: {names}");
                     }
+                }
+                if !summary.forced.is_empty() {
+                    sentence += &format!("; forced: {}", listed(&summary.forced));
                 }
                 sentence
             }

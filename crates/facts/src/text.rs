@@ -40,7 +40,7 @@ impl Text {
         format!("$'{}'", self.to_string().replace('\'', "\\x27"))
     }
 
-    pub(crate) fn unescape(escaped: &str) -> Option<Self> {
+    pub fn unescape(escaped: &str) -> Option<Self> {
         let mut bytes = Vec::with_capacity(escaped.len());
         let mut rest = escaped;
         while let Some((plain, escape)) = rest.split_once('\\') {

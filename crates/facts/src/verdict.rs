@@ -192,7 +192,11 @@ impl fmt::Display for Holder {
             write!(out, "perhaps ")?;
         }
         let (Some(pid), Some(name)) = (self.pid, &self.name) else {
-            return write!(out, "{} {}", self.how, self.what);
+            // A server in the kernel has a name and no process.
+            return match &self.name {
+                Some(name) => write!(out, "{name} ({} {})", self.how, self.what),
+                None => write!(out, "{} {}", self.how, self.what),
+            };
         };
         write!(out, "{name}[{pid}]")?;
         if let Some(workload) = &self.workload {

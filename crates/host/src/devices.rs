@@ -120,7 +120,7 @@ pub fn stacked_under(device: &BlockDevice) -> Vec<BlockDevice> {
     entries(&sysfs(device.number).join("slaves")).filter_map(|dir| at(&dir)).collect()
 }
 
-fn is_multipath(device: &BlockDevice) -> bool {
+pub fn is_multipath(device: &BlockDevice) -> bool {
     attribute(&sysfs(device.number), "dm/uuid").is_some_and(|uuid| uuid.starts_with("mpath-"))
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
@@ -11,8 +12,10 @@ use anyhow::{Context, Result, ensure};
 use facts::device::BlockDevice;
 use facts::text::{Text, one_line};
 use facts::volume::StorageKind;
+use model::provider::ProviderKind;
 use model::storage::inspection::Unmounted;
-use model::storage::mounts::Mount;
+use model::storage::mounts::{Mount, Storage};
+use model::storage::stall::Stall;
 use model::storage::unmount_order::UnmountStep;
 use nix::fcntl::OFlag;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
@@ -20,7 +23,7 @@ use rustix::fs::AtFlags;
 
 use crate::disks::identity;
 use crate::ebpf::KernelReader;
-use crate::inspect::locate_with;
+use crate::inspect::{locate_with, tagged};
 use crate::pinned::Pinned;
 use crate::writeback::Unmounting;
 use crate::{devices, mountinfo, mounts};
@@ -28,16 +31,30 @@ use crate::{devices, mountinfo, mounts};
 /// Takes the mounts down in order. Never lazily and never by force: either would hide a holder.
 pub fn unmount(steps: &[UnmountStep], reader: Option<KernelReader>) -> Unmounted {
     let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
-    // Opening a FUSE mount needs its server's leave, and a file that is bound may be a pipe.
-    let directory = |step: &UnmountStep| {
-        let top = pin_top(&step.mount)?;
-        File::options().read(true).custom_flags(OFlag::O_DIRECTORY.bits()).open(top.path()).ok()
-    };
-    let unmounting = own
-        .filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse))
-        .and_then(|step| Some(Unmounting::begin(directory(step)?, &step.mount)));
+    // Opening a FUSE mount needs its server's leave.
+    let own =
+        own.filter(|step| step.storage.as_ref().is_some_and(|it| it.kind != StorageKind::Fuse));
+    let root = own.and_then(|step| Some((open_root(&step.mount)?, &step.mount)));
+    // Its superblock would outlive the unmount, with no path left to thaw it by.
+    if let Some((_, mount)) = root.as_ref().filter(|(root, _)| is_frozen(root, reader)) {
+        return Unmounted {
+            error: Some(Stall::Frozen(mount.point.clone()).to_string()),
+            ..Unmounted::default()
+        };
+    }
+    let unmounting = root.map(|(root, mount)| Unmounting::begin(root, mount));
     let error = take_down(steps).err().map(one_line);
     Unmounted { writeback: unmounting.map(|it| it.end(reader)).unwrap_or_default(), error }
+}
+
+/// None if another mount covers it, or if it is a file, which may be a pipe.
+pub fn open_root(mount: &Mount) -> Option<File> {
+    let top = pin_top(mount)?;
+    File::options().read(true).custom_flags(OFlag::O_DIRECTORY.bits()).open(top.path()).ok()
+}
+
+pub fn is_frozen(root: &File, reader: Option<KernelReader>) -> bool {
+    reader.is_some_and(|it| it.superblock(root.as_fd()).is_ok_and(|state| state.is_frozen))
 }
 
 fn take_down(steps: &[UnmountStep]) -> Result<()> {
@@ -89,7 +106,7 @@ fn pin_top(mount: &Mount) -> Option<Pinned> {
 }
 
 /// Whether the path leads to this very mount. Mount ids are reused, hence the second test.
-fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
+pub fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
     locate_with(rustix::fs::CWD, path, flags).is_ok_and(|place| {
         // btrfs and overlayfs report other device numbers for files than for mounts.
         let anonymous = mount.filesystem.major == 0;
@@ -97,19 +114,34 @@ fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
     })
 }
 
-/// Puts a mount back as it was, unless it is there already.
-pub fn remount(step: &UnmountStep) -> Result<()> {
+/// Puts a mount back as it was, unless it is there already. `providers` are its volume's.
+pub fn remount(step: &UnmountStep, providers: &[ProviderKind]) -> Result<()> {
     let UnmountStep { mount: wanted, storage } = step;
+    if providers.iter().any(|it| matches!(it, ProviderKind::Automount | ProviderKind::Autofs)) {
+        // It mounts on access. If that fails, or this is a further bind, the rest has its turn.
+        let _ = wanted.point.as_path().read_dir();
+    }
     let table = mountinfo::read(mounts::OWN_TABLE)?;
     // It may be on another device now, if an operator has mounted a replacement.
     if table.iter().any(|it| (&it.point, &it.fstype) == (&wanted.point, &wanted.fstype)) {
         return Ok(());
     }
     // A mapping that was closed and opened again is a new device, perhaps under another name.
+    let image = providers.iter().find_map(|it| match it {
+        ProviderKind::Image { file, options: Some(options) } => Some((file, options)),
+        _ => None,
+    });
     let mut own: Vec<BlockDevice> = Vec::new();
-    for (device, disks) in storage.iter().flat_map(|it| it.devices.iter().map(|on| (on, &it.disks)))
+    for (device, storage) in storage.iter().flat_map(|it| it.devices.iter().map(move |on| (on, it)))
     {
-        let now = identity::successor(device, disks);
+        if let Some((file, _)) = image {
+            own.extend(
+                devices::loops().into_iter().find(|(_, backing)| backing == file).map(|it| it.0),
+            );
+            continue;
+        }
+        let now = identity::successor(device, &storage.disks)
+            .or_else(|| reconnected(device, storage, providers));
         own.push(now.with_context(|| format!("{} is not the device that it was", device.path))?);
     }
     let is_named = || devices::by_node(wanted.source.as_path()).is_some_and(|it| own.contains(&it));
@@ -140,16 +172,37 @@ pub fn remount(step: &UnmountStep) -> Result<()> {
         wanted.root,
         wanted.source
     );
+    let is_fuse = storage.as_ref().is_some_and(|it| it.kind == StorageKind::Fuse)
+        || wanted.fstype.as_str() == "fuseblk";
+    ensure!(!is_fuse, "its FUSE server has not mounted it, and only that can");
+    ensure!(!wanted.needs_secret(), "its credentials are not known; mount it by hand");
+    let image = image.filter(|_| own.is_empty());
+    let source = image.map_or(source, |(file, _)| file);
     // The mount's own flags come last, so that its "ro" beats the filesystem's "rw".
-    let options = [wanted.filesystem_options.as_bytes(), wanted.options.as_bytes()].join(&b',');
+    let options =
+        [&wanted.filesystem_options, &wanted.options].into_iter().chain(image.map(|it| it.1));
+    let options = options.map(Text::as_bytes).collect::<Vec<&[u8]>>().join(&b',');
     // From util-linux 2.39 on, a link at the very end of the target is not followed.
     let inside = target.path().join(".");
     let mut command = Command::new("mount");
+    // The table has the options as the kernel takes them, and mount.cifs would ask for a password.
+    command.args(matches!(wanted.fstype.as_str(), "cifs" | "smb3").then_some("--internal-only"));
     command.stdin(Stdio::null()).args(["--no-canonicalize", "-o"]).arg(OsStr::from_bytes(&options));
     command.arg("-t").arg(wanted.fstype.as_path()).arg("--source").arg(source.as_path());
     let done = command.arg("--target").arg(inside).output().context("running mount")?;
     ensure!(done.status.success(), "{}", Text::new(done.stderr.trim_ascii()));
     Ok(())
+}
+
+/// A client that has connected again makes a new device under the old name.
+fn reconnected(
+    device: &BlockDevice,
+    storage: &Storage,
+    providers: &[ProviderKind],
+) -> Option<BlockDevice> {
+    let uuid = storage.uuid.as_ref().filter(|_| providers.contains(&ProviderKind::Client))?;
+    let found = tagged(&Text::new([b"UUID=", uuid.as_bytes()].concat())).ok()?;
+    found.into_iter().find(|it| it.path == device.path)
 }
 
 fn bind(origin: &Pinned, target: &Pinned, wanted: &Mount) -> Result<()> {
@@ -227,9 +280,9 @@ mod tests {
     fn a_mount_is_not_put_back_through_a_link() {
         let (dir, step) = two_mounts();
         sh(&dir, "umount user/disk other/disk; rmdir user/disk; ln -s ../other/disk user/disk");
-        assert!(remount(&step).unwrap_err().to_string().contains("symbolic link"));
+        assert!(remount(&step, &[]).unwrap_err().to_string().contains("symbolic link"));
         sh(&dir, "rm user/disk; mkdir user/disk");
-        remount(&step).unwrap();
+        remount(&step, &[]).unwrap();
         sh(&dir, "! mountpoint -q other/disk && umount user/disk");
     }
 }

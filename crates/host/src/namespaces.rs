@@ -15,11 +15,18 @@ pub fn inside<T: Send>(
     kind: CloneFlags,
     visit: impl FnOnce() -> Result<T> + Send,
 ) -> Result<T> {
-    let namespace = File::open(namespace)?;
+    inside_open(&File::open(namespace)?, kind, visit)
+}
+
+pub fn inside_open<T: Send>(
+    namespace: &File,
+    kind: CloneFlags,
+    visit: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
     let enter = || {
         // Threads share their root directory, and the kernel moves only one that has its own.
         unshare(CloneFlags::CLONE_FS)?;
-        setns(&namespace, kind)?;
+        setns(namespace, kind)?;
         visit()
     };
     std::thread::scope(|scope| scope.spawn(enter).join())

@@ -2,7 +2,7 @@
 //! and put a link in its place, between a check and the act.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
@@ -30,5 +30,11 @@ impl Pinned {
         // /proc may be that of another PID namespace.
         let us = std::fs::read_link("/proc/self").unwrap_or("self".into());
         Path::new("/proc").join(us).join("fd").join(self.0.as_raw_fd().to_string())
+    }
+}
+
+impl AsFd for Pinned {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

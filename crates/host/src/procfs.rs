@@ -65,6 +65,20 @@ pub fn is_roots_and_named(pid: Pid, names: &[&str]) -> bool {
         && dir(pid).metadata().is_ok_and(|it| it.uid() == 0)
 }
 
+/// The first number of a line of `status`, such as `Uid:` or `Tgid:`.
+pub fn status_number(pid: Pid, line: &str) -> Option<u32> {
+    let status = fs::read(dir(pid).join("status")).ok()?;
+    let found =
+        status.split(|byte| *byte == b'\n').find_map(|it| it.strip_prefix(line.as_bytes()))?;
+    str::from_utf8(found).ok()?.split_whitespace().next()?.parse().ok()
+}
+
+/// Reading it can block, so only a worker does.
+pub fn command_line(pid: Pid) -> Vec<Text> {
+    let words = fs::read(dir(pid).join("cmdline")).unwrap_or_default();
+    words.split(|byte| *byte == 0).filter(|it| !it.is_empty()).map(Text::new).collect()
+}
+
 pub fn started(pid: Pid) -> io::Result<u64> {
     Ok(Stat::read(&dir(pid))?.started)
 }

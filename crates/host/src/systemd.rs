@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use facts::drain::ShutdownKind;
 use facts::text::Text;
 use futures_util::StreamExt;
-use model::survey::Unit;
+
 use zbus::Connection;
 use zbus::proxy::CacheProperties;
 use zbus::wire::OwnedObjectPath;
@@ -18,6 +18,11 @@ pub const STOP_UNIT: &str = "node-watcher-stop.service";
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 type Job = (u32, String, String, String, OwnedObjectPath, OwnedObjectPath);
+/// The name comes first.
+type ListedUnit =
+    (String, String, String, String, String, String, OwnedObjectPath, u32, String, OwnedObjectPath);
+/// The command line comes second.
+type Exec = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
 
 #[zbus::proxy(
     interface = "org.freedesktop.systemd1.Manager",
@@ -31,6 +36,11 @@ pub trait Manager {
     fn stop_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
     fn kill_unit(&self, name: &str, whom: &str, signal: i32) -> zbus::Result<()>;
     fn list_jobs(&self) -> zbus::Result<Vec<Job>>;
+    fn list_units_by_patterns(
+        &self,
+        states: &[&str],
+        patterns: &[&str],
+    ) -> zbus::Result<Vec<ListedUnit>>;
 
     #[zbus(signal)]
     fn job_new(&self, id: u32, job: OwnedObjectPath, unit: String) -> zbus::Result<()>;
@@ -49,7 +59,7 @@ pub trait Manager {
     interface = "org.freedesktop.systemd1.Unit",
     default_service = "org.freedesktop.systemd1"
 )]
-trait UnitObject {
+pub(crate) trait UnitObject {
     #[zbus(property)]
     fn load_state(&self) -> zbus::Result<String>;
     #[zbus(property)]
@@ -70,6 +80,29 @@ trait UnitObject {
     fn consists_of(&self) -> zbus::Result<Vec<String>>;
     #[zbus(property)]
     fn before(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn conflicts(&self) -> zbus::Result<Vec<String>>;
+    #[zbus(property)]
+    fn sub_state(&self) -> zbus::Result<String>;
+}
+
+#[zbus::proxy(
+    interface = "org.freedesktop.systemd1.Service",
+    default_service = "org.freedesktop.systemd1"
+)]
+pub(crate) trait ServiceObject {
+    #[zbus(property, name = "MainPID")]
+    fn main_pid(&self) -> zbus::Result<u32>;
+    #[zbus(property)]
+    fn exec_start(&self) -> zbus::Result<Vec<Exec>>;
+    #[zbus(property)]
+    fn exec_stop(&self) -> zbus::Result<Vec<Exec>>;
+    #[zbus(property)]
+    fn exec_stop_post(&self) -> zbus::Result<Vec<Exec>>;
+    #[zbus(property)]
+    fn working_directory(&self) -> zbus::Result<String>;
+    #[zbus(property, name = "Result")]
+    fn outcome(&self) -> zbus::Result<String>;
 }
 
 #[derive(Clone)]
@@ -92,7 +125,17 @@ pub fn shutdown_kind(unit: &str) -> Option<ShutdownKind> {
 
 /// systemd's name for the mount at a path.
 pub fn mount_unit(point: &Text) -> Text {
-    Text::new(escape(point.as_bytes().strip_prefix(b"/").unwrap_or(point.as_bytes())) + ".mount")
+    unit_at(point, "mount")
+}
+
+/// The same for an automount or a swap file.
+pub fn unit_at(path: &Text, kind: &str) -> Text {
+    Text::new(escape(path.as_bytes().strip_prefix(b"/").unwrap_or(path.as_bytes())) + "." + kind)
+}
+
+/// The path of a mount unit.
+pub fn mount_point(unit: &Text) -> Option<Text> {
+    Text::unescape(&format!("/{}", unit.as_str().strip_suffix(".mount")?.replace('-', "/")))
 }
 
 /// As a part of a unit's name.
@@ -126,28 +169,6 @@ impl Systemd {
         Ok(clock::from_monotonic(Duration::from_micros(micros)))
     }
 
-    pub async fn inspect(&self, name: &Text) -> Result<Unit> {
-        let unit = self.unit(name).await?;
-        let mut triggers = Vec::new();
-        for trigger in unit.triggered_by().await?.into_iter().map(Text::new) {
-            if self.is_active(&trigger).await? {
-                triggers.push(trigger);
-            }
-        }
-        let restartable = !name.as_str().ends_with(".scope") && !unit.transient().await?;
-        let before = unit.before().await?.into_iter().map(Text::new).collect();
-        let (mut dependents, mut next) = (Vec::new(), vec![name.clone()]);
-        while let Some(unit) = next.pop() {
-            for dependent in self.dependents(&unit).await? {
-                if dependent != *name && !dependents.contains(&dependent) {
-                    dependents.push(dependent.clone());
-                    next.push(dependent);
-                }
-            }
-        }
-        Ok(Unit { active: self.is_active(name).await?, restartable, triggers, dependents, before })
-    }
-
     pub async fn exists(&self, name: &Text) -> Result<bool> {
         Ok(self.unit(name).await?.load_state().await? != "not-found")
     }
@@ -155,20 +176,6 @@ impl Systemd {
     /// Whether a file or fstab defines the unit, as opposed to systemd having noticed a mount.
     pub async fn is_defined(&self, name: &Text) -> Result<bool> {
         Ok(!self.unit(name).await?.fragment_path().await?.is_empty())
-    }
-
-    /// The active units that systemd stops along with this one.
-    pub async fn dependents(&self, name: &Text) -> Result<Vec<Text>> {
-        let unit = self.unit(name).await?;
-        let mut running = Vec::new();
-        for name in
-            [unit.required_by().await?, unit.bound_by().await?, unit.consists_of().await?].concat()
-        {
-            if self.is_active(&Text::new(&name)).await? {
-                running.push(Text::new(name));
-            }
-        }
-        Ok(running)
     }
 
     /// Returns when the unit has stopped, however long that takes.
@@ -215,7 +222,13 @@ impl Systemd {
         Ok(state != "inactive" && state != "failed")
     }
 
-    async fn unit(&self, name: &Text) -> zbus::Result<UnitObjectProxy<'static>> {
+    pub(crate) async fn service(&self, name: &Text) -> zbus::Result<ServiceObjectProxy<'static>> {
+        let path = self.0.load_unit(name.as_str()).await?;
+        let builder = ServiceObjectProxy::builder(self.0.inner().connection()).path(path);
+        builder.cache_properties(CacheProperties::No).build().await
+    }
+
+    pub(crate) async fn unit(&self, name: &Text) -> zbus::Result<UnitObjectProxy<'static>> {
         let path = self.0.load_unit(name.as_str()).await?;
         let builder = UnitObjectProxy::builder(self.0.inner().connection()).path(path);
         builder.cache_properties(CacheProperties::No).build().await
@@ -257,5 +270,7 @@ mod tests {
     fn mount_units_are_named_as_systemd_names_them() {
         assert_eq!(mount_unit(&"/srv/my data-1.x".into()).as_str(), r"srv-my\x20data\x2d1.x.mount");
         assert_eq!(mount_unit(&"/.snapshots".into()).as_str(), r"\x2esnapshots.mount");
+        let odd = Text::from("/srv/my data-1.x");
+        assert_eq!(mount_point(&mount_unit(&odd)), Some(odd));
     }
 }

@@ -15,12 +15,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use facts::disk::Disk;
 use facts::process::ProcessId;
 use facts::text::{Text, one_line};
+use model::provider::ProviderKind;
 use model::storage::inspection::Subject;
-use model::storage::mounts::Storage;
+use model::storage::mounts::{Mount, MountCopy, Storage};
 use model::storage::stack::{Mapping, Stack};
 use model::storage::unmount_order::UnmountStep;
 use model::time::spoken;
 use model::traffic::DoneEndpoint;
+use model::unit::Export;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
@@ -30,7 +32,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::disks::{mappings, stack, uuids};
 use crate::ebpf::KernelReader;
-use crate::{connections, fence, inspect, kubelet, mounting, network};
+use crate::{connections, copies, fence, inspect, kubelet, mounting, network, nfs_exports};
 
 /// Stuck workers count against this until the kernel lets them go.
 const MOST_WORKERS: usize = 32;
@@ -64,7 +66,13 @@ pub enum Job {
     /// The devices that have a tag such as `UUID=...`.
     Find(Text),
     Unmount(Vec<UnmountStep>, Option<KernelReader>),
-    Remount(Box<UnmountStep>),
+    Remount(Box<UnmountStep>, Vec<ProviderKind>),
+    FindCopies(Box<Subject>),
+    UnmountCopies(Vec<MountCopy>),
+    RestoreCopy(Box<MountCopy>),
+    Diagnose(Vec<Subject>, Vec<Mount>, Option<KernelReader>),
+    WithdrawExports(Vec<Export>),
+    RestoreExports(Vec<Export>),
     /// A path with its symbolic links resolved.
     Resolve(Text),
     /// A notice for the console and for everyone logged in.
@@ -75,7 +83,9 @@ impl Job {
     fn timeout(&self) -> Duration {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
-            Self::Unmount(..) | Self::Remount(_) => 300,
+            Self::Unmount(..) | Self::UnmountCopies(_) | Self::Remount(..) => 300,
+            Self::FindCopies(_) | Self::RestoreCopy(_) | Self::Diagnose(..) => 30,
+            Self::WithdrawExports(_) | Self::RestoreExports(_) => 60,
             Self::CloseMappings { .. } | Self::OpenMappings(..) => 120,
             Self::ListDisks | Self::Stacks(_) => 30,
             Self::Survey(_) | Self::Identify(_) | Self::Audit(_) | Self::Prove { .. } => 30,
@@ -110,7 +120,15 @@ impl Job {
             }
             Self::OpenMappings(closed, disks) => to_value(mappings::open(&closed, &disks)?)?,
             Self::Unmount(steps, reader) => to_value(mounting::unmount(&steps, reader))?,
-            Self::Remount(step) => to_value(mounting::remount(&step)?)?,
+            Self::Remount(step, providers) => to_value(mounting::remount(&step, &providers)?)?,
+            Self::FindCopies(subject) => to_value(inspect::copies(&subject)?)?,
+            Self::UnmountCopies(found) => to_value(copies::unmount(&found))?,
+            Self::RestoreCopy(copy) => to_value(copies::restore(&copy)?)?,
+            Self::Diagnose(subjects, unmounted, reader) => {
+                to_value(inspect::diagnose(&subjects, unmounted, reader)?)?
+            }
+            Self::WithdrawExports(exports) => to_value(nfs_exports::withdraw(&exports)?)?,
+            Self::RestoreExports(exports) => to_value(nfs_exports::restore(&exports)?)?,
             Self::Resolve(path) => to_value(Text::from(Path::canonicalize(path.as_path())?))?,
             Self::Wall(notice) => to_value(crate::wall::broadcast(&notice)?)?,
         })

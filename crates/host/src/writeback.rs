@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use facts::verdict::Writeback;
 use model::storage::mounts::Mount;
@@ -30,7 +30,7 @@ impl Unmounting {
     pub fn begin(root: File, mount: &Mount) -> Self {
         let was_writable = mount.options.as_str().split(',').any(|it| it == "rw");
         let has_failed = nix::unistd::syncfs(&root).is_err();
-        Self { copy: detached_copy(&root).ok(), has_failed, was_writable }
+        Self { copy: detached_copy(root.as_fd()).ok(), has_failed, was_writable }
     }
 
     /// After the unmount. If nothing else keeps the filesystem alive, it ends here.
@@ -70,7 +70,8 @@ fn shows_every_error(root: &OwnedFd, was_writable: bool) -> bool {
     (is_known || rustix::fs::major(file.st_dev) == 0) && !is_stopped
 }
 
-fn detached_copy(root: &File) -> io::Result<OwnedFd> {
+/// A mount of what is at `root`, attached nowhere.
+pub fn detached_copy(root: BorrowedFd<'_>) -> io::Result<OwnedFd> {
     use linux_raw_sys::general::{AT_EMPTY_PATH, OPEN_TREE_CLOEXEC, OPEN_TREE_CLONE};
     let flags = OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_EMPTY_PATH;
     // SAFETY: the one pointer is to a string that ends in a zero, and is only read.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use facts::drain::{DrainMode, Outcome, ShutdownKind, Trigger};
-use facts::volume::VolumeId;
+use facts::text::Text;
 use serde::{Deserialize, Serialize};
 
 use crate::drain::Phase;
@@ -12,14 +12,19 @@ use crate::event::{Event, EventKind};
 use crate::model::Model;
 use crate::plan::rules::Request;
 use crate::plan::schedule::Schedule;
+use crate::refusal::Refusal;
 use crate::settings::{Mode, OrchestratorKind};
 use crate::steps::state::ConfirmState;
 use crate::time::{BootTime, spoken};
+use crate::volume_drains::{self, VolumeRequest};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Command {
     Drain(Request),
+    DrainVolumes(VolumeRequest),
+    /// With the target of the drain to undo.
+    ResumeVolumes(Text),
     /// The machine will be taken away after this long. It may be said again and again.
     Notice(Duration),
     /// The stop unit is holding this shutdown, or with None, has found it called off.
@@ -32,32 +37,14 @@ pub enum Command {
     },
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("the daemon only observes, so it changes nothing; try `drain --dry-run`")]
-    Observing,
-    #[error("no drain is under way")]
-    NoDrain,
-    #[error("a shutdown is under way, and logind offers no way to call it off")]
-    ShuttingDown,
-    #[error("only the external orchestrator confirms; this node's is {0}")]
-    NotExternal(OrchestratorKind),
-    #[error("this node's orchestrator is {0}, so there is no cluster to leave")]
-    NoCluster(OrchestratorKind),
-    #[error("the last drain is just ending; try again in a moment")]
-    Ending,
-    #[error("{0} is not a volume that the daemon manages")]
-    NotManaged(VolumeId),
-    #[error("other volumes are mounted inside it: {0}")]
-    Nested(String),
-}
-
 impl Model {
     /// Returns a sentence for the operator.
     pub fn command(&mut self, command: Command, now: BootTime) -> Result<String, Refusal> {
         self.begin_change(now);
         match command {
             Command::Drain(request) => self.start_drain(request),
+            Command::DrainVolumes(request) => self.drain_volumes(request),
+            Command::ResumeVolumes(target) => self.resume_volumes(&target),
             Command::Notice(left) => {
                 let is_terminating = |it: &Drain| {
                     it.is_in_force() && it.drain_mode() == Some(DrainMode::Terminating)
@@ -146,6 +133,7 @@ impl Model {
         let bypassed = self.bypass.take().is_some();
         let fenced = self.world.volumes.ids(|it| it.fence.is_some() || !it.closed.is_empty());
         fenced.iter().for_each(|id| self.world.put_back(id));
+        self.resume_all_volumes();
         let message = match &mut self.drain {
             Some(drain) => {
                 drain.begin_resume(&mut self.world);
@@ -155,6 +143,9 @@ impl Model {
                 self.world.cluster.resuming = true;
                 "Lifting our cordon"
             }
+            None if self.volume_drains.iter().any(|it| !it.is_in_force()) => {
+                "Putting the volumes back"
+            }
             None if !fenced.is_empty() => "The fences are dropped",
             None if bypassed => "The bypass is lifted",
             None => "Nothing to undo",
@@ -163,7 +154,8 @@ impl Model {
     }
 
     fn hurry(&mut self) -> Result<String, Refusal> {
-        let drain = self.drain.as_mut().filter(|it| it.is_draining()).ok_or(Refusal::NoDrain)?;
+        let drain = volume_drains::current(&mut self.drain, &mut self.volume_drains);
+        let drain = drain.filter(|it| it.is_draining()).ok_or(Refusal::NoDrain)?;
         drain.rules.schedule.hurry(self.world.now);
         let left = spoken(drain.rules.schedule.deadline.since(self.world.now));
         let message = format!(

@@ -34,6 +34,8 @@ words! {
         TrafficRestored = "traffic-restored",
         Roll = "roll",
         Signalled = "holder-signalled",
+Forced = "forced",
+CopyUnmounted = "copy-unmounted",
         DrainStarted = "drain-started",
         GateWaiting = "gate-waiting",
         GatePassed = "gate-passed",

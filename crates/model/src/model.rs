@@ -5,7 +5,7 @@ use std::time::Duration;
 use facts::statement::Statement;
 
 use crate::drain::state::Drain;
-use crate::event::{Event, EventKind};
+
 use crate::observation::Observation;
 use crate::process::ProcessTree;
 use crate::settings::{Mode, OrchestratorKind, Settings};
@@ -20,6 +20,7 @@ pub const STOP_PHASE: Duration = Duration::from_secs(25 * 60);
 pub struct Model {
     pub(crate) world: World,
     pub(crate) drain: Option<Drain>,
+    pub(crate) volume_drains: Vec<Drain>,
     /// The operator's reason for disarming the hold in this boot.
     pub(crate) bypass: Option<String>,
     /// The stop unit will hold a shutdown that logind does not, or does no longer.
@@ -32,11 +33,12 @@ pub struct Model {
 
 impl Model {
     pub fn new(settings: Settings, saved: SavedState, now: BootTime) -> Self {
-        let (volumes, drain, cluster) = saved.load();
+        let (volumes, drain, volume_drains, cluster) = saved.load();
         let world = World::new(settings, volumes, cluster, now);
         Self {
             world,
             drain,
+            volume_drains,
             bypass: None,
             has_stop_unit: false,
             has_shutdown_job: false,
@@ -48,7 +50,7 @@ impl Model {
     pub fn state_if_changed(&mut self) -> Option<SavedState> {
         let World { volumes, cluster, .. } = &self.world;
         std::mem::take(&mut self.is_unsaved)
-            .then(|| SavedState::new(volumes, self.drain.as_ref(), cluster))
+            .then(|| SavedState::new(volumes, self.drain.as_ref(), &self.volume_drains, cluster))
     }
 
     /// Process events are too many to be observations, so they are applied to the tree directly.
@@ -111,18 +113,21 @@ impl Model {
         world.keep_facts_true();
         world.keep_informed();
         world.follow_attachments();
+        self.advance_volume_drains();
+        let world = &mut self.world;
         if let Some(drain) = &mut self.drain {
             drain.advance(world);
+        }
+        if self.drain.is_some() || !self.volume_drains.is_empty() {
             // It may have asked for a fence to be dropped.
             world.keep_facts_true();
         }
         world.keep_reopening();
-        if self.drain.take_if(|drain| drain.is_undone(world)).is_some() {
-            world.report(Event::new(
-                EventKind::Resumed,
-                "The drain is undone: this node is back in service",
-            ));
+        if let Some(drain) = self.drain.take_if(|drain| drain.is_undone(world)) {
+            drain.report_undone(world);
+            self.advance_volume_drains();
         }
+        let world = &mut self.world;
         if world.settings.mode == Mode::Enforce {
             let drain = self.drain.as_ref();
             if !drain.is_some_and(Drain::is_draining) {
@@ -138,7 +143,7 @@ impl Model {
     /// When to ask for actions again if nothing is observed before.
     pub fn next_wake(&self) -> Option<BootTime> {
         let world = &self.world;
-        let drain = self.drain.as_ref().and_then(|drain| drain.next_moment(world.now));
+        let drain = self.drains().filter_map(|drain| drain.next_moment(world.now)).min();
         [
             world.tasks.next_retry(world.now),
             world.next_attachment_check(),

@@ -77,7 +77,7 @@ impl ProcessTree {
 
     pub fn of_unit<'a>(&'a self, unit: &'a Text) -> impl Iterator<Item = &'a Process> {
         self.iter().filter(move |process| {
-            process.workload.as_ref().is_some_and(|workload| workload.unit.as_ref() == Some(unit))
+            process.workload.as_ref().is_some_and(|workload| workload.is_in(unit))
         })
     }
 
@@ -155,6 +155,9 @@ impl ProcessTree {
         }
         if let Some(workload) = info.workload {
             process.workload = Some(Arc::new(workload));
+        } else if pid != Pid(1) {
+            // systemd has started it for a mount unit, and it is no part of systemd.
+            process.workload.take_if(|it| it.name.as_str() == "init.scope");
         }
         if settled {
             self.children.remove(&(process.parent, pid));
@@ -230,6 +233,15 @@ mod tests {
 
         tree.seed(vec![seen(id(1, 0), 0, "/init.scope"), seen(id(12, 6), 1, "/")]);
         assert_eq!(workload(&tree, 12), "app.service");
+    }
+
+    #[test]
+    fn the_helper_of_a_mount_unit_is_no_part_of_systemd() {
+        let mut tree = tree();
+        tree.apply(id(11, 6), fork(1));
+        tree.apply(id(11, 6), Change::Moved);
+        tree.answer(tree.questions()[0], seen(id(11, 6), 1, "/system.slice/srv.mount"));
+        assert_eq!(tree.get(Pid(11)).unwrap().workload, None);
     }
 
     #[test]

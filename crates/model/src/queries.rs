@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use facts::device::{BlockDevice, DeviceNumber};
-use facts::drain::{DrainMode, Trigger};
+
 use facts::process::ProcessId;
 use facts::text::{Text, listed};
 use facts::verdict::{Holder, Verdict};
 use facts::volume::{VolumeId, VolumeReport};
 
 use crate::cluster::{NodeConditions, View, WatchScope};
-use crate::drain::DryRun;
 use crate::drain::state::Drain;
+use crate::drain::{DryRun, DryRunRequest};
 use crate::model::Model;
 use crate::process::ProcessTree;
 use crate::settings::Settings;
@@ -19,8 +19,10 @@ use crate::storage::history::History;
 use crate::storage::inspection::Subject;
 use crate::storage::mounts::{Mount, Storage};
 use crate::storage::selection::selects;
+use crate::storage::stack::Mapping;
 use crate::storage::volume::Volume;
 use crate::survey::Survey;
+use crate::undo::Restoration;
 
 impl Model {
     pub fn settings(&self) -> &Settings {
@@ -35,8 +37,18 @@ impl Model {
         self.drain.as_ref()
     }
 
+    /// Those of `drain --volume` that have not been undone, the oldest first.
+    pub fn volume_drains(&self) -> &[Drain] {
+        &self.volume_drains
+    }
+
+    /// The node's drain and those of single volumes.
+    pub fn drains(&self) -> impl Iterator<Item = &Drain> {
+        self.drain.iter().chain(&self.volume_drains)
+    }
+
     pub fn is_draining(&self) -> bool {
-        self.drain().is_some_and(Drain::is_draining)
+        self.drains().any(Drain::is_draining)
     }
 
     /// The operator's reason for disarming the hold in this boot.
@@ -53,13 +65,23 @@ impl Model {
         self.has_shutdown_job
     }
 
-    pub fn dry_run(
-        &self,
-        trigger: Trigger,
-        drain_mode: Option<DrainMode>,
-        survey: Survey,
-    ) -> DryRun {
-        DryRun::new(trigger, drain_mode, survey, &self.world)
+    pub fn dry_run(&self, request: DryRunRequest, survey: Survey) -> DryRun {
+        DryRun::new(request, survey, &self.world)
+    }
+
+    /// What undoing the drain of `target` would put back, or without one, undoing every drain.
+    pub fn restoration(&self, target: Option<&Text>) -> Restoration {
+        let mut all = Restoration::default();
+        for drain in self.drains().filter(|it| target.is_none() || it.target() == target) {
+            let undo = &drain.execution.undo;
+            let disks = undo.closed.iter().filter_map(|id| self.world.volumes.get(id));
+            all.open.extend(disks.flat_map(|it| it.closed.iter().rev()).map(Mapping::name));
+            all.mount.extend(undo.mounts.iter().rev().map(|it| it.mount.point.clone()));
+            let running = undo.units.iter().filter(|(_, it)| it.active && it.restartable);
+            all.start.extend(running.map(|(name, _)| name).chain(&undo.agent).cloned());
+            all.not_restartable.extend(undo.lost_units());
+        }
+        all
     }
 
     /// Each in the role that the drain, if there is one, has found it to have.
@@ -176,7 +198,7 @@ impl Model {
 
     /// The workloads that are to get no traffic. Any other gets back what was taken from it.
     pub fn withdrawn(&self) -> BTreeSet<Text> {
-        self.drain().map(Drain::withdrawn).unwrap_or_default()
+        self.drains().flat_map(Drain::withdrawn).collect()
     }
 
     pub fn node_conditions(&self) -> NodeConditions {

@@ -4,8 +4,8 @@
 use facts::text::{Text, listed};
 use facts::volume::{Role, VolumeId, VolumeReport};
 
-use crate::command::Refusal;
 use crate::model::Model;
+use crate::refusal::Refusal;
 use crate::storage::mounts::Storage;
 use crate::storage::unmount_order::MountTree;
 use crate::task::{Key, Task};

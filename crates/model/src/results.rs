@@ -10,13 +10,15 @@ use crate::steps::{results, survey};
 use crate::storage::inspection::{Closing, Unmounted};
 use crate::storage::volume::Epoch;
 use crate::task::{Done, Key, Task, Ticket};
+use crate::volume_drains::current;
 
 impl Model {
     pub(crate) fn finished(&mut self, ticket: Ticket, result: Result<Done, String>) {
         let world = &mut self.world;
         let Some(task) = world.tasks.finish(ticket) else { return };
         let key = task.key();
-        let draining = self.drain.as_mut().filter(|drain| drain.is_draining());
+        let draining =
+            current(&mut self.drain, &mut self.volume_drains).filter(|drain| drain.is_draining());
         match (task, result, draining) {
             (Task::Record { statement, epoch }, result, _) => {
                 let seq = match result {
@@ -26,9 +28,9 @@ impl Model {
                 self.recorded(statement, epoch, seq);
             }
             (Task::Restore(_), result, _) => {
-                self.drain
-                    .iter_mut()
-                    .for_each(|drain| drain.restored(result.as_ref().err().cloned(), world));
+                if let Some(drain) = current(&mut self.drain, &mut self.volume_drains) {
+                    drain.restored(result.err(), world);
+                }
             }
             (Task::Prove { subject, epoch, began, .. }, result, draining) => {
                 let mut judgement = match result {
@@ -141,8 +143,11 @@ impl Model {
                 world.mappings_closed(&volume, &stack, closing);
             }
             (Task::OpenMappings { volume, .. }, result, _) => {
-                let drain =
-                    self.drain.as_mut().filter(|it| it.execution.undo.closed.contains(&volume));
+                let drain = self
+                    .drain
+                    .iter_mut()
+                    .chain(&mut self.volume_drains)
+                    .find(|it| it.execution.undo.closed.contains(&volume));
                 world.mappings_opened(
                     &volume,
                     result.as_ref().err().map(String::as_str),

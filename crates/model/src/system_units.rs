@@ -1,7 +1,7 @@
 //! The units and processes that the machine itself needs.
 
 use facts::text::Text;
-use facts::workload::Workload;
+use facts::workload::{Workload, is_login_service};
 
 /// What the hold itself depends on. No configuration makes a drain stop one.
 const VITAL: &[&str] = &[
@@ -32,11 +32,42 @@ const ESSENTIAL: &[&str] = &[
     "systemd-udevd.service",
 ];
 
+/// What operators reach the machine through, apart from the login services themselves and from
+/// what systemd orders before the network. Order alone never makes a drain stop one. An entry
+/// that ends in `@` or `-` is the start of a name, and `shutdown.protect` adds to these.
+const REMOTE_ACCESS: &[&str] = &[
+    "amazon-ssm-agent.service",
+    "cloudflared.service",
+    "dropbear.service",
+    "google-guest-agent.service",
+    "openvpn-",
+    "openvpn@",
+    "qemu-guest-agent.service",
+    "session-",
+    "ssh.socket",
+    "sshd.socket",
+    "strongswan.service",
+    "systemd-user-sessions.service",
+    "tailscaled.service",
+    "teleport.service",
+    "user-runtime-dir@",
+    "user@",
+    "wg-quick@",
+    "zerotier-one.service",
+];
+
 /// The process names of clusters' agents.
 pub const AGENTS: [&str; 5] = ["kubelet", "kubelite", "k3s-agent", "k3s-server", "nomad"];
 
 pub fn is_essential(unit: &Text) -> bool {
     is_vital(unit) || ESSENTIAL.contains(&unit.as_str())
+}
+
+pub fn gives_access(unit: &Text) -> bool {
+    let name = unit.as_str();
+    let matches =
+        |entry: &&str| name == *entry || entry.ends_with(['@', '-']) && name.starts_with(entry);
+    is_login_service(name) || REMOTE_ACCESS.iter().any(matches)
 }
 
 pub fn is_vital(unit: &Text) -> bool {

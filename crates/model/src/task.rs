@@ -16,14 +16,16 @@ use facts::volume::{VolumeId, VolumeReport};
 use crate::cluster::Eviction;
 use crate::event::Event;
 use crate::storage::inspection::{Closing, Judgement, Subject, Unmounted};
-use crate::storage::mounts::Storage;
+use crate::storage::mounts::{Mount, MountCopy, Storage};
 use crate::storage::stack::{AttachedDisk, Mapping, Stack};
+use crate::storage::stall::Stall;
 use crate::storage::unmount_order::UnmountStep;
 use crate::storage::volume::Epoch;
-use crate::survey::{Survey, Unit};
+use crate::survey::Survey;
 use crate::time::BootTime;
 use crate::traffic::{Sample, Target, Withdrawal, WithdrawalOptions};
 use crate::undo::Undo;
+use crate::unit::{Owner, Unit};
 
 #[derive(Debug)]
 pub enum Action {
@@ -122,13 +124,24 @@ pub enum Task {
         action: PostDrainAction,
         agent: Text,
     },
-    InspectUnit(Text),
-    /// Stop the unit and what would start it again; done when it is inactive.
+    /// With what a survey has found of it, only whether it runs is read again.
+    InspectUnit(Text, Option<Box<Unit>>),
+    /// Have its owner stop the unit and its sockets; done when it is inactive.
     StopUnit {
         unit: Text,
-        triggers: Vec<Text>,
+        owner: Owner,
+        sockets: Vec<Text>,
     },
-    KillUnit(Text),
+    KillUnit(Text, Owner),
+    /// Find the copies of an unmounted volume in other namespaces.
+    FindCopies(Subject),
+    UnmountCopies(VolumeId, Vec<MountCopy>),
+    /// Find which of these volumes have stopped taking requests, and why.
+    Diagnose {
+        subjects: Vec<Subject>,
+        /// The mounts that the drain has taken down, whose options may name a server.
+        unmounted: Vec<Mount>,
+    },
     Unmount {
         volume: VolumeId,
         steps: Vec<UnmountStep>,
@@ -175,13 +188,19 @@ pub enum Task {
         epoch: Epoch,
     },
     /// Put back what a drain took away.
-    Restore(Undo),
+    Restore(Box<Undo>),
 }
 
 #[derive(Clone, Debug)]
 pub enum Done {
-    Surveyed(Survey),
-    Inspected(Unit),
+    Surveyed(Box<Survey>),
+    Inspected(Box<Unit>),
+    /// It has stopped, but only by SIGKILL.
+    Killed,
+    Copies(Vec<MountCopy>),
+    /// The namespaces in which a copy would not unmount.
+    CopiesLeft(Vec<u64>),
+    Diagnosed(BTreeMap<VolumeId, Stall>),
     Judged(Box<Judgement>),
     Identified(Box<Storage>),
     Disks(Vec<AttachedDisk>),
@@ -221,6 +240,8 @@ pub(crate) enum Key {
     Unit(Text),
     Kill(Text),
     Unmount(VolumeId),
+    Copies(VolumeId),
+    Diagnose,
     Process(Pid, bool),
     Identify(VolumeId),
     Reach,
@@ -259,8 +280,11 @@ impl Task {
             Self::ReadClaims { volume, .. } => Key::Claims(volume.clone()),
             Self::DetachLoop { device, .. } => Key::Loop(device.clone()),
             Self::PostDrainAction { .. } => Key::PostDrainAction,
-            Self::InspectUnit(unit) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
-            Self::KillUnit(unit) => Key::Kill(unit.clone()),
+            Self::InspectUnit(unit, _) | Self::StopUnit { unit, .. } => Key::Unit(unit.clone()),
+            Self::KillUnit(unit, _) => Key::Kill(unit.clone()),
+            Self::FindCopies(subject) => Key::Copies(subject.storage.id.clone()),
+            Self::UnmountCopies(volume, _) => Key::Copies(volume.clone()),
+            Self::Diagnose { .. } => Key::Diagnose,
             Self::Unmount { volume, .. } => Key::Unmount(volume.clone()),
             Self::SignalProcess { process, kill, .. } => Key::Process(process.pid, *kill),
             Self::Identify { subject, .. } => Key::Identify(subject.storage.id.clone()),

@@ -5,10 +5,13 @@ mod disks;
 mod drain_modes;
 mod dry_run;
 mod fences;
+mod host_graphs;
+mod owners;
 mod simulation;
 mod standalone;
 mod stored;
 mod traffic;
+mod volume_drains;
 
 use std::time::Duration;
 
@@ -32,9 +35,10 @@ use crate::storage::inspection::{Judgement, Unmounted};
 use crate::storage::mounts::{Mount, MountId, MountTable, Storage};
 use crate::storage::selection::Selection;
 use crate::stored::v1::SavedState;
-use crate::survey::{Survey, Unit};
+use crate::survey::Survey;
 use crate::task::{Action, Done, Key, Task, Ticket};
 use crate::time::BootTime;
+use crate::unit::Unit;
 use crate::{Command, Request};
 
 const GONE: Verdict = Verdict::Gone { proof: Proof::ExclusiveOpen };
@@ -91,6 +95,27 @@ fn id(disk: u32) -> VolumeId {
     VolumeId(Text::new(format!("d{disk}")))
 }
 
+fn surveyed(survey: Survey) -> Done {
+    Done::Surveyed(Box::new(survey))
+}
+
+fn inspected(unit: Unit) -> Done {
+    Done::Inspected(Box::new(unit))
+}
+
+/// `play` is also told whether the seed is the only one.
+fn for_each_seed(play: fn(u64, bool)) {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..300".to_owned());
+    let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
+    let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
+    assert!(!seeds.is_empty());
+    let is_told = seeds.end - seeds.start == 1;
+    let fails = |seed: &u64| std::panic::catch_unwind(|| play(*seed, is_told)).is_err();
+    let name = |seed: &u64| println!("seed {seed} has failed");
+    let failures: Vec<u64> = seeds.filter(fails).inspect(name).take(3).collect();
+    assert!(failures.is_empty(), "replay each with SEEDS=N..N+1: {failures:?}");
+}
+
 fn used_by(unit: &str) -> Done {
     let workload = Workload::of_cgroup(format!("/{unit}").as_bytes());
     let holder = Holder {
@@ -99,7 +124,7 @@ fn used_by(unit: &str) -> Done {
         workload,
         ..Holder::new(HoldKind::OpenFile, "f".into(), String::new())
     };
-    Done::Surveyed(Survey { holders: [(id(1), vec![holder])].into(), ..Survey::default() })
+    surveyed(Survey { holders: [(id(1), vec![holder])].into(), ..Survey::default() })
 }
 
 /// `APP`, which belongs to `workload`, and `FENCE`.
@@ -145,7 +170,7 @@ impl Node {
     fn shutting_down(mounts: &[(&str, u32)]) -> Self {
         let mut node = Self::with(mounts, Selection::default());
         node.power_off();
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         node
     }
 
@@ -170,7 +195,8 @@ impl Node {
         self.now = self.now + Duration::from_secs(seconds) + Duration::from_millis(1);
         for action in self.model.actions(self.now) {
             match action {
-                Action::Start(_, task) if matches!(*task, Task::Identify { .. }) => {}
+                Action::Start(_, task)
+                    if matches!(*task, Task::Identify { .. } | Task::Diagnose { .. }) => {}
                 Action::Start(ticket, task) => self.tasks.push((ticket, *task)),
                 Action::Cancel(ticket) => self.tasks.retain(|(running, _)| *running != ticket),
                 Action::Report(_) | Action::DryRun(_) => {}

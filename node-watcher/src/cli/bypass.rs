@@ -46,7 +46,7 @@ pub fn run(client: &Client, config: &Config, reason: String, out: Output) -> Res
 async fn empty_fd_store() -> Result<()> {
     let (systemd, unit) = (Systemd::new(&system_bus().await?).await?, Text::from(UNIT));
     // Once systemd is shutting down the lock holds nothing, and the stop unit reads the mark.
-    if systemd.shutdown_job().await?.is_none() && systemd.inspect(&unit).await?.active {
+    if systemd.shutdown_job().await?.is_none() && systemd.is_active(&unit).await? {
         // A daemon that wedges as it starts would sit out the stop's timeout.
         systemd.0.stop_unit(UNIT, "replace").await?;
         let _ = systemd.signal(&unit, "all", Signal::SIGKILL).await;

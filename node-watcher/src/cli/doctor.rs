@@ -72,8 +72,8 @@ fn examine(config: Result<Config, ConfigError>) -> Result<Vec<Finding>> {
     });
     if status.orchestrator == OrchestratorKind::Standalone {
         let deadline = Duration::from_secs_f64(status.hold.deadline_seconds);
-        let grace =
-            super::plan::ask(&client, None).and_then(|plan| machine::grace(&plan.stop, deadline));
+        let grace = super::plan::ask(&client, None, None)
+            .and_then(|plan| machine::grace(&plan.stop, deadline));
         findings.extend(Check::Grace.or_unknown(grace));
     }
     // The cluster's problems repeat what the permission checks have found.

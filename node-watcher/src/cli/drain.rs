@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use facts::drain::{DrainMode, Outcome};
 use facts::gate::Gate;
+use facts::text::Text;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use model::drain::Phase;
 use model::settings::Mode;
@@ -18,6 +19,7 @@ use super::client::Client;
 use super::output::Output;
 use super::plan;
 use super::status::headline;
+use crate::report::status::{DrainStatus, Status};
 
 #[derive(Args)]
 pub struct DrainOptions {
@@ -37,6 +39,9 @@ pub struct DrainOptions {
     /// The whole cluster is going down: stop everything here, move nothing, and ask nobody
     #[arg(long, conflicts_with = "terminating")]
     pub in_place: bool,
+    /// Take only this volume or disk out, stop only what needs it, and fence it. As for `check`, or a serial number
+    #[arg(long, value_name = "TARGET", value_parser = super::target::parser(), conflicts_with_all = ["terminating", "in_place"])]
+    pub volume: Option<Text>,
     /// Return at once, and let the drain go on
     #[arg(long)]
     pub detach: bool,
@@ -53,7 +58,7 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
         terminating.then_some(DrainMode::Terminating).or(in_place.then_some(DrainMode::InPlace));
     let status = client.status()?;
     if options.dry_run || status.mode == Mode::Observe {
-        let plan = plan::ask(client, drain_mode)?;
+        let plan = plan::ask(client, drain_mode, None)?;
         out.show(&plan, || plan::describe(&plan, drain_mode, leave))?;
         if !options.dry_run {
             // A script must not take this for a drained node.
@@ -66,7 +71,7 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
     // With no plan to be had, the drain itself tries again, and checks before each move.
     if status.orchestrator.is_cluster()
         && !(force || joins || drain_mode.is_some())
-        && let Ok(plan) = plan::ask(client, None)
+        && let Ok(plan) = plan::ask(client, None, None)
         && !plan.forecast.refusals.is_empty()
     {
         let reasons = plan.forecast.refusals.join("; ");
@@ -78,13 +83,19 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
         return out.done(&message).map(|()| ExitCode::SUCCESS);
     }
     out.done(&format!("{message}. Ctrl-C stops watching, not the drain"))?;
-    let drained = watch(client, out)?;
+    let drained =
+        watch(client, |it| it.drain, "`node-watcher resume` puts the node back in service.", out)?;
     Ok(if drained { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// A terminal keeps the waiting gates in place below the settled ones. Anything else gets a
 /// line for each change. Returns whether all went well.
-fn watch(client: &Client, out: Output) -> Result<bool> {
+pub fn watch(
+    client: &Client,
+    pick: impl Fn(Status) -> Option<DrainStatus>,
+    undo: &str,
+    out: Output,
+) -> Result<bool> {
     let mut live = ProgressBar::hidden();
     if stdout().is_terminal() && !out.json {
         live = ProgressBar::with_draw_target(None, ProgressDrawTarget::stdout());
@@ -93,7 +104,7 @@ fn watch(client: &Client, out: Output) -> Result<bool> {
     let line = |gate: &Gate| format!("{:<7}  {gate}", gate.state);
     let mut shown: Vec<Gate> = Vec::new();
     loop {
-        let drain = client.status_across_restarts()?.drain.context("the drain was undone")?;
+        let drain = pick(client.status_across_restarts()?).context("the drain was undone")?;
         for gate in drain.gates.iter().filter(|gate| !shown.contains(gate)) {
             if live.is_hidden() || !gate.is_waiting() {
                 live.suspend(|| out.show(gate, || line(gate)))?;
@@ -107,8 +118,11 @@ fn watch(client: &Client, out: Output) -> Result<bool> {
                 let blockers = drain.gates.iter().filter(|gate| gate.blocks());
                 let blockers: String =
                     blockers.map(|gate| format!("\n  unfinished: {gate}")).collect();
-                let undo = "`node-watcher resume` puts the node back in service.";
-                out.show(&drain, || format!("The {}.{blockers}\n{undo}", headline(&drain)))?;
+                let forced: String =
+                    drain.forced.iter().map(|it| format!("\n  forced: {it}")).collect();
+                out.show(&drain, || {
+                    format!("The {}.{blockers}{forced}\n{undo}", headline(&drain))
+                })?;
                 return Ok(outcome == Outcome::Drained && blockers.is_empty());
             }
         }

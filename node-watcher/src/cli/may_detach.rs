@@ -65,13 +65,21 @@ pub fn run(client: &Client, options: &Options, out: Output) -> Result<ExitCode> 
         None => from_daemon(client, &subject),
     };
     let decision = decision.unwrap_or_else(|error| Decision::unknown(one_line(error)));
-    let (headline, status) = match decision.answer {
-        Answer::Yes => (format!("Yes, {subject} may be detached"), 0),
-        Answer::No => (format!("No, {subject} must not be detached"), 1),
-        Answer::Unknown => (format!("It is not known whether {subject} may be detached"), UNKNOWN),
+    out.show(&decision, || sentence(&subject, &decision))?;
+    Ok(ExitCode::from(match decision.answer {
+        Answer::Yes => 0,
+        Answer::No => 1,
+        Answer::Unknown => UNKNOWN,
+    }))
+}
+
+pub fn sentence(subject: &Subject, decision: &Decision) -> String {
+    let headline = match decision.answer {
+        Answer::Yes => format!("Yes, {subject} may be detached"),
+        Answer::No => format!("No, {subject} must not be detached"),
+        Answer::Unknown => format!("It is not known whether {subject} may be detached"),
     };
-    out.show(&decision, || format!("{headline}: {}.", one_line(&decision.reason)))?;
-    Ok(ExitCode::from(status))
+    format!("{headline}: {}.", one_line(&decision.reason))
 }
 
 fn from_file(file: &Path, keys: &Path, since: u64, subject: &Subject) -> Result<Decision> {
@@ -84,7 +92,7 @@ fn from_file(file: &Path, keys: &Path, since: u64, subject: &Subject) -> Result<
 }
 
 /// With no daemon, nothing would take back a fact that has stopped being true.
-fn from_daemon(client: &Client, subject: &Subject) -> Result<Decision> {
+pub fn from_daemon(client: &Client, subject: &Subject) -> Result<Decision> {
     match client.send(&Request::MayDetach(subject.clone()), Some(TIMEOUT))?.receive()? {
         Reply::Decision(decision) => Ok(decision),
         _ => bail!(ClientError::Garbled),

@@ -7,6 +7,7 @@ mod config;
 mod controller;
 mod doctor;
 mod drain;
+mod drain_volume;
 mod events;
 mod fact_log;
 mod finding;
@@ -97,7 +98,14 @@ enum Verb {
     /// Drain, stop the cluster's agent, and remove this node from the cluster
     Leave(DrainOptions),
     /// Undo a drain, drop every fence, and lift a bypass
-    Resume,
+    Resume {
+        /// Put back only what `drain --volume` has taken out under this name
+        #[arg(long, value_name = "TARGET", value_parser = target::parser())]
+        volume: Option<Text>,
+        /// Only say what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Say that the external orchestrator has finished its part of the drain
     Confirm,
     /// Cut a drain short: kill what does not stop at once, unmount, and publish
@@ -201,7 +209,15 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
     let client = Client::new(&config.daemon.socket);
     match verb {
         Verb::Check { target, wait } => return check::run(&client, &config, &target, wait, out),
-        Verb::Drain(options) => return drain::run(&client, &options, false, out),
+        Verb::Drain(options) => {
+            return match &options.volume {
+                Some(target) => drain_volume::drain(&client, target, &options, out),
+                None => drain::run(&client, &options, false, out),
+            };
+        }
+        Verb::Leave(DrainOptions { volume: Some(_), .. }) => {
+            return Ok(out.fail("only a whole node can leave; use `drain --volume`", USAGE));
+        }
         Verb::Leave(DrainOptions { in_place: true, .. }) => {
             return Ok(out.fail("leaving needs the cluster, so it cannot be done in place", USAGE));
         }
@@ -229,7 +245,11 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Status => status::run(&client, out),
         Verb::Volumes => volumes::run(&client, out),
         Verb::Ps => ps::run(&client, out),
-        Verb::Resume => resume::run(&client, out),
+        Verb::Resume { volume: Some(target), dry_run } => {
+            drain_volume::resume(&client, &target, dry_run, out)
+        }
+        Verb::Resume { dry_run: true, .. } => resume::dry_run(&client, None, out),
+        Verb::Resume { .. } => resume::run(&client, out),
         Verb::Confirm => out.done(&client.command(Command::Confirm)?),
         Verb::Hurry => out.done(&client.command(Command::Hurry)?),
         Verb::Bypass { reason } => bypass::run(&client, &config, one_line(reason), out),

@@ -1,19 +1,26 @@
 //! `drain --dry-run`
 
 use anyhow::{Result, bail};
-use facts::drain::DrainMode;
+use facts::drain::{DrainMode, Trigger};
+use facts::text::Text;
+use facts::volume::VolumeId;
 use model::cluster::{StopStage, WorkloadForecast};
-use model::drain::DryRun;
+use model::drain::{DryRun, DryRunRequest};
 use model::settings::OrchestratorKind;
 
 use super::client::{Client, ClientError};
 use crate::daemon::protocol::{Question, Reply};
 
-pub fn ask(client: &Client, drain_mode: Option<DrainMode>) -> Result<DryRun> {
-    let Reply::Plan(plan) = client.ask(Question::Plan(drain_mode))? else {
+pub fn ask(
+    client: &Client,
+    drain_mode: Option<DrainMode>,
+    only: Option<(Text, Vec<VolumeId>)>,
+) -> Result<DryRun> {
+    let request = DryRunRequest { trigger: Trigger::Command, drain_mode, only };
+    let Reply::Plan(plan) = client.ask(Question::Plan(request))? else {
         bail!(ClientError::Garbled)
     };
-    Ok(plan)
+    Ok(*plan)
 }
 
 pub fn describe(plan: &DryRun, drain_mode: Option<DrainMode>, leave: bool) -> String {
@@ -30,7 +37,10 @@ pub fn describe(plan: &DryRun, drain_mode: Option<DrainMode>, leave: bool) -> St
         lines.push("Would cordon the node".to_owned());
     }
     lines.extend(plan.forecast.workloads.iter().flat_map(workload_forecast));
-    lines.extend(plan.stop.iter().map(|unit| format!("Would stop {unit}")));
+    for unit in &plan.stop {
+        let reason = plan.reasons.get(unit).map(|it| format!(", which {it}")).unwrap_or_default();
+        lines.push(format!("Would stop {unit}{reason}"));
+    }
     lines.extend(plan.volumes.iter().map(|volume| format!("Would free {volume}")));
     lines.extend(plan.close.iter().map(|mapping| format!("Would close {mapping}")));
     lines.extend(plan.blockers.iter().map(|holder| format!("Would be blocked by {holder}")));

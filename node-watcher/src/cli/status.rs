@@ -32,9 +32,10 @@ fn describe(status: &Status) -> String {
     ];
     rows.extend(status.listen.map(|address| ("Metrics", format!("http://{address}/metrics"))));
     rows.extend(status.previous_shutdown.iter().map(|it| ("Last boot", it.to_string())));
-    if let Some(drain) = &status.drain {
+    for drain in status.drain.iter().chain(&status.volume_drains) {
         rows.push(("Drain", headline(drain)));
         rows.extend(drain.gates.iter().map(|gate| ("", format!("{:<7}  {gate}", gate.state))));
+        rows.extend(drain.forced.iter().map(|it| ("Forced", it.to_string())));
     }
     rows.extend(status.problems.iter().map(|problem| ("Problem", problem.clone())));
     table(rows.into_iter().map(|(label, text)| [label.to_owned(), text]))
@@ -55,7 +56,10 @@ fn hold(status: &Status) -> String {
 }
 
 pub fn headline(drain: &DrainStatus) -> String {
-    let trigger = drain.trigger;
+    let trigger = drain
+        .target
+        .as_ref()
+        .map_or_else(|| drain.trigger.to_string(), |it| format!("drain of {it}"));
     match &drain.phase {
         Phase::Draining | Phase::Publishing { .. } => {
             let (elapsed, left) =

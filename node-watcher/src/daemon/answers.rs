@@ -1,11 +1,13 @@
 //! Answers the operator's questions and commands.
 
-use facts::drain::{DrainMode, Trigger};
+use facts::drain::DrainMode;
 use facts::text::one_line;
 use host::clock;
+use host::inspect::Findings;
 use host::mounts::Detail;
 use host::worker::Job;
 use model::Command;
+use model::drain::DryRunRequest;
 use model::event::{Event, EventKind};
 use model::settings::Mode;
 use model::storage::inspection::Subject;
@@ -58,7 +60,7 @@ impl Daemon {
             Question::Holders(volume) => {
                 let (workers, subjects) = (self.performer.workers.clone(), self.model.subjects());
                 return later(answer, async move {
-                    let mut survey: Survey =
+                    let Findings { mut survey, .. } =
                         workers.run(Job::Survey(subjects)).await.map_err(one_line)?;
                     Ok(Reply::Holders(survey.holders.remove(&volume).unwrap_or_default()))
                 });
@@ -74,8 +76,9 @@ impl Daemon {
                 let findings = self.examine();
                 return later(answer, async move { Ok(Reply::Findings(findings.await)) });
             }
-            Question::Plan(drain_mode) => {
-                return self.dry_run(Trigger::Command, drain_mode, Some(answer));
+            Question::Plan(request) => return self.dry_run(request, Some(answer)),
+            Question::Restoration(target) => {
+                Reply::Restoration(self.model.restoration(target.as_ref()))
             }
             Question::Command(command) => self.obey(command),
         };
@@ -96,14 +99,15 @@ impl Daemon {
 
     pub(super) fn dry_run(
         &mut self,
-        trigger: Trigger,
-        drain_mode: Option<DrainMode>,
+        request: DryRunRequest,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
         self.observe_mounts(Detail::Everything);
         let (host, subjects) = (self.performer.standalone(), self.model.subjects());
         let cluster =
-            self.performer.cluster.clone().filter(|_| drain_mode != Some(DrainMode::InPlace));
+            self.performer.cluster.clone().filter(|_| {
+                request.drain_mode != Some(DrainMode::InPlace) && request.only.is_none()
+            });
         let survey = async move {
             let is_layered =
                 |it: &&Subject| it.managed && !it.points.is_empty() && it.storage.is_layered();
@@ -116,21 +120,21 @@ impl Daemon {
             if let Some(cluster) = cluster {
                 survey.forecast = cluster.forecast().await?;
             }
-            anyhow::Ok(survey)
+            anyhow::Ok(Box::new(survey))
         };
         self.performer.spawn(async move {
-            Input::DryRunSurveyed(trigger, drain_mode, survey.await.map_err(one_line), answer)
+            Input::DryRunSurveyed(request, survey.await.map_err(one_line), answer)
         });
     }
 
     pub(super) fn dry_run_surveyed(
         &mut self,
-        trigger: Trigger,
-        drain_mode: Option<DrainMode>,
-        survey: Result<Survey, String>,
+        request: DryRunRequest,
+        survey: Result<Box<Survey>, String>,
         answer: Option<oneshot::Sender<Reply>>,
     ) {
-        let plan = survey.map(|survey| self.model.dry_run(trigger, drain_mode, survey));
+        let trigger = request.trigger;
+        let plan = survey.map(|survey| self.model.dry_run(request, *survey));
         if self.model.settings().mode == Mode::Observe {
             let message = match &plan {
                 Ok(plan) => format!("Only observing. For this {trigger} the daemon would {plan}"),
@@ -141,7 +145,7 @@ impl Daemon {
             self.report(Event::new(EventKind::WouldDrain, message));
         }
         if let Some(answer) = answer {
-            let _ = answer.send(plan.map_or_else(Reply::Refused, Reply::Plan));
+            let _ = answer.send(plan.map_or_else(Reply::Refused, |it| Reply::Plan(Box::new(it))));
         }
     }
 
@@ -189,6 +193,11 @@ impl Daemon {
                 stop_unit: self.model.has_stop_unit(),
             },
             drain: model.drain().map(|drain| DrainStatus::of(drain, clock::now())),
+            volume_drains: model
+                .volume_drains()
+                .iter()
+                .map(|it| DrainStatus::of(it, clock::now()))
+                .collect(),
             volumes: model.volumes(),
             processes: Processes {
                 source: self.source(),

@@ -138,8 +138,8 @@ impl Daemon {
                 self.performer.running.remove(&ticket);
                 self.observe(Observation::Finished(ticket, result));
             }
-            Some(Input::DryRunSurveyed(trigger, drain_mode, survey, answer)) => {
-                self.dry_run_surveyed(trigger, drain_mode, survey, answer)
+            Some(Input::DryRunSurveyed(request, survey, answer)) => {
+                self.dry_run_surveyed(request, survey, answer)
             }
             Some(Input::Problem(topic, problem)) => self.note(topic, problem),
             Some(Input::Event(event)) => self.report(event),
@@ -184,7 +184,7 @@ impl Daemon {
                 Action::Start(ticket, task) => self.performer.start(ticket, *task),
                 Action::Cancel(ticket) => self.performer.cancel(ticket),
                 Action::Report(event) => self.report(event),
-                Action::DryRun(trigger) => self.dry_run(trigger, None, None),
+                Action::DryRun(trigger) => self.dry_run(trigger.into(), None),
             }
         }
         // After the facts, which would otherwise wait for its syncs.

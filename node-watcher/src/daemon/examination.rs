@@ -3,6 +3,7 @@
 use facts::drain::{ShutdownKind, Trigger};
 use facts::text::{listed, one_line};
 use fleet::finding::{Check, Finding};
+use host::inspect::Findings;
 use host::worker::Job;
 use model::cluster::Life;
 use model::drain::PlannedEviction;
@@ -18,7 +19,7 @@ impl Daemon {
         let problems = self.problems.iter().filter_map(|(topic, problem)| finding(*topic, problem));
         let planned = self
             .model
-            .dry_run(Trigger::Shutdown(ShutdownKind::Poweroff), None, Survey::default())
+            .dry_run(Trigger::Shutdown(ShutdownKind::Poweroff).into(), Survey::default())
             .evictions;
         let mut findings: Vec<Finding> = problems.chain(self.slow_workloads(&planned)).collect();
         if Config::load(self.loaded.named.as_deref()).is_ok_and(|it| !it.agrees_with(&self.loaded))
@@ -37,7 +38,7 @@ impl Daemon {
                 findings.extend(cluster.examine().await);
             }
             let survey: Survey = match workers.run(Job::Survey(subjects.clone())).await {
-                Ok(survey) => survey,
+                Ok(Findings { survey, .. }) => survey,
                 Err(error) => {
                     let message = format!("cannot look for them: {}", one_line(error));
                     findings.push(Check::Pins.warning(message, "run doctor again"));

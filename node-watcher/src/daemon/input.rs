@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use facts::device::BlockDevice;
-use facts::drain::{DrainMode, ShutdownKind, Trigger};
+use facts::drain::ShutdownKind;
 use facts::volume::VolumeId;
 use host::systemd::Systemd;
 use model::cluster::ClusterEvent;
+use model::drain::DryRunRequest;
 use model::event::Event;
 use model::survey::Survey;
 use model::task::{Done, Ticket};
@@ -28,12 +29,7 @@ pub enum Input {
     Sleep(bool),
     Finished(Ticket, Result<Done, String>),
     /// A survey for a plan, which goes to whoever asked, or else to the journal.
-    DryRunSurveyed(
-        Trigger,
-        Option<DrainMode>,
-        Result<Survey, String>,
-        Option<oneshot::Sender<Reply>>,
-    ),
+    DryRunSurveyed(DryRunRequest, Result<Box<Survey>, String>, Option<oneshot::Sender<Reply>>),
     Problem(Topic, Option<String>),
     Event(Event),
 }

@@ -1,6 +1,7 @@
 //! The daemon: one task owns the model, feeds it observations, and performs its actions.
 
 mod answers;
+mod boot_starts;
 mod bus;
 mod cluster;
 mod control;

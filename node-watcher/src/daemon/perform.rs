@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use facts::drain::Outcome;
 use facts::log::Recorder;
 use facts::statement::Statement;
-use facts::text::one_line;
+use facts::text::{Text, one_line};
 use fleet::node::Cluster;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -19,10 +19,12 @@ use host::systemd::Systemd;
 use host::worker::{Job, Workers};
 use model::task::{Done, PostDrainAction, Task, Ticket};
 use model::traffic::Sample;
+use model::unit::{Container, Owner, Unit};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
+use super::boot_starts::BootStarts;
 use super::input::Input;
 use crate::config::HooksConfig;
 use crate::orchestrator::{External, hooks};
@@ -44,6 +46,8 @@ pub struct Performer {
     pub balancers: Arc<Balancers>,
     pub agent_stopped: bool,
     pub stop_phase: bool,
+    pub configured_units: Vec<Text>,
+    pub boot_starts: Arc<BootStarts>,
     pub hooks: HooksConfig,
     pub recorder: Recorder,
     pub outbox: Outbox,
@@ -76,6 +80,7 @@ impl Performer {
             systemd: self.systemd.clone(),
             workers: self.workers.clone(),
             stop_phase: self.stop_phase,
+            configured: self.configured_units.clone(),
         }
     }
 
@@ -88,7 +93,7 @@ impl Performer {
         }
         let finished = |()| Done::Finished;
         let cluster = self.cluster.clone().context("this node is in no cluster");
-        let balancers = self.balancers.clone();
+        let (balancers, boot_starts) = (self.balancers.clone(), self.boot_starts.clone());
         match task {
             Task::Record { statement, .. } => {
                 let budget = match &statement {
@@ -105,7 +110,8 @@ impl Performer {
                 .boxed()
             }
             Task::Survey(subjects) => {
-                async move { host.survey(subjects).await.map(Done::Surveyed) }.boxed()
+                async move { host.survey(subjects).await.map(|it| Done::Surveyed(Box::new(it))) }
+                    .boxed()
             }
             Task::Announce { trigger, drain_mode, left, volumes } => async move {
                 external.drain(trigger, drain_mode, left, volumes).await.map(finished)
@@ -157,7 +163,7 @@ impl Performer {
                     .boxed()
             }
             Task::StopAgent { unit, timeout } => {
-                async move { host.stop_agent(&unit, timeout).await.map(finished) }.boxed()
+                async move { host.stop_agent(&unit, timeout).await }.boxed()
             }
             Task::ReadClaims { csi_metadata, .. } => {
                 self.job(Job::Claims(csi_metadata), Done::Claims)
@@ -171,7 +177,11 @@ impl Performer {
                 async move {
                     let _ = timeout(WARNING, told).await;
                     cluster?
-                        .leave(host.stop_agent(&agent, Duration::from_secs(5)).boxed())
+                        .leave(
+                            host.stop_agent(&agent, Duration::from_secs(5))
+                                .map(|it| it.map(drop))
+                                .boxed(),
+                        )
                         .await
                         .map(finished)
                 }
@@ -184,13 +194,29 @@ impl Performer {
                 let fact = fact.context("there is no final fact");
                 async move { hooks::on_drained(&hooks, &fact?).await.map(finished) }.boxed()
             }
-            Task::InspectUnit(unit) => {
-                async move { host.inspect(&unit).await.map(Done::Inspected) }.boxed()
+            Task::InspectUnit(unit, known) => async move {
+                host.inspect(&unit, known.map(|it| *it))
+                    .await
+                    .map(|it| Done::Inspected(Box::new(it)))
             }
-            Task::StopUnit { unit, triggers } => {
-                async move { host.stop(&unit, &triggers).await.map(finished) }.boxed()
+            .boxed(),
+            Task::StopUnit { unit, owner, sockets } => async move {
+                if let Owner::Runtime(container) = &owner {
+                    boot_starts.add(container).await;
+                }
+                host.stop(&unit, &owner, &sockets).await
             }
-            Task::KillUnit(unit) => async move { host.kill(&unit).await.map(finished) }.boxed(),
+            .boxed(),
+            Task::KillUnit(unit, owner) => {
+                async move { host.kill(&unit, &owner).await.map(finished) }.boxed()
+            }
+            Task::FindCopies(subject) => self.job(Job::FindCopies(Box::new(subject)), Done::Copies),
+            Task::UnmountCopies(_, copies) => {
+                self.job(Job::UnmountCopies(copies), Done::CopiesLeft)
+            }
+            Task::Diagnose { subjects, unmounted } => {
+                self.job(Job::Diagnose(subjects, unmounted, reader), Done::Diagnosed)
+            }
             Task::SignalProcess { process, kill, .. } => {
                 async move { Ok(signals::send(process, kill).map(finished)?) }.boxed()
             }
@@ -236,6 +262,11 @@ impl Performer {
                     // Whoever has had the final fact must know that it is void before anything is mounted.
                     outbox.acknowledged(retraction).await;
                     host.restore(&undo).await?;
+                    for container in
+                        undo.units.values().filter_map(Unit::container).collect::<Vec<&Container>>()
+                    {
+                        boot_starts.remove(container).await;
+                    }
                     if undo.announced {
                         external.resume().await?;
                     }

@@ -2,18 +2,19 @@
 //! private to this program; the verbs' `--json` is the public form.
 
 use facts::device::DeviceNumber;
-use facts::drain::DrainMode;
+
 use facts::text::Text;
 use facts::verdict::Holder;
 use facts::volume::{VolumeId, VolumeReport};
 use facts::{Record, detach};
 use fleet::finding::Finding;
 use model::Command;
-use model::drain::DryRun;
+use model::drain::{DryRun, DryRunRequest};
 use model::event::Event;
 use model::process::Process;
 use model::storage::history::History;
 use model::storage::mounts::Storage;
+use model::undo::Restoration;
 use serde::{Deserialize, Serialize};
 
 use crate::report::status::{Source, Status};
@@ -59,7 +60,9 @@ pub enum Question {
     Reload,
     /// What only the daemon can tell `doctor`.
     Examine,
-    Plan(Option<DrainMode>),
+    Plan(DryRunRequest),
+    /// What `resume` would do, with the target of `resume --volume`.
+    Restoration(Option<Text>),
     Command(Command),
 }
 
@@ -73,7 +76,8 @@ pub enum Reply {
     Disks(Box<VolumeReport>, Option<String>),
     Holders(Vec<Holder>),
     History(History),
-    Plan(DryRun),
+    Plan(Box<DryRun>),
+    Restoration(Restoration),
     Findings(Vec<Finding>),
     Done(String),
     Refused(String),

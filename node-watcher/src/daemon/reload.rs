@@ -44,7 +44,7 @@ impl Daemon {
                 == (&old.daemon.socket, &old.daemon.state_dir),
             "daemon.socket and daemon.state_dir change only with a restart"
         );
-        let is_at_rest = self.model.drain().is_none_or(|drain| {
+        let is_at_rest = self.model.drains().all(|drain| {
             !drain.is_shutdown()
                 && matches!(drain.phase(), Phase::Ended { .. } | Phase::ResumeFailed { .. })
         });

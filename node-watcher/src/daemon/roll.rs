@@ -149,7 +149,8 @@ impl Agent {
             }
             Duty::Drain => {
                 self.tell(format!("{roll} has this node drained")).await;
-                if let Reply::Plan(plan) = self.daemon.ask(Question::Plan(None)).await?
+                if let Reply::Plan(plan) =
+                    self.daemon.ask(Question::Plan(facts::drain::Trigger::Command.into())).await?
                     && !plan.forecast.refusals.is_empty()
                 {
                     bail!("nothing was changed, because {}", plan.forecast.refusals.join("; "));

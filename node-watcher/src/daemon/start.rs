@@ -24,6 +24,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, broadcast, mpsc, watch};
 
+use super::boot_starts::BootStarts;
 use super::bus::Follower;
 use super::handle::Handle;
 use super::hold::{Hold, Inheritance};
@@ -108,6 +109,8 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         balancers: Arc::new(Balancers::new(config.traffic.clone(), &config.daemon.state_dir)),
         agent_stopped: false,
         stop_phase: false,
+        configured_units: settings.units.clone().unwrap_or_default(),
+        boot_starts: BootStarts::open(&config.daemon.state_dir, runtime.boot_id.clone()),
         hooks: config.hooks.clone(),
         outbox: Outbox::start(webhook, &config.daemon.state_dir, recorder.cache.clone()),
         recorder,

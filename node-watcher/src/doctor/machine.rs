@@ -82,7 +82,8 @@ pub fn orchestrator(config: &Config, status: Option<&Status>, tree: &ProcessTree
 /// `units` are those that a drain would stop.
 pub fn grace(units: &[Text], deadline: Duration) -> Result<Vec<Finding>> {
     let mut slow = Vec::new();
-    for unit in units {
+    // A name with a slash is not that of one of the system's units.
+    for unit in units.iter().filter(|it| !it.as_str().contains('/')) {
         let properties = Properties::of(unit.as_str(), "TimeoutStopUSec")?;
         let timeout = properties.get("TimeoutStopUSec");
         if timeout == "infinity" || humantime::parse_duration(timeout).is_ok_and(|it| it > deadline)

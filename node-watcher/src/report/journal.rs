@@ -64,7 +64,7 @@ pub fn write(event: &Event) {
     match event.event {
         DrainUnfinished | ResumeFailed | FactLost | FreedWhileHeld => at!(Level::ERROR),
         Degraded | EventsLost | GateFailed | Hurried | Bypassed | PathLost | Signalled
-        | TrafficCut | MappingsLeftClosed => {
+        | TrafficCut | Forced | MappingsLeftClosed => {
             at!(Level::WARN)
         }
         _ => at!(Level::INFO),
@@ -94,6 +94,8 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::FreedWhileHeld => "e2b1c6f04a7d4f6c8b35d19a70c4e85f",
         EventKind::Uncordoned => "4f80a3d95c1e47b2a6d7083be59c21f4",
         EventKind::Signalled => "1ba92a87ca0f483fb015b233e59e6cc5",
+        EventKind::Forced => "b7c1e94d0f3a4a58862d5e1c9fa07b36",
+        EventKind::CopyUnmounted => "29e5d8a3c6174b0fa4d97b08e3f61c52",
         EventKind::DrainStarted => "edefe6f5383047c491a212743500b1fa",
         EventKind::GateWaiting => "393e89d7d24b498797591d75e02f8b46",
         EventKind::GatePassed => "9acf55611d594bd68947e4f5a458053b",

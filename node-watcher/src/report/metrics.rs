@@ -2,6 +2,7 @@
 //! our own fixed words, so the number of series never grows.
 
 use facts::PreviousShutdown;
+use facts::forced::{Forced, How};
 use facts::gate::GateState;
 use facts::verdict::VerdictKind;
 use facts::volume::{Role, VolumeReport};
@@ -106,6 +107,17 @@ fn hold(page: &Page, status: &Status) -> Result<()> {
     });
     page.family("drain_gates", "The drain's gates.", ["state"], gates)?;
 
+    let now: Vec<&Forced> =
+        drain.iter().chain(&status.volume_drains).flat_map(|it| &it.forced).collect();
+    let before: Vec<&Forced> = previous.iter().flat_map(|it| &it.forced).collect();
+    for (name, help, forced) in [
+        ("drain_forced", "What the drains that are in force have had to force.", now),
+        ("previous_shutdown_forced", "What the previous boot's shutdown had to force.", before),
+    ] {
+        let count =
+            |how: &How| ([how.word()], forced.iter().filter(|it| it.how == *how).count() as f64);
+        page.family(name, help, ["how"], How::ALL.iter().map(count))?;
+    }
     let outcome = previous.as_ref().map(|previous| previous.outcome.as_str());
     let outcomes = PreviousShutdown::outcomes();
     page.one_of("previous_shutdown", "How the previous boot ended.", "outcome", outcomes, outcome)?;

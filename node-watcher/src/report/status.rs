@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use facts::drain::{DrainMode, Trigger};
+use facts::forced::Forced;
 use facts::gate::Gate;
 use facts::text::Text;
-use facts::volume::VolumeReport;
+use facts::volume::{VolumeId, VolumeReport};
 use facts::{PreviousShutdown, words};
 use host::processes::Counts;
 use model::drain::{Drain, Phase};
@@ -25,6 +26,9 @@ pub struct Status {
     pub listen: Option<SocketAddr>,
     pub hold: Hold,
     pub drain: Option<DrainStatus>,
+    /// Those of `drain --volume` that have not been undone.
+    #[serde(default)]
+    pub volume_drains: Vec<DrainStatus>,
     pub volumes: Vec<VolumeReport>,
     pub processes: Processes,
     /// Whether each probe runs. `problems` says why one does not.
@@ -76,6 +80,16 @@ pub struct DrainStatus {
     pub seconds_left: f64,
     pub hurried: bool,
     pub gates: Vec<Gate>,
+    #[serde(default)]
+    pub forced: Vec<Forced>,
+    /// The units that `resume` cannot start again.
+    #[serde(default)]
+    pub not_restartable: Vec<Text>,
+    /// What `drain --volume` was given, and the volumes that it takes out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<Text>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<VolumeId>,
 }
 
 words! {
@@ -104,6 +118,10 @@ impl DrainStatus {
             seconds_left: seconds(left.since(now)),
             hurried: drain.schedule().is_hurried(),
             gates: drain.gates(),
+            forced: drain.forced(),
+            not_restartable: drain.lost_units(),
+            target: drain.target().cloned(),
+            volumes: drain.chosen_volumes(),
         }
     }
 }

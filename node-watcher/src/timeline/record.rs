@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use facts::forced::Forced;
 use facts::gate::{Gate, GateId, GateState};
 use facts::text::Text;
 use model::time::{BootTime, spoken};
@@ -26,6 +27,8 @@ pub struct Timeline {
     pub seconds: f64,
     pub deadline_seconds: f64,
     pub gates: Vec<Lane>,
+    #[serde(default)]
+    pub forced: Vec<Forced>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -172,7 +175,8 @@ impl Timeline {
         });
         let blocked =
             self.blockers().map(|it| ("Blocked", format!("{}: {}", it.title, it.last().detail)));
-        longest.into_iter().chain(blocked).collect()
+        let forced = self.forced.iter().map(|it| ("Forced", it.to_string()));
+        longest.into_iter().chain(blocked).chain(forced).collect()
     }
 
     pub fn to_json(&self) -> Value {
@@ -182,7 +186,7 @@ impl Timeline {
         json!({
             "number": number, "node": node, "boot_id": boot_id, "began": began, "trigger": trigger,
             "outcome": self.ending(), "seconds": seconds, "deadline_seconds": deadline_seconds, "gates": gates,
-            "longest": self.longest().map(|(lane, _)| &lane.name),
+            "forced": self.forced, "longest": self.longest().map(|(lane, _)| &lane.name),
             "blocked": self.blockers().map(|lane| &lane.name).collect::<Vec<&GateId>>(),
         })
     }

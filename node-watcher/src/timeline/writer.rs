@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use facts::forced::Forced;
 use facts::gate::Gate;
 use facts::gate::GateId;
 use facts::text::{Text, one_line};
@@ -27,6 +28,7 @@ struct Snapshot {
     trigger: String,
     is_draining: bool,
     outcome: Option<&'static str>,
+    forced: Vec<Forced>,
     gates: Vec<Reading>,
 }
 
@@ -54,16 +56,30 @@ impl TimelineWriter {
     }
 
     pub fn note(&mut self, model: &Model, now: BootTime) {
-        let (Some(drain), Some(snapshots)) = (model.drain(), &self.snapshots) else { return };
+        let latest = model.drains().max_by_key(|it| it.schedule().started);
+        let (Some(drain), Some(snapshots)) = (latest, &self.snapshots) else { return };
         let (schedule, phase, gates) = (drain.schedule(), drain.phase(), drain.gates());
-        if self.sent.as_ref().is_some_and(|it| (it.0, &it.1, &it.2) == (schedule, phase, &gates)) {
+        // When one drain of a volume is undone, an earlier one becomes the latest again.
+        let is_old =
+            self.sent.as_ref().map_or(drain.target().is_some() && !drain.is_draining(), |it| {
+                schedule.started < it.0.started
+            });
+        if is_old
+            || self
+                .sent
+                .as_ref()
+                .is_some_and(|it| (it.0, &it.1, &it.2) == (schedule, phase, &gates))
+        {
             return;
         }
         let snapshot = Snapshot {
             started: schedule.started,
             at: seconds(now.since(schedule.started)),
             deadline_seconds: seconds(schedule.deadline.since(schedule.started)),
-            trigger: drain.trigger().to_string(),
+            trigger: drain
+                .target()
+                .map_or_else(|| drain.trigger().to_string(), |it| format!("drain of {it}")),
+            forced: drain.forced(),
             is_draining: drain.is_draining(),
             outcome: match phase {
                 Phase::Draining | Phase::Publishing { .. } => None,
@@ -137,6 +153,7 @@ impl WriterThread {
         if snapshot.is_draining || open.trigger.is_empty() {
             (open.trigger, open.deadline_seconds) = (snapshot.trigger, snapshot.deadline_seconds);
         }
+        open.forced = snapshot.forced;
         open.note(snapshot.at, snapshot.gates);
         true
     }

@@ -44,6 +44,7 @@ pub(super) struct Offsets {
     inode_superblock: i64,
     superblock_active: i64,
     superblock_error: i64,
+    superblock_frozen: i64,
 }
 
 /// From an open file to a `block_device`, which lies `shift` bytes from where `pointers` lead.
@@ -60,6 +61,7 @@ pub struct SuperblockState {
     pub mounts: u32,
     /// Whether a write-back has failed since it was made, whoever has been told of that.
     pub has_failed: bool,
+    pub is_frozen: bool,
 }
 
 /// The leading fields of the kernel's `bpf_attr.test`.
@@ -101,6 +103,7 @@ impl Offsets {
             inode_superblock: at("inode", "i_sb")?,
             superblock_active: at("super_block", "s_active")?,
             superblock_error: at("super_block", "s_wb_err")?,
+            superblock_frozen: at("super_block", "s_writers")? + at("sb_writers", "frozen")?,
         })
     }
 }
@@ -156,6 +159,8 @@ impl KernelReader {
         Ok(SuperblockState {
             mounts: field(self.at.superblock_active)?,
             has_failed: field(self.at.superblock_error)? != 0,
+            // From Linux 6.6 the field is a short, with padding behind it.
+            is_frozen: field(self.at.superblock_frozen)? != 0,
         })
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use facts::process::Pid;
 use model::storage::inspection::Subject;
-use model::storage::mounts::Server;
+use model::storage::mounts::{Mount, Server};
 
 use crate::{devices, procfs};
 
@@ -36,6 +36,28 @@ fn candidates() -> Vec<(Pid, Vec<u32>)> {
 
 /// Errs towards too many: one server too many only delays a `gone`.
 pub fn servers(subject: &Subject) -> Vec<Server> {
+    let server = |pid: Pid| {
+        Some(Server {
+            process: procfs::sight(pid).ok()??.id,
+            command: crc32fast::hash(&command(pid)),
+        })
+    };
+    possible_servers(subject).0.into_iter().filter_map(server).collect()
+}
+
+/// Errs towards too few, since a drain may stop their units.
+pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
+    let (pids, is_certain) = possible_servers(subject);
+    let is_fuse =
+        |it: &&Mount| matches!(it.fstype.as_str().split('.').next(), Some("fuse" | "fuseblk"));
+    // If its own server has died, the one that is left may be another filesystem's.
+    let is_alone =
+        mounts.iter().filter(is_fuse).all(|it| Some(it.filesystem) == subject.storage.filesystem);
+    if is_certain || is_alone && pids.len() == 1 { pids } else { Vec::new() }
+}
+
+/// With whether no other filesystem's server is among them.
+fn possible_servers(subject: &Subject) -> (Vec<Pid>, bool) {
     let mut found = candidates();
     let number = subject.storage.filesystem.map_or(0, |number| number.minor);
     found.retain(|(_, connections)| connections.is_empty() || connections.contains(&number));
@@ -47,13 +69,9 @@ pub fn servers(subject: &Subject) -> Vec<Server> {
     if found.iter().any(|(pid, _)| names_it(*pid)) {
         found.retain(|(pid, connections)| !connections.is_empty() || names_it(*pid));
     }
-    let server = |(pid, _): (Pid, Vec<u32>)| {
-        Some(Server {
-            process: procfs::sight(pid).ok()??.id,
-            command: crc32fast::hash(&command(pid)),
-        })
-    };
-    found.into_iter().filter_map(server).collect()
+    let is_certain =
+        found.iter().all(|(pid, connections)| !connections.is_empty() || names_it(*pid));
+    (found.into_iter().map(|(pid, _)| pid).collect(), is_certain)
 }
 
 /// The servers that still run. Most fork into the background after mounting, so a later process

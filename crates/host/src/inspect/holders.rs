@@ -8,12 +8,14 @@ use facts::device::BlockDevice;
 use facts::process::Pid;
 use facts::text::Text;
 use facts::verdict::{HoldKind, Holder};
-use facts::workload::WorkloadKind;
+use facts::workload::{Workload, WorkloadKind};
 use model::process::ProcessInfo;
 use model::storage::inspection::Subject;
 use model::storage::mounts::Mount;
 use model::system_units::is_essential_workload;
+use model::unit::{Container, Runtime};
 
+use super::containers;
 use super::footprint::Footprint;
 use super::openers::MONITORS;
 use super::references::{Place, locate};
@@ -68,6 +70,10 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
         }
     }
     holders.extend(devices::swaps().into_iter().filter(at).map(swap));
+    holders.extend(scan.kernel_servers().iter().filter(|it| at(&it.what)).cloned().map(|holder| {
+        let is_raw = holder.what.as_path().starts_with("/dev");
+        Holder { how: if is_raw { HoldKind::RawDevice } else { holder.how }, ..holder }
+    }));
     holders
 }
 
@@ -107,12 +113,17 @@ pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
 /// None if the process has gone since the scan.
 pub fn process(pid: Pid, how: HoldKind, what: Text, scan: &Scan) -> Option<Holder> {
     let ProcessInfo { id, parent, name, workload } = procfs::sight(pid).ok()??;
-    let unit =
-        workload.as_ref().filter(|it| it.kind == WorkloadKind::Unit && !is_essential_workload(it));
-    let remedy = match (how, unit) {
-        (HoldKind::Fence, _) => format!("node-watcher unfence {}", what.quoted()),
-        (_, Some(unit)) => format!("systemctl stop {}", unit.name.quoted()),
-        (_, None) => format!("kill {pid}"),
+    // The cgroup of a container that `ctr` has started says nothing.
+    let workload = workload.or_else(|| {
+        let Container { runtime, id, .. } = containers::around(pid)?.container;
+        (runtime == Runtime::Containerd).then(|| Workload::new(WorkloadKind::Container, id, None))
+    });
+    let remedy = match &workload {
+        _ if how == HoldKind::Fence => format!("node-watcher unfence {}", what.quoted()),
+        Some(it) if it.kind == WorkloadKind::Unit && !is_essential_workload(it) => {
+            format!("systemctl stop {}", it.name.quoted())
+        }
+        _ => format!("kill {pid}"),
     };
     Some(Holder {
         pid: Some(pid),
@@ -125,7 +136,12 @@ pub fn process(pid: Pid, how: HoldKind, what: Text, scan: &Scan) -> Option<Holde
     })
 }
 
-fn mounted_in(namespace: &Namespace, how: HoldKind, mount: &Mount, scan: &Scan) -> Option<Holder> {
+pub fn mounted_in(
+    namespace: &Namespace,
+    how: HoldKind,
+    mount: &Mount,
+    scan: &Scan,
+) -> Option<Holder> {
     let point = mount.point.clone();
     let unmount =
         |file: Text| format!("nsenter --mount={} umount -R {}", file.quoted(), point.quoted());

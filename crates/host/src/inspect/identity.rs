@@ -1,7 +1,7 @@
 //! What a volume is beyond its device's name: UUID, serial, WWID, and where its data really is.
 
 use std::fs;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -15,6 +15,7 @@ use model::storage::mounts::Storage;
 use super::fuse;
 use crate::devices::{self, attribute, entries};
 use crate::disks::{generic, identity, layers, uuids};
+use crate::tcp_table;
 
 const NBD_PORT: u16 = 10809;
 
@@ -68,7 +69,7 @@ fn remotes(device: &BlockDevice) -> Vec<(Transport, Vec<IpAddr>)> {
         let peers = connections.filter_map(|it| attribute(&it, "persistent_address")?.parse().ok());
         vec![(Transport::Iscsi, peers.collect())]
     } else if disk.path.as_str().starts_with("/dev/nbd") {
-        vec![(Transport::Nbd, nbd_peers(&dir))]
+        vec![(Transport::Nbd, nbd_servers(&dir).iter().map(SocketAddr::ip).collect())]
     } else if let Some(id) = disk.path.as_str().strip_prefix("/dev/rbd") {
         let monitors = attribute(Path::new("/sys/bus/rbd/devices"), &format!("{id}/config_info"));
         vec![(
@@ -87,43 +88,22 @@ fn remotes(device: &BlockDevice) -> Vec<(Transport, Vec<IpAddr>)> {
 /// The addresses in a list such as `10.0.0.1:6789,[fd00::1]:6789`.
 pub fn addresses(list: &str) -> Vec<IpAddr> {
     let address = |text: &str| {
-        text.parse().ok().or_else(|| text.parse::<std::net::SocketAddr>().ok().map(|it| it.ip()))
+        text.parse().ok().or_else(|| text.parse::<SocketAddr>().ok().map(|it| it.ip()))
     };
     list.split(',').filter_map(address).collect()
 }
 
 /// The kernel does not say which socket is a device's. It is one of its client's while that
 /// runs; failing that, the connections to nbd's own port are the candidates.
-fn nbd_peers(dir: &Path) -> Vec<IpAddr> {
-    let client = attribute(dir, "pid").map(|pid| format!("/proc/{pid}/fd")).unwrap_or_default();
-    let links: Vec<_> =
-        entries(Path::new(&client)).filter_map(|it| fs::read_link(it).ok()).collect();
-    let tables =
-        ["tcp", "tcp6"].map(|it| attribute(Path::new("/proc/net"), it).unwrap_or_default());
-    let all: Vec<(IpAddr, u16, &str)> =
-        tables.iter().flat_map(|it| it.lines()).filter_map(connection).collect();
-    let owned = |inode: &str| links.contains(&format!("socket:[{inode}]").into());
-    let has_own = all.iter().any(|(.., inode)| owned(inode));
+pub fn nbd_servers(dir: &Path) -> Vec<SocketAddr> {
+    let client = attribute(dir, "pid").map(|pid| format!("/proc/{pid}")).unwrap_or_default();
+    let (own, all) =
+        (tcp_table::sockets(Path::new(&client)), tcp_table::established(Path::new("/proc/self")));
+    let has_own = all.iter().any(|it| own.contains(&it.inode));
     let its = all
         .iter()
-        .filter(|(_, port, inode)| if has_own { owned(inode) } else { *port == NBD_PORT });
-    its.map(|(peer, ..)| *peer).collect()
-}
-
-/// The peer, its port, and the socket's inode, of an established connection in /proc/net/tcp.
-fn connection(line: &str) -> Option<(IpAddr, u16, &str)> {
-    let fields: Vec<&str> = line.split_whitespace().collect();
-    let (address, port) =
-        fields.get(2).filter(|_| fields.get(3) == Some(&"01"))?.split_once(':')?;
-    // Printed as 32-bit words in the machine's byte order.
-    let bytes = hex::decode(address).ok()?;
-    let words = bytes.as_chunks::<4>().0.iter();
-    let bytes: Vec<u8> = words.flat_map(|word| u32::from_be_bytes(*word).to_ne_bytes()).collect();
-    let peer = match <[u8; 4]>::try_from(bytes.as_slice()) {
-        Ok(short) => Ipv4Addr::from(short).into(),
-        Err(_) => Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
-    };
-    Some((peer, u16::from_str_radix(port, 16).ok()?, fields.get(9)?))
+        .filter(|it| if has_own { own.contains(&it.inode) } else { it.remote.port() == NBD_PORT });
+    its.map(|it| it.remote).collect()
 }
 
 /// Every device that matches `UUID=...`, `LABEL=...` or the like. udev's links would show only

@@ -9,8 +9,10 @@ use std::{fs, io};
 use facts::device::BlockDevice;
 use facts::process::Pid;
 use facts::text::Text;
+use facts::verdict::Holder;
 use model::storage::mounts::Mount;
 
+use super::kernel_servers;
 use super::references::{self, OpenReference, Place, locate};
 use crate::{devices, loops, mountinfo, mounts, namespaces, procfs};
 
@@ -24,6 +26,7 @@ pub struct Scan {
     pub gap: Option<String>,
     /// These are read once, however many volumes ask.
     loops: OnceCell<Vec<Loop>>,
+    kernel_servers: OnceCell<Vec<Holder>>,
     ancestries: RefCell<BTreeMap<Pid, Vec<String>>>,
 }
 
@@ -105,6 +108,10 @@ impl Scan {
     pub fn loops(&self) -> &[Loop] {
         let new = |(device, path)| Loop { device, path, places: OnceCell::new() };
         self.loops.get_or_init(|| devices::loops().into_iter().map(new).collect())
+    }
+
+    pub fn kernel_servers(&self) -> &[Holder] {
+        self.kernel_servers.get_or_init(kernel_servers::all)
     }
 
     /// A process and those above it, each as `name[pid]`.

@@ -1,35 +1,93 @@
 //! Who uses each volume, and what is in use that the host's mount table does not show.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use facts::device::{BlockDevice, DeviceNumber};
 use facts::text::Text;
 use facts::verdict::Holder;
-use facts::volume::StorageKind;
+use facts::volume::{StorageKind, VolumeId};
 use facts::workload::{WorkloadKind, allocation_id};
 use model::storage::inspection::Subject;
 use model::storage::mounts::Storage;
 use model::survey::Survey;
 use model::system_units::is_essential_workload;
+use model::unit::Export;
+use serde::{Deserialize, Serialize};
 
+use super::binds::binds;
+use super::containers::{self, Invocation, Sighting};
 use super::holders::{holders, pins};
+use super::providers::Evidence;
 use super::scan::{Anchor, Namespace, Scan};
 use crate::disks::generic;
-use crate::{devices, fence, mounts, procfs};
+use crate::{devices, fence, mounts, nfs_exports, procfs};
+
+/// A survey as far as it can be made without systemd and the runtimes, and what to ask those about.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Findings {
+    pub survey: Survey,
+    /// The containers among the volumes' users and providers, by the name under which they are stopped.
+    pub containers: BTreeMap<Text, Sighting>,
+    pub clients: Vec<Invocation>,
+    /// All that the NFS server exports, each with the volume that it lies on.
+    pub exports: Vec<(Export, Option<VolumeId>)>,
+}
 
 /// Opens no device, so it can make nobody's mount fail.
-pub fn survey(subjects: &[Subject]) -> io::Result<Survey> {
+pub fn survey(subjects: &[Subject]) -> io::Result<Findings> {
     let scan = Scan::run()?;
     let strays = strays(subjects, &scan);
-    let as_subject = |storage: &Storage| Subject::unmounted(storage.clone());
-    let found: Vec<Subject> = strays.iter().map(as_subject).collect();
-    let managed = subjects.iter().chain(&found).filter(|subject| subject.managed);
-    let holders = managed.map(|it| (it.storage.id.clone(), holders(it, &scan))).collect();
-    let mounted = subjects.iter().filter(|it| it.managed && !it.points.is_empty());
-    let pins = mounted.map(|it| (it.storage.id.clone(), pins(it, &scan))).collect();
-    let containers = scan.namespaces.values().filter_map(allocation_in).collect();
-    Ok(Survey { holders, strays, pins, containers, ..Survey::default() })
+    let all: Vec<Subject> =
+        subjects.iter().cloned().chain(strays.iter().cloned().map(Subject::unmounted)).collect();
+    let for_each = |find: fn(&Subject, &Scan) -> Vec<Holder>,
+                    is_wanted: fn(&Subject) -> bool|
+     -> BTreeMap<VolumeId, Vec<Holder>> {
+        all.iter()
+            .filter(|it| it.managed && is_wanted(it))
+            .map(|it| (it.storage.id.clone(), find(it, &scan)))
+            .collect()
+    };
+    let mut survey = Survey {
+        holders: for_each(holders, |_| true),
+        binds: for_each(binds, |it| !it.is_disks),
+        pins: for_each(pins, |it| !it.points.is_empty()),
+        containers: scan.namespaces.values().filter_map(allocation_in).collect(),
+        strays,
+        ..Survey::default()
+    };
+    let exports = nfs_exports::active();
+    let evidence =
+        Evidence { subjects: &all, holders: &survey.holders, exports: &exports, scan: &scan };
+    let providers = evidence.providers();
+    let exports = exports
+        .iter()
+        .map(|it| {
+            (it.clone(), evidence.volume_at(it.path.as_path()).map(|on| on.storage.id.clone()))
+        })
+        .collect();
+    survey.providers = providers;
+    let containers = containers_in(&survey);
+    let clients = if containers.is_empty() { Vec::new() } else { containers::clients() };
+    Ok(Findings { survey, containers, clients, exports })
+}
+
+/// Those of Nomad's allocations are left out.
+fn containers_in(survey: &Survey) -> BTreeMap<Text, Sighting> {
+    let holders = survey.holders.values().chain(survey.binds.values()).flatten();
+    let providers = survey.providers.iter().map(|it| (it.process, &it.workload));
+    let mut found = BTreeMap::new();
+    for (process, workload) in holders.map(|it| (it.process(), &it.workload)).chain(providers) {
+        if let Some(workload) = workload
+            .as_ref()
+            .filter(|it| it.is_container() && !survey.containers.contains_key(&it.name))
+            && let Some(name) = workload.stop_name().filter(|it| !found.contains_key(it))
+            && let Some(sighting) = process.and_then(|it| containers::around(it.pid))
+        {
+            found.insert(name, sighting);
+        }
+    }
+    found
 }
 
 /// The holders of an unmounted volume, or None if it shows no sign of use. It proves nothing.

@@ -38,10 +38,16 @@ impl Drain {
 
     /// Settles the outcome, and stops running the plan.
     pub(crate) fn conclude(&mut self, outcome: Outcome, world: &mut World) {
-        world.abandon(|key| matches!(key, Key::Survey | Key::Evict(_)) || key.is_traffic());
+        world.abandon(|key| {
+            matches!(key, Key::Survey | Key::Evict(_) | Key::Diagnose) || key.is_traffic()
+        });
         if !self.rules.must_finish() {
             // What is left running gets its traffic back.
             self.execution.states.traffic.retain(|_, it| it.is_committed);
+        }
+        // Readers take a final fact to be about the whole node.
+        if self.target().is_some() {
+            return self.finish(outcome, world);
         }
         self.plan_post_drain(outcome, world);
         // A slow disk may have some more time for a fact that somebody is waiting for.
@@ -63,8 +69,8 @@ impl Drain {
         if is_settled && cx.states.final_proofs == FinalProofs::NotDue {
             // An early volume may have been opened again, unseen, while a late one was waited for.
             // A second pass proves the early ones afresh.
-            let raise_fences =
-                cx.rules.authorises_detach() && !gates.iter().any(GateStatus::blocks);
+            let raise_fences = (cx.rules.authorises_detach() || cx.scope.only.is_some())
+                && !gates.iter().any(GateStatus::blocks);
             cx.states.final_proofs = FinalProofs::Due { since: cx.world.now, raise_fences };
             gates = execute::pass(cx);
         }
@@ -73,7 +79,7 @@ impl Drain {
             Some(Outcome::Aborted)
         } else if gates.iter().any(GateStatus::is_waiting) || !is_table_whole {
             (cx.world.now >= cx.rules.schedule.deadline).then_some(Outcome::Deadline)
-        } else if gates.iter().any(GateStatus::blocks) {
+        } else if gates.iter().any(GateStatus::blocks) || has_left_a_chosen_volume(cx) {
             Some(Outcome::Incomplete)
         } else {
             Some(Outcome::Drained)
@@ -86,9 +92,16 @@ impl Drain {
         }
         report_changes(&self.gates, &gates, cx.world);
         self.gates = gates;
-        self.set_gate(GateId::Publish, PublishReason::AwaitsGates);
+        if self.target().is_none() {
+            self.set_gate(GateId::Publish, PublishReason::AwaitsGates);
+        }
         outcome
     }
+}
+
+fn has_left_a_chosen_volume(cx: &Context<'_>) -> bool {
+    let chosen = cx.scope.only.iter().flat_map(|it| &it.volumes);
+    chosen.filter_map(|id| cx.world.volumes.get(id)).any(|it| !it.is_disks && !it.verdict.is_gone())
 }
 
 fn has_volume_in_use(cx: &Context<'_>) -> bool {

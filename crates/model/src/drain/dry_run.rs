@@ -1,11 +1,12 @@
 //! The plan that a drain would run now, as `drain --dry-run`, observe mode and `doctor` show it.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use facts::drain::{DrainMode, Trigger};
 use facts::text::{Text, listed};
-use facts::verdict::Holder;
-use facts::volume::VolumeReport;
+use facts::verdict::{HoldKind, Holder};
+use facts::volume::{VolumeId, VolumeReport};
 use facts::workload::Workload;
 use serde::{Deserialize, Serialize};
 
@@ -13,16 +14,18 @@ use super::state::Drain;
 use crate::cluster::{ClusterWorkload, Forecast};
 use crate::gates::volumes::VolumeReason;
 use crate::plan::graph::HostGraph;
-use crate::plan::planner;
 use crate::plan::rules::{Request, Rules};
 use crate::plan::schedule::Schedule;
+use crate::plan::scope::Choice;
 use crate::plan::step::{Stage, Step, StepId};
+use crate::plan::{irreversible, planner};
 use crate::settings::OrchestratorKind;
 use crate::steps::proof::volume_gate;
 use crate::steps::{refresh, survey, takeover};
 use crate::storage::stack::Mapping;
 use crate::storage::volume::Volume;
 use crate::survey::Survey;
+use crate::unit::{Owner, Unit};
 use crate::world::state::World;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +33,9 @@ pub struct DryRun {
     pub orchestrator: OrchestratorKind,
     /// The units that would be stopped.
     pub stop: Vec<Text>,
+    /// Why each of them would be.
+    #[serde(default)]
+    pub reasons: BTreeMap<Text, String>,
     pub volumes: Vec<VolumeReport>,
     /// The mappings that would be closed, to free the disks beneath them.
     #[serde(default)]
@@ -44,6 +50,21 @@ pub struct DryRun {
     pub evictions: Vec<PlannedEviction>,
 }
 
+/// The drain that a dry run is about.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DryRunRequest {
+    pub trigger: Trigger,
+    pub drain_mode: Option<DrainMode>,
+    /// The target of `drain --volume`, and the volumes that it means.
+    pub only: Option<(Text, Vec<VolumeId>)>,
+}
+
+impl From<Trigger> for DryRunRequest {
+    fn from(trigger: Trigger) -> Self {
+        Self { trigger, drain_mode: None, only: None }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct PlannedEviction {
     pub workload: ClusterWorkload,
@@ -53,16 +74,14 @@ pub struct PlannedEviction {
 
 impl DryRun {
     /// Begins a real drain on a copy of the world, and reads its plan in place of running it.
-    pub(crate) fn new(
-        trigger: Trigger,
-        drain_mode: Option<DrainMode>,
-        mut found: Survey,
-        world: &World,
-    ) -> Self {
+    pub(crate) fn new(request: DryRunRequest, mut found: Survey, world: &World) -> Self {
+        let DryRunRequest { trigger, drain_mode, only } = request;
         let mut world = world.copy_with_stacks(std::mem::take(&mut found.stacks));
         let schedule = Schedule::new(world.now, world.settings.deadline, None);
         let mut drain = Drain::new(Rules::new(trigger, schedule, None, &world));
         drain.apply(Request { drain_mode, ..Request::default() }, &world);
+        drain.execution.scope.only =
+            only.map(|(target, ids)| Choice { target, volumes: ids.into_iter().collect() });
         let mut forecast = std::mem::take(&mut found.forecast);
         forecast.refusals.retain(|_| drain.rules.may_abort());
 
@@ -74,11 +93,22 @@ impl DryRun {
         refresh::refresh_for_dry_run(cx);
         let host = cx.host();
         let mut dry_run = Self {
-            orchestrator: host.world.settings.orchestrator,
+            orchestrator: if host.scope.only.is_some() {
+                OrchestratorKind::Standalone
+            } else {
+                host.world.settings.orchestrator
+            },
             stop: Vec::new(),
+            reasons: BTreeMap::new(),
             volumes: Vec::new(),
             close: Vec::new(),
-            exceptions: host.scope.reports(host.world).1,
+            exceptions: host
+                .scope
+                .reports(host.world)
+                .1
+                .into_iter()
+                .filter(|it| host.scope.is_chosen(&it.id))
+                .collect(),
             blockers: blockers(host),
             forecast,
             evictions: Vec::new(),
@@ -94,9 +124,20 @@ impl DryRun {
                 .extend(volume.map(|it| volume_gate(it, reason).to_gate().detail));
         }
         dry_run.volumes.sort_by_key(|it| it.id.clone());
-        if let Some(configured) = &host.world.settings.units {
-            dry_run.stop.sort_by_key(|unit| configured.iter().position(|it| it == unit));
+        // A step waits for more than any that it waits for, so this is an order in which they can stop.
+        dry_run.stop.sort_by_cached_key(|unit| {
+            let awaited = plan.awaited([StepId::StopUnit(unit.clone())]);
+            awaited.iter().filter(|it| matches!(it, StepId::StopUnit(_))).count()
+        });
+        for (unit, cause) in &plan.units {
+            let container = host.scope.units.get(unit).and_then(Unit::container);
+            let reason = container
+                .map_or_else(|| cause.to_string(), |it| format!("is the {it} and {cause}"));
+            dry_run.reasons.insert(unit.clone(), reason);
         }
+        let caveats = &mut dry_run.forecast.caveats;
+        caveats.extend(host.scope.left_in_use.values().map(|it| it.explained().to_string()));
+        caveats.extend(irreversible::losses(host, &plan).iter().map(ToString::to_string));
         dry_run
     }
 
@@ -129,10 +170,34 @@ impl DryRun {
 }
 
 fn blockers(host: HostGraph<'_>) -> Vec<Holder> {
-    let is_stopped = |it: &Workload| host.is_clusters(it) || host.stoppable_unit(it).is_some();
+    let is_stopped = |it: &Workload| {
+        host.is_cluster() && host.is_clusters(it) || host.stoppable_unit(it).is_some()
+    };
     let holders = host.scope.holders.values().flatten();
-    let staying = holders.filter(|holder| !holder.workload.as_ref().is_some_and(is_stopped));
+    let staying = holders.filter(|holder| {
+        !holder.workload.as_ref().is_some_and(is_stopped) && !goes_with_a_step(holder, host)
+    });
     staying.chain(&host.scope.pins).filter(|_| host.daemon_acts()).cloned().collect()
+}
+
+/// Whether a hold that no process has ends with one of the plan's steps.
+fn goes_with_a_step(holder: &Holder, host: HostGraph<'_>) -> bool {
+    let users = host.scope.users.values().flatten().filter_map(|it| host.scope.units.get(it));
+    let mut owners = users.map(|it| &it.owner);
+    let is_its = |it: &Volume| it.storage.devices.iter().any(|device| device.path == holder.what);
+    match holder.how {
+        HoldKind::Swap => host.world.settings.units.is_none(),
+        HoldKind::LoopDevice => host.volumes().any(is_its),
+        _ => {
+            holder.pid.is_none()
+                && owners.any(|owner| match owner {
+                    Owner::NfsServer(exports) | Owner::NfsExports(exports) => {
+                        exports.iter().any(|it| it.path == holder.what)
+                    }
+                    _ => false,
+                })
+        }
+    }
 }
 
 impl fmt::Display for DryRun {

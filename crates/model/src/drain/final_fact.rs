@@ -101,6 +101,7 @@ impl Drain {
             volumes,
             exceptions,
             unfinished: self.unfinished(),
+            forced: self.forced(),
         }));
     }
 
@@ -119,14 +120,15 @@ impl Drain {
     }
 
     /// Ends the drain, once no post-drain action is left.
-    fn finish(&mut self, outcome: Outcome, world: &mut World) {
+    pub(super) fn finish(&mut self, outcome: Outcome, world: &mut World) {
         if self.run_post_drain(world) {
             return;
         }
         self.phase = Phase::Ended { outcome };
         let (took, unfinished) =
             (spoken(world.now.since(self.rules.schedule.started)), self.unfinished());
-        let mut message = format!("The {} ends as {outcome} after {took}", self.rules.trigger);
+        let of = self.target().map(|it| format!(" of {it}")).unwrap_or_default();
+        let mut message = format!("The {}{of} ends as {outcome} after {took}", self.rules.trigger);
         if !unfinished.is_empty() {
             message += &format!("; unfinished: {}", listed(&unfinished));
         }

@@ -13,6 +13,7 @@ pub(crate) mod state;
 
 pub use crate::gates::status::GateStatus;
 pub use crate::plan::schedule::Schedule;
-pub use dry_run::{DryRun, PlannedEviction};
+pub use dry_run::{DryRun, DryRunRequest, PlannedEviction};
 pub use phase::Phase;
+pub use resume::undone;
 pub use state::Drain;

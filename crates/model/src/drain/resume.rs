@@ -3,6 +3,7 @@
 
 use facts::drain::Trigger;
 use facts::statement::StatementKind;
+use facts::text::{Text, listed};
 use facts::verdict::Verdict;
 
 use super::phase::Phase;
@@ -20,9 +21,16 @@ impl Drain {
     pub(crate) fn begin_resume(&mut self, world: &mut World) {
         world.abandon(|key| {
             matches!(key, Key::Survey | Key::Announce | Key::Unit(_) | Key::Kill(_) | Key::Evict(_))
-                || matches!(key, Key::PostDrainAction | Key::NodeFact(StatementKind::Final))
+                || matches!(
+                    key,
+                    Key::PostDrainAction | Key::NodeFact(StatementKind::Final) | Key::Diagnose
+                )
                 || key.is_traffic()
         });
+        if self.phase != Phase::Resuming {
+            // It is another drain's, and its result would be taken for this one's.
+            world.abandon(|key| *key == Key::Restore);
+        }
         self.phase = Phase::Resuming;
         if self.resume == ResumeState::Restored {
             self.resume = ResumeState::NotBegun;
@@ -38,7 +46,9 @@ impl Drain {
     pub(crate) fn end_after_soft_reboot(mut self, world: &mut World) -> Self {
         if !self.rules.is_commanded {
             let undo = &mut self.execution.undo;
-            (undo.mounts, undo.units, undo.agent) = Default::default();
+            (undo.mounts, undo.copies, undo.agent) = Default::default();
+            // A runtime does not start at boot what it has been told to stop.
+            undo.units.retain(|_, unit| unit.container().is_some_and(|it| it.starts_at_boot));
         }
         self.outlive_shutdown("the machine has soft-rebooted", world)
     }
@@ -62,8 +72,8 @@ impl Drain {
 
     /// Drops the fences of a shutdown that is off, once its final fact is retracted.
     pub(super) fn drop_fences_if_cancelled(&mut self, world: &mut World) {
-        if self.is_shutdown() || self.authorisation.stands || self.execution.undo.fenced.is_empty()
-        {
+        let is_wanted = self.is_shutdown() || self.target().is_some() && self.is_in_force();
+        if is_wanted || self.authorisation.stands || self.execution.undo.fenced.is_empty() {
             return;
         }
         let since = match self.resume {
@@ -92,7 +102,12 @@ impl Drain {
         let is_busy = world.tasks.any_running(|key| {
             matches!(
                 key,
-                Key::Unmount(_) | Key::Prove(_) | Key::Cordon | Key::Agent | Key::Mappings(_)
+                Key::Unmount(_)
+                    | Key::Prove(_)
+                    | Key::Cordon
+                    | Key::Agent
+                    | Key::Mappings(_)
+                    | Key::Copies(_)
             )
         });
         let undo = &mut self.execution.undo;
@@ -106,7 +121,7 @@ impl Drain {
         undo.closed.retain(|id| world.volumes.get(id).is_some_and(|it| !it.closed.is_empty()));
         undo.closed.iter().for_each(|id| world.put_back(id));
         if !world.volumes.iter().any(|volume| volume.reopening) {
-            world.start(Task::Restore(undo.clone()));
+            world.start(Task::Restore(Box::new(undo.clone())));
         }
     }
 
@@ -121,15 +136,31 @@ impl Drain {
             return self.phase = Phase::ResumeFailed { reason };
         }
         self.resume = ResumeState::Restored;
-        world.cluster.resuming =
-            self.execution.undo.cordoned && world.settings.orchestrator.is_cluster();
-        world.cluster.read_afresh();
+        if self.target().is_none() {
+            world.cluster.resuming =
+                self.execution.undo.cordoned && world.settings.orchestrator.is_cluster();
+            world.cluster.read_afresh();
+        }
     }
 
     pub(crate) fn is_undone(&self, world: &World) -> bool {
         let is_uncordoned = world.cluster.fresh().is_some_and(|view| view.mark.is_none());
         self.phase == Phase::Resuming
             && self.resume == ResumeState::Restored
-            && (is_uncordoned || !world.cluster.resuming)
+            && (is_uncordoned || !world.cluster.resuming || self.target().is_some())
+    }
+
+    pub(crate) fn report_undone(&self, world: &mut World) {
+        let subject = self.target().map_or("this node".to_owned(), Text::to_string);
+        let message = undone(&subject, &self.lost_units());
+        world.report(Event::new(EventKind::Resumed, format!("The drain is undone: {message}")));
+    }
+}
+
+/// What `resume` says at its end.
+pub fn undone(subject: &str, lost_units: &[Text]) -> String {
+    match lost_units {
+        [] => format!("{subject} is back in service"),
+        lost => format!("{subject} is not fully in service: start {} again by hand", listed(lost)),
     }
 }

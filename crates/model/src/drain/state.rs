@@ -1,7 +1,10 @@
 //! What a drain consists of, and how one begins.
 
 use facts::drain::{DrainMode, Trigger};
+use facts::forced::Forced;
 use facts::gate::{Gate, GateId};
+use facts::text::Text;
+use facts::volume::VolumeId;
 
 use super::phase::Phase;
 use crate::gates::status::{GateStatus, Reason};
@@ -85,6 +88,7 @@ impl Drain {
         }
         // A unit that is slow to stop, or about to start, may have no file open.
         next.scope.users = scope.users;
+        (next.scope.units, next.scope.providers) = (scope.units, scope.providers);
         next.undo = undo;
         drain.authorisation = earlier.authorisation;
         drain
@@ -129,6 +133,24 @@ impl Drain {
     /// Whether it has not been undone, and is not being undone.
     pub(crate) fn is_in_force(&self) -> bool {
         !matches!(self.phase, Phase::Resuming | Phase::ResumeFailed { .. })
+    }
+
+    /// What the operator has named, if it takes out only some volumes.
+    pub fn target(&self) -> Option<&Text> {
+        self.execution.scope.only.as_ref().map(|it| &it.target)
+    }
+
+    pub fn chosen_volumes(&self) -> Vec<VolumeId> {
+        self.execution.scope.only.iter().flat_map(|it| &it.volumes).cloned().collect()
+    }
+
+    pub fn forced(&self) -> Vec<Forced> {
+        self.execution.states.forced.iter().cloned().collect()
+    }
+
+    /// The units that `resume` cannot start again.
+    pub fn lost_units(&self) -> Vec<Text> {
+        self.execution.undo.lost_units()
     }
 
     pub fn is_shutdown(&self) -> bool {

@@ -5,6 +5,7 @@
 
 pub mod explain;
 pub mod node;
+pub mod resume;
 pub mod status;
 pub mod traffic;
 pub mod volumes;

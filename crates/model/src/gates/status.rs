@@ -6,6 +6,7 @@ use facts::gate::{Gate, GateId, GateState};
 
 use super::explain::Explain;
 use super::node::{AgentReason, ConfirmReason, CordonReason, PostDrainReason, PublishReason};
+use super::resume::Losses;
 use super::traffic::{ExclusionReason, TrafficReason};
 use super::volumes::{ClaimReason, TitledVolumeReason};
 use super::workloads::{DataReason, EvictReason, ReplacementReason, UnitReason};
@@ -42,6 +43,7 @@ macro_rules! reasons {
 reasons! {
     Cordon(CordonReason),
     Confirm(ConfirmReason),
+    Resume(Losses),
     Traffic(TrafficReason),
     Exclusion(ExclusionReason),
     Data(DataReason),

@@ -12,6 +12,7 @@ use facts::volume::{VolumeId, VolumeReport};
 use super::explain::{Explain, ProcessName};
 use crate::settings::OrchestratorKind;
 use crate::storage::stack::Obstacle;
+use crate::storage::stall::Stall;
 
 /// The `volume` gate.
 #[derive(Clone, Debug)]
@@ -21,6 +22,7 @@ pub struct TitledVolumeReason {
     pub reason: VolumeReason,
     /// Why its server cannot be reached.
     pub path_lost: Option<String>,
+    pub stall: Option<Stall>,
 }
 
 /// Where a volume is on its way from mounted to proven free.
@@ -40,6 +42,7 @@ pub enum VolumeReason {
     Unmounting,
     UnmountSlow(Backend),
     UnmountFails(String, Vec<Holder>),
+    AwaitsCopies(Vec<Holder>),
     AwaitsVolumeOnIt(Text),
     ReplacingFence(VolumeId),
     ClosingMappings,
@@ -82,6 +85,9 @@ impl fmt::Display for VolumeReason {
             Self::UnmountFails(error, holders) => {
                 write!(out, "will not unmount ({error}); end {}", listed(holders))
             }
+            Self::AwaitsCopies(holders) => {
+                write!(out, "is still mounted in a copy of the mount table, by {}", listed(holders))
+            }
             Self::AwaitsVolumeOnIt(volume) => write!(out, "waits for {volume}, which lies on it"),
             Self::ReplacingFence(part) => write!(out, "takes the place of the fence on {part}"),
             Self::ClosingMappings => write!(out, "has its mappings closed"),
@@ -122,6 +128,9 @@ pub enum LeftInUse {
     /// With the error of the tool that was to close its mappings.
     NotFree(Verdict, Option<String>),
     TwinMounted(Text),
+    /// A volume that stays mounted is served from it.
+    Backs(Text),
+    NeededBySystem(Vec<Holder>),
 }
 
 impl fmt::Display for LeftInUse {
@@ -134,6 +143,10 @@ impl fmt::Display for LeftInUse {
             Self::OwnFence(part) => write!(out, "{part} has a fence of its own"),
             Self::NotFree(verdict, None) => write!(out, "it is {verdict}"),
             Self::NotFree(verdict, Some(error)) => write!(out, "it is {verdict}; {error}"),
+            Self::Backs(volume) => write!(out, "{volume} is served from it, and stays mounted"),
+            Self::NeededBySystem(holders) => {
+                write!(out, "the system needs it: {}", listed(holders))
+            }
             Self::TwinMounted(point) => {
                 write!(out, "a disk with its identity is mounted at {point}")
             }
@@ -197,7 +210,17 @@ impl fmt::Display for TitledVolumeReason {
             [] => write!(out, "{} {}", self.name, self.reason)?,
             claims => write!(out, "{} {}", listed(claims), self.reason)?,
         }
-        let lost = self.path_lost.as_ref().filter(|_| self.state() == GateState::Waiting);
-        lost.map_or(Ok(()), |reason| write!(out, "; storage path lost: {reason}"))
+        match (&self.path_lost, &self.stall) {
+            _ if self.state() != GateState::Waiting => Ok(()),
+            (Some(reason), _) => write!(out, "; storage path lost: {reason}"),
+            // The error of its unmount says so already.
+            (None, Some(Stall::Frozen(_)))
+                if matches!(self.reason, VolumeReason::UnmountFails(..)) =>
+            {
+                Ok(())
+            }
+            (None, Some(stall)) => write!(out, "; {stall}"),
+            (None, None) => Ok(()),
+        }
     }
 }

@@ -1,19 +1,23 @@
 //! The planner's input, and the questions about it that both the planner and the steps ask.
 
-use std::collections::BTreeMap;
-
 use facts::drain::{DrainMode, ShutdownKind, Trigger};
 use facts::text::Text;
+use facts::verdict::{HoldKind, Holder};
 use facts::volume::{Role, VolumeId};
-use facts::workload::{Workload, WorkloadKind};
+use facts::workload::Workload;
 
 use super::rules::Rules;
 use super::scope::Scope;
 use crate::storage::stack::{Obstacle, Stack};
 use crate::storage::volume::Volume;
-use crate::survey::Unit;
+
+use crate::settings::OrchestratorKind;
 use crate::system_units::is_essential_workload;
+use crate::task::Key;
 use crate::world::state::World;
+
+/// How often a unit's owner may fail to inspect or stop it before other steps go on without it.
+const ATTEMPTS: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct HostGraph<'a> {
@@ -21,17 +25,34 @@ pub struct HostGraph<'a> {
     pub world: &'a World,
     pub rules: &'a Rules,
     pub scope: &'a Scope,
-    /// The units that have been inspected, with their triggers and their order.
-    pub units: &'a BTreeMap<Text, Unit>,
 }
 
 impl<'a> HostGraph<'a> {
+    /// Whether this drain involves a cluster. One of single volumes never does.
     pub fn is_cluster(self) -> bool {
-        self.world.settings.orchestrator.is_cluster()
+        self.world.settings.orchestrator.is_cluster() && self.scope.only.is_none()
+    }
+
+    /// Whether an outside orchestrator has to be told of this drain, and to confirm it.
+    pub fn is_external(self) -> bool {
+        self.world.settings.orchestrator == OrchestratorKind::External
+            && !self.rules.is_in_place()
+            && self.scope.only.is_none()
+    }
+
+    /// Whether steps may still wait for what is only likely to matter.
+    pub fn has_time_to_spare(self) -> bool {
+        let is_late = self.rules.schedule.force_at.is_some_and(|at| at <= self.world.now);
+        !(self.rules.is_hurried() || self.rules.must_finish() && is_late)
+    }
+
+    /// What operators call a volume.
+    pub fn name_of(self, id: &VolumeId) -> Text {
+        self.world.volumes.get(id).map_or(&id.0, Volume::name).clone()
     }
 
     pub fn daemon_acts(self) -> bool {
-        self.rules.daemon_acts(&self.world.settings)
+        self.rules.daemon_acts(&self.world.settings) || self.scope.only.is_some()
     }
 
     pub fn is_last_resort(self) -> bool {
@@ -45,21 +66,59 @@ impl<'a> HostGraph<'a> {
 
     /// Whether the cluster, and not systemd, is asked to stop a workload.
     pub fn is_clusters(self, workload: &Workload) -> bool {
-        self.is_cluster() && self.scope.cluster_id_of(workload).is_some()
+        self.world.settings.orchestrator.is_cluster()
+            && self.scope.cluster_id_of(workload).is_some()
     }
 
     /// The unit that this drain would stop in order to end a workload.
-    pub fn stoppable_unit(self, workload: &Workload) -> Option<&Text> {
-        let unit = workload.unit.as_ref().filter(|_| !self.is_clusters(workload))?;
-        let is_allowed = match &self.world.settings.units {
-            Some(units) => units.contains(unit),
+    pub fn stoppable_unit(self, workload: &Workload) -> Option<Text> {
+        if self.is_clusters(workload) {
+            return None;
+        }
+        if let Some(units) = &self.world.settings.units {
+            return workload.unit.clone().filter(|unit| units.contains(unit));
+        }
+        let name = workload.stop_name()?;
+        let is_allowed = match workload {
             // The session may be that of the operator who asked for the drain.
-            None if workload.kind == WorkloadKind::Session => {
+            _ if workload.is_login() => {
                 self.rules.is_shutdown() || self.rules.drain_mode == Some(DrainMode::Terminating)
             }
-            None => !is_essential_workload(workload),
+            // Only its runtime can stop it.
+            Workload { unit: None, .. } => self.scope.units.contains_key(&name),
+            _ => !is_essential_workload(workload),
         };
-        is_allowed.then_some(unit)
+        is_allowed.then_some(name)
+    }
+
+    /// Whether stopping a unit would cut off a volume that stays in use.
+    pub fn serves_what_stays(self, unit: &Text) -> bool {
+        let stays = |it: &Volume| it.is_mounted() && self.scope.role(it) != Role::Managed;
+        let own = self.scope.providers.iter().filter(|it| it.unit.as_ref() == Some(unit));
+        let mut served = own
+            .filter(|it| !it.is_automounter())
+            .filter_map(|it| self.world.volumes.get(&it.serves));
+        !self.rules.is_shutdown() && served.any(stays)
+    }
+
+    /// Whether a wait for a unit that is only a precaution should be given up.
+    pub fn keeps_failing(self, unit: &Text) -> bool {
+        self.world.tasks.failures(&Key::Unit(unit.clone())) >= ATTEMPTS
+    }
+
+    /// Whether it is a container of which no survey has yet said who stops it.
+    pub fn is_unsurveyed_container(self, workload: &Workload) -> bool {
+        workload.is_container()
+            && !self.is_clusters(workload)
+            && workload.stop_name().is_some_and(|it| !self.scope.units.contains_key(&it))
+    }
+
+    /// Whether a hold is only a copy of the mount table, which may pass or can be unmounted.
+    pub fn is_passing_copy(self, holder: &Holder) -> bool {
+        holder.how == HoldKind::Namespace
+            && holder.namespace.is_some_and(|it| !self.scope.lasting_namespaces.contains(&it))
+            && !self.rules.is_hurried()
+            && !self.is_last_resort()
     }
 
     /// Whether the daemon unmounts a volume itself. A cluster's volumes are its plugins' to unmount.
@@ -98,7 +157,9 @@ impl<'a> HostGraph<'a> {
     /// The mappings of the stack that this drain may not close.
     pub fn staying_open(self, stack: &Stack) -> Option<Obstacle> {
         let perishable = stack.perishable().filter(|_| !self.rules.is_shutdown());
-        let irreversible = stack.irreversible().filter(|_| !self.rules.is_for_good());
+        // A disk is taken out in order to be detached, which takes all its mappings.
+        let must_close = self.rules.is_for_good() || self.scope.only.is_some();
+        let irreversible = stack.irreversible().filter(|_| !must_close);
         stack.unclosable().or(perishable).or(irreversible)
     }
 

@@ -4,10 +4,11 @@
 //! and `doctor` checks it. [`planner`] lists the files that add steps.
 
 pub mod graph;
+pub mod irreversible;
 mod node;
+mod order;
 pub mod planner;
-#[cfg(test)]
-mod provider_example;
+mod providers;
 pub mod rules;
 pub mod schedule;
 pub mod scope;

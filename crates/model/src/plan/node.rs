@@ -2,14 +2,16 @@
 
 use super::graph::HostGraph;
 use super::step::{Dependency, Plan, Stage, StepId};
-use crate::settings::OrchestratorKind;
 
 pub fn prepare(host: HostGraph<'_>, plan: &mut Plan) {
     if host.is_cluster() {
         return plan.add(StepId::Cordon, Stage::Prepare, []);
     }
-    plan.add(StepId::WithdrawUnits, Stage::Prepare, []);
-    if host.world.settings.orchestrator == OrchestratorKind::External && !host.rules.is_in_place() {
+    // A drain of single volumes withdraws only the units that it stops, so it has to know those.
+    if host.scope.only.is_none() || host.scope.is_surveyed() {
+        plan.add(StepId::WithdrawUnits, Stage::Prepare, []);
+    }
+    if host.is_external() {
         // The outside orchestrator may stop a workload as soon as it is told.
         plan.add(StepId::Cordon, Stage::Prepare, [Dependency::Step(StepId::WithdrawUnits)]);
         plan.add(StepId::Confirm, Stage::Prepare, []);

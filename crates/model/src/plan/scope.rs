@@ -11,12 +11,23 @@ use facts::workload::{Workload, WorkloadKind};
 use crate::cluster::ClusterWorkload;
 use crate::gates::node::Trouble;
 use crate::gates::status::Reason;
+use crate::provider::Provider;
 use crate::storage::volume::Volume;
+use crate::unit::Unit;
 use crate::world::state::World;
 
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
+    /// If set, the drain takes only these volumes out of a host that goes on running.
+    pub only: Option<Choice>,
     pub survey: SurveyState,
+    /// The units that may have to stop, with their triggers and their order.
+    pub units: BTreeMap<Text, Unit>,
+    pub providers: Vec<Provider>,
+    /// The mount points that fstab or a mount unit defines.
+    pub defined_mounts: BTreeSet<Text>,
+    /// The namespaces whose mounts go only when their processes do.
+    pub lasting_namespaces: BTreeSet<u64>,
     /// The units that each volume waits for.
     pub users: BTreeMap<VolumeId, BTreeSet<Text>>,
     pub holders: BTreeMap<VolumeId, Vec<Holder>>,
@@ -39,6 +50,15 @@ pub struct Scope {
     /// The claims that the drain waits for, each with whether its workloads stop late.
     pub claims: Vec<(Claim, bool)>,
     pub takeover: Option<Takeover>,
+}
+
+/// What `drain --volume` takes out.
+#[derive(Clone, Debug)]
+pub struct Choice {
+    /// As the operator has named it.
+    pub target: Text,
+    /// Those that it means, those that cannot do without them, and their disks.
+    pub volumes: BTreeSet<VolumeId>,
 }
 
 /// The search for the volumes' users.
@@ -77,7 +97,25 @@ impl Scope {
         let stays = self.resident.contains(id)
             || self.spared.contains(id)
             || self.left_in_use.contains_key(id);
-        if stays { Role::Resident } else { volume.role }
+        match volume.role {
+            Role::Managed if !self.is_chosen(id) => Role::Excluded,
+            _ if stays => Role::Resident,
+            role => role,
+        }
+    }
+
+    pub fn is_chosen(&self, id: &VolumeId) -> bool {
+        self.only.as_ref().is_none_or(|it| it.volumes.contains(id))
+    }
+
+    pub fn choose(&mut self, ids: impl IntoIterator<Item = VolumeId>) {
+        if let Some(choice) = &mut self.only {
+            choice.volumes.extend(ids);
+        }
+    }
+
+    pub fn take_unit(&mut self, name: Text, unit: Unit) {
+        self.units.entry(name).and_modify(|known| known.merge(unit.clone())).or_insert(unit);
     }
 
     /// The volumes that this drain has to free.

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use facts::claim::Claim;
 use facts::text::Text;
 use facts::verdict::Verdict;
 
 use super::graph::HostGraph;
 use super::step::{Dependency, Plan, Stage, StepId};
 use crate::cluster::{ClusterWorkload, Life, StopStage};
+use crate::storage::volume::Volume;
 
 pub fn plan(host: HostGraph<'_>, plan: &mut Plan) {
     if !host.is_cluster() {
@@ -28,7 +30,7 @@ pub fn plan(host: HostGraph<'_>, plan: &mut Plan) {
         }
         workloads.sort_by_key(|it| &it.name);
         for workload in workloads {
-            let after = before_eviction(host, stage, pinning.contains(&workload.id));
+            let after = before_eviction(host, &workload.id, stage, pinning.contains(&workload.id));
             plan.add(StepId::Evict(workload.id.clone()), stage, after);
         }
     }
@@ -47,15 +49,26 @@ fn excludes_node(host: HostGraph<'_>) -> bool {
 }
 
 /// A workload that pins a volume does not wait for earlier stages, which are waiting for it.
-fn before_eviction(host: HostGraph<'_>, stage: Stage, pins_a_volume: bool) -> Vec<Dependency> {
+fn before_eviction(
+    host: HostGraph<'_>,
+    id: &Text,
+    stage: Stage,
+    pins_a_volume: bool,
+) -> Vec<Dependency> {
     let has_time = !host.is_last_resort();
     let earlier = |stage: Stage| (has_time && !pins_a_volume).then_some(Dependency::Stage(stage));
     match stage {
         Stage::Plugins => {
-            let theirs = host.volumes().filter(|it| it.orchestrated);
+            let theirs = host.volumes().filter(|it| it.orchestrated && !goes_later(host, it, id));
             let unmounted = theirs.map(|it| Dependency::Unmounted(it.storage.id.clone()));
+            let is_later = |claim: &Claim| {
+                host.volumes()
+                    .any(|it| goes_later(host, it, id) && it.claims.iter().any(|own| own.is(claim)))
+            };
             let claims =
-                host.scope.claims.iter().filter(|_| has_time && !host.scope.stops_in_place());
+                host.scope.claims.iter().filter(|(claim, _)| {
+                    has_time && !host.scope.stops_in_place() && !is_later(claim)
+                });
             let released =
                 claims.map(|(claim, _)| Dependency::Step(StepId::AwaitClaim(claim.clone())));
             unmounted.chain(released).chain(earlier(Stage::System)).collect()
@@ -64,6 +77,19 @@ fn before_eviction(host: HostGraph<'_>, stage: Stage, pins_a_volume: bool) -> Ve
         _ if has_time && excludes_node(host) => vec![Dependency::Step(StepId::ExcludeNode)],
         _ => Vec::new(),
     }
+}
+
+/// Whether a plugin or a storage engine stops without waiting for a volume. It would wait for ever
+/// for its own, and two that each have one would wait for each other's.
+fn goes_later(host: HostGraph<'_>, volume: &Volume, plugin: &Text) -> bool {
+    let is_plugin =
+        |id: &Text| host.scope.workloads.get(id).is_some_and(|it| it.stage == StopStage::Plugin);
+    let providers = host.scope.providers.iter().filter(|it| it.serves == volume.storage.id);
+    let mut servers = providers.filter_map(|it| host.scope.cluster_id_of(it.workload.as_ref()?));
+    volume.workloads.contains(plugin)
+        || volume.workloads.iter().any(is_plugin)
+            && host.volumes().any(|it| it.workloads.contains(plugin))
+            && !servers.any(|it| it == plugin)
 }
 
 /// The machine's own units, and the workloads that no drain moves, end with the machine.

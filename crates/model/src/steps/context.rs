@@ -1,10 +1,14 @@
 //! What a step is given when it runs.
 
+use std::collections::BTreeSet;
+
+use facts::forced::{Forced, How};
 use facts::text::Text;
 
 use super::process_index::ProcessIndex;
 use super::state::{AgentState, StepStates};
 use crate::cluster::{ClusterWorkload, Life};
+use crate::event::{Event, EventKind};
 use crate::plan::graph::HostGraph;
 use crate::plan::rules::Rules;
 use crate::plan::scope::Scope;
@@ -39,6 +43,23 @@ pub struct Context<'a> {
 pub struct Waits<'a>(pub Vec<&'a Dependency>);
 
 impl Execution {
+    /// Takes over what an earlier drain of single volumes has found and has taken away.
+    pub fn absorb(&mut self, earlier: Self) {
+        let (scope, undo) = (&mut self.scope, &mut self.undo);
+        scope.users.extend(earlier.scope.users);
+        scope.units.extend(earlier.scope.units);
+        scope.providers.extend(earlier.scope.providers);
+        self.states.traffic.extend(earlier.states.traffic);
+        let Undo { mounts, units, providers, copies, needs, fenced, closed, .. } = earlier.undo;
+        units.into_iter().for_each(|(name, unit)| undo.take_unit(name, unit));
+        undo.mounts.extend(mounts);
+        undo.providers.extend(providers);
+        undo.copies.extend(copies);
+        undo.needs.extend(needs);
+        undo.fenced.extend(fenced);
+        undo.closed.extend(closed);
+    }
+
     pub fn context<'a>(&'a mut self, rules: &'a Rules, world: &'a mut World) -> Context<'a> {
         let Self { scope, states, undo } = self;
         Context { world, rules, scope, states, undo, processes: ProcessIndex::default() }
@@ -47,12 +68,7 @@ impl Execution {
 
 impl Context<'_> {
     pub fn host(&self) -> HostGraph<'_> {
-        HostGraph {
-            world: self.world,
-            rules: self.rules,
-            scope: self.scope,
-            units: &self.undo.units,
-        }
+        HostGraph { world: self.world, rules: self.rules, scope: self.scope }
     }
 
     pub fn orchestrator(&self) -> OrchestratorKind {
@@ -75,6 +91,14 @@ impl Context<'_> {
     pub fn abort(&mut self) -> bool {
         self.states.is_aborted |= self.rules.may_abort();
         self.rules.may_abort()
+    }
+
+    /// Notes, for the final fact, that something has had to be forced.
+    pub fn force(&mut self, subject: &Text, how: How) {
+        let forced = Forced { subject: subject.clone(), how };
+        if self.states.forced.insert(forced.clone()) {
+            self.world.report(Event::new(EventKind::Forced, format!("Forced: {forced}")));
+        }
     }
 
     /// The error of a task's last run.
@@ -111,17 +135,19 @@ impl Waits<'_> {
     /// The units, workloads and volumes that are waited for, as operators know them.
     pub fn names(&self, cx: &Context<'_>) -> Vec<Text> {
         let name = |dependency: &&Dependency| match dependency {
-            Dependency::Step(StepId::StopUnit(unit)) | Dependency::Inactive(unit) => {
-                Some(unit.clone())
-            }
+            Dependency::Step(StepId::StopUnit(unit))
+            | Dependency::Inactive(unit)
+            | Dependency::Inspected(unit) => Some(unit.clone()),
             Dependency::Step(StepId::Evict(id)) | Dependency::Exited(id) => {
                 Some(cx.scope.workloads.get(id)?.name.clone())
             }
-            Dependency::Step(StepId::FreeVolume(id)) | Dependency::Unmounted(id) => {
-                Some(cx.world.volumes.get(id)?.name().clone())
-            }
+            Dependency::Step(StepId::FreeVolume(id))
+            | Dependency::Unmounted(id)
+            | Dependency::Settled(id)
+            | Dependency::ServerExited(id, _) => Some(cx.world.volumes.get(id)?.name().clone()),
             Dependency::Step(_) | Dependency::Stage(_) => None,
         };
-        self.0.iter().filter_map(name).collect()
+        let mut seen = BTreeSet::new();
+        self.0.iter().filter_map(name).filter(|it| seen.insert(it.clone())).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! The `cordon` and `confirm` steps, and whether the drain may begin to stop workloads.
 
+use facts::forced::How;
 use facts::gate::{GateId, GateState};
 
 use super::context::{Context, Waits};
@@ -10,7 +11,7 @@ use crate::gates::explain::Explain;
 use crate::gates::node::{ConfirmReason, CordonReason, Trouble, VolumeCount};
 use crate::gates::status::GateStatus;
 use crate::plan::scope::{SurveyState, Takeover};
-use crate::settings::OrchestratorKind;
+
 use crate::task::{Key, Task};
 
 /// What the start of a pass has found, before the plan is made.
@@ -46,6 +47,13 @@ pub fn run(readiness: &Readiness, waits: &Waits<'_>, cx: &mut Context<'_>) -> Ga
         false => announce(readiness, waits, cx),
     };
     GateStatus::new(GateId::Cordon, reason)
+}
+
+pub fn await_confirmation(cx: &mut Context<'_>) -> GateStatus {
+    if cx.states.confirm == ConfirmState::Awaited && cx.rules.is_hurried() {
+        cx.force(&"confirm".into(), How::HookSkipped);
+    }
+    confirm(cx)
 }
 
 pub fn confirm(cx: &Context<'_>) -> GateStatus {
@@ -139,9 +147,7 @@ fn cordon(readiness: &Readiness, cx: &mut Context<'_>) -> CordonReason {
 /// Without a cluster there is nothing to cordon, but an outside orchestrator has to be told.
 fn announce(readiness: &Readiness, waits: &Waits<'_>, cx: &mut Context<'_>) -> CordonReason {
     let surveyed = readiness.survey.clone().map_or_else(|reason| reason, CordonReason::Surveyed);
-    let is_due = cx.orchestrator() == OrchestratorKind::External
-        && !cx.rules.is_in_place()
-        && cx.states.cordon == CordonState::Pending;
+    let is_due = cx.host().is_external() && cx.states.cordon == CordonState::Pending;
     if !is_due || !readiness.may_stop_workloads {
         return surveyed;
     }

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use facts::verdict::Verdict;
 use facts::volume::{Role, VolumeId};
 
 use super::context::{Context, Waits};
-use super::proof::{give_up_on, not_due, prove, volume_gate};
+use super::proof::{give_up_on, is_hopeless, not_due, prove, volume_gate};
 use crate::gates::status::GateStatus;
 use crate::gates::volumes::{LeftInUse, VolumeReason};
 use crate::plan::step::{Dependency, StepId};
@@ -49,6 +48,7 @@ pub fn adopt(cx: &mut Context<'_>) {
             && let Some(disks) = cx.world.volumes.adopt_disks(&stack)
         {
             cx.scope.resident.remove(&disks);
+            cx.scope.choose([disks]);
         }
     }
 }
@@ -98,7 +98,8 @@ fn free(
         };
     }
     if let Some(part) = cx.world.fenced_parts(id, &stack).into_iter().next() {
-        if !cx.rules.is_for_good() || cx.error(&Key::Unfence(part.clone())).is_some() {
+        let may_replace = cx.rules.is_for_good() || cx.scope.only.is_some();
+        if !may_replace || cx.error(&Key::Unfence(part.clone())).is_some() {
             return Err(LeftInUse::OwnFence(part));
         }
         cx.world.unfence(&part);
@@ -125,9 +126,4 @@ fn first_awaited_volume<'a>(waits: &Waits<'_>, cx: &'a Context<'_>) -> Option<&'
         Dependency::Step(StepId::FreeVolume(id)) => cx.world.volumes.get(id),
         _ => None,
     })
-}
-
-/// Whether a proof in this drain has said that no later one will succeed.
-fn is_hopeless(volume: &Volume, cx: &Context<'_>) -> bool {
-    cx.is_current(volume) && matches!(volume.verdict, Verdict::Unknown { lasting: true, .. })
 }

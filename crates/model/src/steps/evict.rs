@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use facts::forced::How;
 use facts::gate::GateId;
 use facts::text::Text;
 
@@ -67,7 +68,7 @@ fn stop(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictReason {
     } else if !is_stopping {
         ask_orchestrator(workload, cx)
     } else if cx.is_last_resort() && !workload.stage.is_late() && cx.processes.has(id) {
-        kill(id, cx);
+        kill(workload, cx);
         EvictReason::OutOfTime(processes)
     } else {
         EvictReason::Stopping(processes)
@@ -99,6 +100,9 @@ fn ask_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictRe
         return refusal.map_or(EvictReason::AwaitsTraffic, EvictReason::Refused);
     }
     if cx.world.cluster.fresh().is_some() {
+        if force && (cx.states.refusal(workload).is_some() || workload.blocked.is_some()) {
+            cx.force(name, How::BudgetOverridden);
+        }
         let needs_room = cx.rules.may_abort() && *stage == StopStage::Move;
         cx.world.start(Task::Evict { workload: id.clone(), name: name.clone(), force, needs_room });
     }
@@ -159,13 +163,18 @@ fn stop_without_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -
     let grace = if cx.processes.has_only_sandbox(id) { Duration::ZERO } else { workload.grace };
     let kill_at = cx.rules.schedule.last_resort.into_iter().fold(signalled + grace, BootTime::min);
     if cx.is_past(kill_at.max(signalled + LEAST_GRACE)) {
-        kill(id, cx);
+        kill(workload, cx);
         return EvictReason::Killed(cx.processes.names(id));
     }
     EvictReason::Terminated(cx.processes.names(id))
 }
 
-fn kill(id: &Text, cx: &mut Context<'_>) {
+fn kill(workload: &ClusterWorkload, cx: &mut Context<'_>) {
+    let id = &workload.id;
+    // A sandbox has no work to lose.
+    if cx.processes.has(id) && !cx.processes.has_only_sandbox(id) {
+        cx.force(&workload.name, How::Killed);
+    }
     cx.world.start(Task::SignalWorkload {
         workload: id.clone(),
         processes: cx.processes.all(id),

@@ -5,11 +5,13 @@ use facts::gate::GateId;
 use super::context::{Context, Waits};
 use super::cordon::{self, Readiness};
 use super::state::{CordonState, TrafficDrain, UnitState};
-use super::{agent, claim, disks, evict, exclusion, handover, refresh, traffic, unit, volume};
+use super::{
+    agent, claim, diagnosis, disks, evict, exclusion, handover, refresh, traffic, unit, volume,
+};
+use crate::gates::resume::Losses;
 use crate::gates::status::GateStatus;
-use crate::plan::planner;
 use crate::plan::step::{Dependency, Plan, Stage, StepId};
-use crate::storage::volume::Volume;
+use crate::plan::{irreversible, planner};
 
 /// What a halted drain's steps wait for.
 const PREPARATION: Dependency = Dependency::Stage(Stage::Prepare);
@@ -19,6 +21,11 @@ pub fn pass(cx: &mut Context<'_>) -> Vec<GateStatus> {
     let readiness = refresh::refresh(cx);
     let plan = planner::make(cx.host());
     let mut gates: Vec<GateStatus> = Vec::new();
+    let losses = irreversible::losses(cx.host(), &plan);
+    cx.states.losses.extend(losses);
+    if !cx.states.losses.is_empty() {
+        gates.push(GateStatus::new(GateId::Resume, Losses(cx.states.losses.clone())));
+    }
     let mut first_waiting: Option<Stage> = None;
     let mut is_halted = false;
     for &stage in Stage::ALL {
@@ -48,6 +55,7 @@ pub fn pass(cx: &mut Context<'_>) -> Vec<GateStatus> {
             gates.push(GateStatus::new(id, reason.clone()));
         }
     }
+    diagnosis::explain(&mut gates, cx);
     gates.sort_by_key(|gate| gate.id != GateId::Cordon);
     gates
 }
@@ -66,9 +74,9 @@ fn run(
         {
             Vec::new()
         }
-        StepId::WithdrawUnits => traffic::withdraw_units(cx),
+        StepId::WithdrawUnits => traffic::withdraw_units(plan, cx),
         StepId::Cordon => vec![cordon::run(readiness, waits, cx)],
-        StepId::Confirm => vec![cordon::confirm(cx)],
+        StepId::Confirm => vec![cordon::await_confirmation(cx)],
         StepId::HandOver(id) => handover::run(id, cx),
         StepId::ExcludeNode => Vec::from_iter(exclusion::run(cx)),
         StepId::WithdrawStaying(id) => Vec::from_iter(traffic::withdraw_staying(id, cx)),
@@ -86,8 +94,11 @@ fn is_met(dependency: &Dependency, first_waiting: Option<Stage>, cx: &Context<'_
     match dependency {
         Dependency::Stage(stage) => first_waiting.is_none_or(|first| first > *stage),
         Dependency::Inactive(unit) => cx.states.unit(unit) == UnitState::Stopped,
+        Dependency::Inspected(unit) => cx.states.unit(unit) != UnitState::Found,
         Dependency::Exited(id) => !cx.processes.has(id),
-        Dependency::Unmounted(id) => !cx.world.volumes.get(id).is_some_and(Volume::is_mounted),
+        Dependency::Unmounted(id) => volume::is_unmounted(id, cx),
+        Dependency::Settled(id) => volume::is_settled(id, cx),
+        Dependency::ServerExited(_, server) => !cx.world.processes.has(*server),
         Dependency::Step(step) => match step {
             StepId::WithdrawUnits => !cx.states.are_units_serving(),
             StepId::WithdrawStaying(id) => {

@@ -1,5 +1,6 @@
 //! Processes that still hold a volume when no workload is left to stop.
 
+use facts::forced::How;
 use facts::process::ProcessId;
 use facts::text::Text;
 use facts::verdict::HoldKind;
@@ -9,9 +10,10 @@ use facts::workload::Workload;
 use super::context::Context;
 use super::state::UnitState;
 use crate::cluster::Life;
+use crate::plan::scope::SurveyState;
 use crate::settings::Leftovers;
 use crate::storage::volume::Volume;
-use crate::task::Task;
+use crate::task::{Key, Task};
 use crate::time::BootTime;
 
 /// Signals a volume's holders, except those whose unit or workload still has time to stop.
@@ -19,7 +21,9 @@ pub fn signal_holders(volume: &Volume, cx: &mut Context<'_>) {
     let holders = cx.scope.holders.get(&volume.storage.id).cloned().unwrap_or_default();
     for holder in &holders {
         let is_stopping = holder.workload.as_ref().is_some_and(|it| is_stopping(it, cx));
-        if let Some(process) = holder.evictable().filter(|_| !is_stopping) {
+        if let Some(process) =
+            holder.evictable().filter(|_| !is_stopping && !cx.host().is_passing_copy(holder))
+        {
             signal(process, cx);
         }
     }
@@ -55,7 +59,9 @@ pub fn signal(id: ProcessId, cx: &mut Context<'_>) {
     };
     let kill_at = rules.schedule.kill.into_iter().fold(*grace_end, BootTime::min);
     if kill_at <= world.now && policy == Leftovers::Kill {
+        let subject = Text::new([name.as_bytes(), format!("[{}]", id.pid).as_bytes()].concat());
         world.start(Task::SignalProcess { process: id, name, kill: true });
+        cx.force(&subject, How::Killed);
     }
 }
 
@@ -66,6 +72,10 @@ fn is_stopping(workload: &Workload, cx: &Context<'_>) -> bool {
         cx.host().daemon_acts() && is_planned && cx.states.unit(unit) != UnitState::Stopped
     };
     let listed = cx.scope.cluster_id_of(workload).and_then(|id| cx.scope.workloads.get(id));
-    workload.unit.as_ref().is_some_and(is_unit_stopping)
+    let is_being_surveyed = cx.scope.survey == SurveyState::Stale
+        && cx.error(&Key::Survey).is_none()
+        && cx.host().is_unsurveyed_container(workload);
+    is_being_surveyed
+        || workload.unit.iter().chain(&workload.stop_name()).any(is_unit_stopping)
         || listed.is_some_and(|it| it.life != Life::Ended)
 }

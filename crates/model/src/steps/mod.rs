@@ -5,9 +5,12 @@
 //! pass, and [`state`] has all that the steps remember between passes.
 
 pub mod agent;
+mod choice;
 mod claim;
 pub mod context;
+mod copies;
 mod cordon;
+mod diagnosis;
 mod disks;
 mod evict;
 mod exclusion;

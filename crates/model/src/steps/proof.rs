@@ -23,6 +23,7 @@ pub fn volume_gate(volume: &Volume, reason: VolumeReason) -> GateStatus {
         claims: claims.clone(),
         reason,
         path_lost: path_lost.clone(),
+        stall: None,
     };
     GateStatus::new(GateId::Volume(volume.storage.id.clone()), reason)
 }
@@ -42,6 +43,11 @@ pub fn give_up_on(volume: &Volume, why: LeftInUse, cx: &mut Context<'_>) -> Volu
         .left_in_use
         .insert(volume.storage.id.clone(), volume_gate(volume, reason.clone()).reason);
     reason
+}
+
+/// Whether a proof in this drain has said that no later one will succeed.
+pub fn is_hopeless(volume: &Volume, cx: &Context<'_>) -> bool {
+    cx.is_current(volume) && matches!(volume.verdict, Verdict::Unknown { lasting: true, .. })
 }
 
 /// Asks for a proof of an unmounted volume, unless it has one that will do.

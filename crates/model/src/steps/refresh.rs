@@ -13,6 +13,7 @@ use super::state::EvictState;
 use super::{claim, disks};
 use crate::cluster::{ClusterWorkload, Data, Life, Replacement, StopStage};
 use crate::plan::scope::{Scope, SurveyState};
+use crate::provider::Provider;
 use crate::storage::volume::Volume;
 use crate::world::state::World;
 
@@ -106,7 +107,12 @@ fn list_workloads(cx: &mut Context<'_>) {
             || processes.has(id)
             || scope.workloads.contains_key(id)
         {
-            scope.workloads.insert(id.clone(), workload.clone());
+            let stage = if is_storage_engine(id, scope, world) {
+                StopStage::Plugin
+            } else {
+                workload.stage
+            };
+            scope.workloads.insert(id.clone(), ClusterWorkload { stage, ..workload.clone() });
         }
     }
     let is_listed = |id: &Text| view.workloads.iter().any(|it| it.id == *id);
@@ -133,6 +139,15 @@ fn list_workloads(cx: &mut Context<'_>) {
             ..ClusterWorkload::default()
         });
     }
+}
+
+/// Whether it serves one of the cluster's volumes to other workloads.
+fn is_storage_engine(id: &Text, scope: &Scope, world: &World) -> bool {
+    let is_its =
+        |it: &&Provider| it.workload.as_ref().and_then(|own| scope.cluster_id_of(own)) == Some(id);
+    let mut served =
+        scope.providers.iter().filter(is_its).filter_map(|it| world.volumes.get(&it.serves));
+    served.any(|it| it.orchestrated && !it.workloads.contains(id))
 }
 
 fn uses_a_volume(id: &Text, scope: &Scope, world: &World) -> bool {

@@ -1,8 +1,10 @@
 //! Takes the result of a task that a step has started.
 
+use facts::forced::How;
+
 use super::context::Context;
 use super::state::{AgentState, CordonState, TrafficState, UnitState};
-use super::{agent, survey, traffic_drain};
+use super::{agent, copies, survey, traffic_drain, unit};
 use crate::cluster::Eviction;
 use crate::task::{Done, Key, Task};
 
@@ -19,14 +21,22 @@ pub fn take_result(task: Task, result: Result<Done, String>, cx: &mut Context<'_
     let is_repeated = matches!(
         key,
         Key::Kill(_) | Key::Workload(..) | Key::Loop(_) | Key::Evict(_) | Key::Exclusion
-    ) || matches!(task, Task::StopUnit { .. });
+    ) || matches!(task, Task::StopUnit { .. })
+        || matches!(&done, Done::CopiesLeft(left) if !left.is_empty());
     if is_repeated {
         cx.world.tasks.back_off(key, None, now);
     } else if !matches!(task, Task::Withdraw { .. }) {
         cx.world.tasks.clear(&key);
     }
     match (task, done) {
-        (Task::Survey(_), Done::Surveyed(found)) => survey::take_survey(found, cx),
+        (Task::Survey(_), Done::Surveyed(found)) => survey::take_survey(*found, cx),
+        (Task::FindCopies(subject), Done::Copies(found)) => {
+            copies::take_found(subject.storage.id, found, cx)
+        }
+        (Task::UnmountCopies(id, asked), Done::CopiesLeft(left)) => {
+            copies::take_unmounted(id, &asked, &left, cx)
+        }
+        (Task::Diagnose { .. }, Done::Diagnosed(stalls)) => cx.states.diagnosis.stalls = stalls,
         (Task::Announce { .. }, _) => cx.states.cordon = CordonState::Done,
         (Task::Exclude { .. }, Done::Evicted(Eviction::Refused(reason))) => {
             cx.states.exclusion.refusal = Some(reason)
@@ -48,20 +58,27 @@ pub fn take_result(task: Task, result: Result<Done, String>, cx: &mut Context<'_
                 state.take_answer(answer);
             }
         }
-        (Task::StopAgent { .. }, _) => {
+        (Task::StopAgent { unit, .. }, done) => {
+            if matches!(done, Done::Killed) {
+                cx.force(&unit, How::Killed);
+            }
             let youngest = agent::youngest_process(cx.world);
             cx.states.agent = match cx.states.agent {
                 AgentState::Left { .. } => AgentState::Left { youngest },
                 _ => AgentState::Stopped { youngest },
             };
         }
-        (Task::InspectUnit(name), Done::Inspected(unit)) => {
-            // A unit that is found a second time may be inactive only because of this drain.
-            let is_active = unit.active;
-            cx.undo.units.entry(name.clone()).or_insert(unit).active |= is_active;
+        (Task::InspectUnit(name, _), Done::Inspected(unit)) => {
+            cx.undo.take_unit(name.clone(), (*unit).clone());
+            cx.scope.take_unit(name.clone(), *unit);
             cx.states.units.insert(name, UnitState::Stopping);
         }
-        (Task::StopUnit { unit, .. }, _) => _ = cx.states.units.insert(unit, UnitState::Stopped),
+        (Task::StopUnit { unit, .. }, done) => {
+            if matches!(done, Done::Killed) {
+                cx.force(&unit::title(&unit, cx), How::Killed);
+            }
+            cx.states.units.insert(unit, UnitState::Stopped);
+        }
         _ => {}
     }
 }

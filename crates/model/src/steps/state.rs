@@ -3,13 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use facts::forced::Forced;
 use facts::process::ProcessId;
 use facts::text::Text;
 use facts::volume::VolumeId;
 
 use crate::cluster::{ClusterWorkload, Eviction, Life};
+use crate::gates::resume::Loss;
 use crate::gates::status::GateStatus;
 use crate::gates::traffic::TrafficReason;
+use crate::storage::mounts::MountCopy;
+use crate::storage::stall::Stall;
 use crate::time::BootTime;
 use crate::traffic::Evidence;
 
@@ -30,6 +34,11 @@ pub struct StepStates {
     pub final_proofs: FinalProofs,
     /// When each unmount began.
     pub unmounts: BTreeMap<VolumeId, BootTime>,
+    pub copies: BTreeMap<VolumeId, CopyState>,
+    pub diagnosis: Diagnosis,
+    pub forced: BTreeSet<Forced>,
+    /// All that the plan has at any time taken away for good.
+    pub losses: BTreeSet<Loss>,
     /// Leftover holders that have had SIGTERM, each with the end of its grace period.
     pub terminated: Vec<(ProcessId, BootTime)>,
     /// Since when the orchestrator has been of no use.
@@ -79,6 +88,21 @@ pub enum EvictState {
         at: BootTime,
         was_accepted: bool,
     },
+}
+
+/// The copies of an unmounted volume in other namespaces.
+#[derive(Clone, Debug)]
+pub enum CopyState {
+    /// They may yet go by themselves.
+    SeenSince(BootTime),
+    Found(Vec<MountCopy>),
+}
+
+/// Why the volumes that are waited for have stopped taking requests.
+#[derive(Clone, Debug, Default)]
+pub struct Diagnosis {
+    pub made: Option<BootTime>,
+    pub stalls: BTreeMap<VolumeId, Stall>,
 }
 
 /// A replacement that is doing well has no state.
@@ -174,6 +198,7 @@ impl StepStates {
             traffic_settled: self.traffic_settled,
             exclusion: ExclusionState { failures: 0, ..self.exclusion },
             agent: self.agent,
+            forced: self.forced,
             ..Self::default()
         };
         // After a drain has ended, the orchestrator may put work back without telling us.

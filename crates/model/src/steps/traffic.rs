@@ -14,6 +14,7 @@ use crate::cluster::{ClusterWorkload, Life};
 use crate::gates::status::GateStatus;
 use crate::gates::traffic::TrafficReason;
 use crate::plan::scope::Takeover;
+use crate::plan::step::Plan;
 use crate::process::Process;
 use crate::system_units::is_essential_workload;
 use crate::task::{Key, Task};
@@ -24,8 +25,8 @@ const STUCK_TIMEOUT: Duration = Duration::from_secs(10);
 const HAND_BACK_ATTEMPTS: u32 = 3;
 
 /// All units are withdrawn before any is stopped, since one that serves may need any other.
-pub fn withdraw_units(cx: &mut Context<'_>) -> Vec<GateStatus> {
-    let units = cx.states.serving_units.clone().unwrap_or_else(|| find_serving_units(cx));
+pub fn withdraw_units(plan: &Plan, cx: &mut Context<'_>) -> Vec<GateStatus> {
+    let units = cx.states.serving_units.clone().unwrap_or_else(|| find_serving_units(plan, cx));
     cx.states.serving_units = Some(units.clone());
     for unit in &units {
         let policy = cx.world.settings.traffic.units.get(unit).cloned().unwrap_or_default();
@@ -171,13 +172,14 @@ fn shutdown_delay(workload: &ClusterWorkload, cx: &mut Context<'_>) -> Option<Ga
     gate(&key, cx)
 }
 
-fn find_serving_units(cx: &Context<'_>) -> BTreeSet<Text> {
+fn find_serving_units(plan: &Plan, cx: &Context<'_>) -> BTreeSet<Text> {
     let settings = &cx.world.settings.traffic;
     let is_machines_own = |it: &&Workload| {
         it.kind != WorkloadKind::Session && !is_essential_workload(it) && !cx.host().is_clusters(it)
     };
     let workloads = cx.world.processes.iter().filter_map(|it| it.workload.as_deref());
     let units = workloads.filter(is_machines_own).filter_map(|it| it.unit.as_ref());
+    let units = units.filter(|it| cx.scope.only.is_none() || plan.units.contains_key(it));
     units.filter(|it| settings.has_balancers || settings.units.contains_key(it)).cloned().collect()
 }
 

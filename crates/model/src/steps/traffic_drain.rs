@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use facts::drain::DrainMode;
+use facts::forced::How;
 use facts::gate::GateId;
 use facts::text::{Text, listed};
 
@@ -22,6 +23,9 @@ pub fn advance(target: Target, options: WithdrawalOptions, cx: &mut Context<'_>)
     let (id, gate) = (target.id.clone(), GateId::Traffic(target.name.clone()));
     let mut traffic = cx.states.traffic.remove(&id).unwrap_or_default();
     if cx.rules.is_hurried() {
+        if traffic.gate.as_ref().is_some_and(GateStatus::is_waiting) {
+            cx.force(&target.name, How::TrafficCut);
+        }
         traffic.cut_short(TrafficReason::Hurried);
     } else if !traffic.is_over() {
         let reason = withdraw(&mut traffic, &target, options, cx);
@@ -158,6 +162,7 @@ pub fn wait_for_quiet(
     if !shortfalls.is_empty() {
         let message = format!("{} may lose requests: {}", target.name, listed(shortfalls));
         cx.world.report(Event::new(EventKind::TrafficCut, message));
+        cx.force(&target.name, How::TrafficCut);
     }
     Some(reason)
 }

@@ -6,12 +6,13 @@ use facts::verdict::Verdict;
 use facts::volume::VolumeId;
 
 use super::context::{Context, Waits};
-use super::leftovers;
-use super::proof::{not_due, prove, volume_gate};
+use super::proof::{is_hopeless, not_due, prove, volume_gate};
+use super::{copies, leftovers};
 use crate::cluster::View;
 use crate::gates::explain::ProcessName;
 use crate::gates::status::GateStatus;
 use crate::gates::volumes::{Backend, VolumeReason};
+use crate::provider::ProviderKind;
 use crate::storage::unmount_order::UnmountOrder;
 use crate::storage::volume::Volume;
 use crate::task::{Key, Task};
@@ -36,6 +37,16 @@ pub fn is_done(id: &VolumeId, cx: &Context<'_>) -> bool {
     let is_proven =
         |it: &Volume| it.verdict.is_gone() && cx.is_current(it) && !cx.world.is_proving(id);
     cx.world.volumes.get(id).is_none_or(is_proven)
+}
+
+pub fn is_unmounted(id: &VolumeId, cx: &Context<'_>) -> bool {
+    !cx.world.volumes.get(id).is_some_and(Volume::is_mounted)
+        && !cx.world.tasks.is_running(&Key::Unmount(id.clone()))
+}
+
+pub fn is_settled(id: &VolumeId, cx: &Context<'_>) -> bool {
+    let has_ended = |it: &Volume| it.verdict.is_gone() || is_hopeless(it, cx);
+    cx.world.volumes.get(id).is_none_or(has_ended)
 }
 
 fn reason_to_wait(volume: &Volume, waits: &Waits<'_>, cx: &Context<'_>) -> Option<VolumeReason> {
@@ -89,6 +100,7 @@ fn free(volume: &Volume, order: Option<&UnmountOrder>, cx: &mut Context<'_>) -> 
 }
 
 fn prove_unmounted(volume: &Volume, is_ours: bool, cx: &mut Context<'_>) -> VolumeReason {
+    let copies = copies::remove(volume, cx);
     if matches!(volume.verdict, Verdict::Held { .. }) {
         leftovers::signal_holders(volume, cx);
     }
@@ -101,7 +113,7 @@ fn prove_unmounted(volume: &Volume, is_ours: bool, cx: &mut Context<'_>) -> Volu
     await_metadata(!is_ours && !volume.attachment_state.is_freed(), cx.world);
     let reason = prove(volume, cx);
     await_metadata(false, cx.world);
-    reason
+    copies.filter(|_| is_ours).unwrap_or(reason)
 }
 
 fn unmount(volume: &Volume, order: &UnmountOrder, cx: &mut Context<'_>) -> VolumeReason {
@@ -124,6 +136,19 @@ fn unmount(volume: &Volume, order: &UnmountOrder, cx: &mut Context<'_>) -> Volum
     for step in order.steps.iter().filter(|_| !volume.orchestrated) {
         if !cx.undo.mounts.contains(step) {
             cx.undo.mounts.push(step.clone());
+        }
+    }
+    for provider in cx.scope.providers.iter().filter(|it| it.serves == *id && !volume.orchestrated)
+    {
+        if !cx.undo.providers.contains(provider) {
+            cx.undo.providers.push(provider.clone());
+        }
+        // It exits by itself, so a later inspection would find it inactive.
+        if provider.kind == (ProviderKind::FuseServer { is_its_unit: true })
+            && let Some(name) = &provider.unit
+            && let Some(unit) = cx.scope.units.get(name)
+        {
+            cx.undo.take_unit(name.clone(), unit.clone());
         }
     }
     cx.states.unmounts.insert(id.clone(), cx.world.now);

@@ -8,5 +8,6 @@ pub(crate) mod inventory;
 pub mod mounts;
 pub mod selection;
 pub mod stack;
+pub mod stall;
 pub mod unmount_order;
 pub(crate) mod volume;

@@ -41,7 +41,34 @@ pub struct Mount {
     pub follows: bool,
 }
 
+/// A mount that another namespace has only because it began as a copy of the host's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MountCopy {
+    /// The namespace's inode number, and a file by which it can be entered.
+    pub namespace: u64,
+    pub file: Text,
+    pub mount: Mount,
+    /// Where the host has the original.
+    pub origin: Text,
+}
+
 impl Mount {
+    /// The value of an option of its filesystem.
+    pub fn option(&self, name: &str) -> Option<&str> {
+        let mut options = self.filesystem_options.as_str().split(',');
+        options.find_map(|it| it.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Whether mounting it takes a password or a key, which no mount table shows.
+    pub fn needs_secret(&self) -> bool {
+        match self.fstype.as_str() {
+            "cifs" | "smb3" => {
+                !self.option("sec").is_some_and(|it| it == "none" || it.starts_with("krb5"))
+            }
+            _ => self.option("secret").is_some(),
+        }
+    }
+
     /// An overlay's directories, as they were given when it was mounted.
     pub fn layers(&self) -> Vec<Text> {
         if self.fstype.as_bytes() != b"overlay" {

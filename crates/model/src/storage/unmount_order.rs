@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use facts::device::DeviceNumber;
 use facts::text::Text;
-use facts::volume::Role;
+use facts::volume::{Role, VolumeId};
 use serde::{Deserialize, Serialize};
 
 use super::inventory::Volumes;
@@ -27,6 +27,7 @@ pub(crate) struct UnmountOrder {
     pub mounts: Vec<MountId>,
     /// Other managed volumes inside it. Each goes when its own workloads have stopped.
     pub inner: Vec<Text>,
+    pub inner_volumes: Vec<VolumeId>,
     /// Volumes inside it that a drain must leave alone.
     pub staying: Vec<Text>,
 }
@@ -106,7 +107,10 @@ impl<'a> MountTree<'a> {
             }
             ready.insert(mount.id, false);
             match self.volumes.get(&mount.filesystem).filter(|_| !is_own) {
-                Some((_, Role::Managed)) => plan.inner.push(mount.point.clone()),
+                Some((other, Role::Managed)) => {
+                    plan.inner.push(mount.point.clone());
+                    plan.inner_volumes.push(other.storage.id.clone());
+                }
                 // A bind of a filesystem that stays mounted elsewhere can go like a tmpfs.
                 Some((other, _)) if *other.name() == mount.point => {
                     plan.staying.push(mount.point.clone());

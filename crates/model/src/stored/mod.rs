@@ -8,3 +8,4 @@ pub mod v1;
 mod v1_cluster;
 mod v1_drain;
 mod v1_storage;
+mod v1_units;

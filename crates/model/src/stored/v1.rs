@@ -16,19 +16,27 @@ pub struct SavedState {
     volumes: VolumesV1,
     drain: Option<DrainV1>,
     #[serde(default)]
+    volume_drains: Vec<DrainV1>,
+    #[serde(default)]
     cluster: MembershipV1,
 }
 
 impl SavedState {
-    pub(crate) fn new(volumes: &Volumes, drain: Option<&Drain>, cluster: &Membership) -> Self {
+    pub(crate) fn new(
+        volumes: &Volumes,
+        drain: Option<&Drain>,
+        volume_drains: &[Drain],
+        cluster: &Membership,
+    ) -> Self {
         Self {
             volumes: Stored::save(volumes),
             drain: drain.map(Stored::save),
+            volume_drains: volume_drains.iter().map(Stored::save).collect(),
             cluster: Stored::save(cluster),
         }
     }
 
-    pub(crate) fn load(self) -> (Volumes, Option<Drain>, Membership) {
-        (self.volumes.load(), self.drain.load(), self.cluster.load())
+    pub(crate) fn load(self) -> (Volumes, Option<Drain>, Vec<Drain>, Membership) {
+        (self.volumes.load(), self.drain.load(), self.volume_drains.load(), self.cluster.load())
     }
 }

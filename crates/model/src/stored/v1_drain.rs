@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use facts::claim::Claim;
 use facts::drain::{DrainMode, Outcome, Trigger};
+use facts::forced::Forced;
 use facts::gate::{Gate, GateState};
 use facts::process::ProcessId;
 use facts::text::Text;
@@ -14,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::convert::{Stored, stored_enum, stored_struct};
 use super::v1_cluster::{EvidenceV1, WorkloadV1};
-use super::v1_storage::UnmountStepV1;
+use super::v1_storage::{MountCopyV1, UnmountStepV1};
+use super::v1_units::{ProviderV1, UnitV1};
 use crate::cluster::ClusterWorkload;
 use crate::drain::Phase;
 use crate::drain::state::{Authorisation, Drain, PostDrainState, ResumeState};
@@ -22,13 +24,13 @@ use crate::gates::node::Trouble;
 use crate::gates::status::{GateStatus, StoredReason};
 use crate::plan::rules::Rules;
 use crate::plan::schedule::Schedule;
-use crate::plan::scope::{Scope, SurveyState, Takeover};
+use crate::plan::scope::{Choice, Scope, SurveyState, Takeover};
 use crate::steps::context::Execution;
 use crate::steps::state::{
     AgentState, ConfirmState, CordonState, EvictState, ExclusionState, ReplacementState,
     StepStates, TrafficDrain, TrafficState, UnitState,
 };
-use crate::survey::Unit;
+
 use crate::task::PostDrainAction;
 use crate::time::BootTime;
 use crate::undo::Undo;
@@ -67,6 +69,18 @@ pub struct DrainV1 {
     traffic: TrafficV1,
     #[serde(default)]
     disks: DisksV1,
+    only: Option<ChoiceV1>,
+    /// Version 0.1.0 knew only the units in `undo`.
+    graph: Option<GraphV1>,
+    #[serde(default)]
+    forced: BTreeSet<Forced>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct GraphV1 {
+    units: BTreeMap<Text, UnitV1>,
+    providers: Vec<ProviderV1>,
+    defined_mounts: BTreeSet<Text>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -179,12 +193,18 @@ stored_struct!(UndoV1 for Undo {
         agent: Option<Text>,
         #[serde(default)] fenced: BTreeSet<VolumeId>,
         #[serde(default)] closed: BTreeSet<VolumeId>,
+        #[serde(default)] needs: BTreeMap<Text, BTreeSet<VolumeId>>,
     }
-    converted { mounts: Vec<UnmountStepV1>, units: BTreeMap<Text, UnitV1>, }
+    converted {
+        mounts: Vec<UnmountStepV1>,
+        units: BTreeMap<Text, UnitV1>,
+        #[serde(default)] providers: Vec<ProviderV1>,
+        #[serde(default)] copies: Vec<MountCopyV1>,
+    }
 });
 
-stored_struct!(UnitV1 for Unit {
-    copied { active: bool, restartable: bool, triggers: Vec<Text>, dependents: Vec<Text>, before: Vec<Text>, }
+stored_struct!(ChoiceV1 for Choice {
+    copied { target: Text, volumes: BTreeSet<VolumeId>, }
     converted {}
 });
 
@@ -259,6 +279,13 @@ impl Stored for DrainV1 {
                 label_failures: states.exclusion.failures,
             },
             disks: DisksV1 { left_in_use: left_in_use.collect() },
+            only: Stored::save(&scope.only),
+            graph: Some(GraphV1 {
+                units: Stored::save(&scope.units),
+                providers: Stored::save(&scope.providers),
+                defined_mounts: scope.defined_mounts.clone(),
+            }),
+            forced: states.forced.clone(),
         }
     }
 
@@ -277,7 +304,16 @@ impl Stored for DrainV1 {
             gentle: cluster.gentle,
         };
         let passed = |(id, detail)| (id, StoredReason(GateState::Passed, detail).into());
+        let undo: Undo = self.undo.load();
+        let (units, providers, defined_mounts) = match self.graph {
+            Some(graph) => (graph.units.load(), graph.providers.load(), graph.defined_mounts),
+            None => (undo.units.clone(), Vec::new(), BTreeSet::new()),
+        };
         let mut scope = Scope {
+            only: self.only.load(),
+            units,
+            providers,
+            defined_mounts,
             survey: match (self.surveyed, self.survey_again) {
                 (false, _) => SurveyState::Pending,
                 (true, false) => SurveyState::Done,
@@ -316,6 +352,7 @@ impl Stored for DrainV1 {
                 Some(youngest) => AgentState::Stopped { youngest },
             },
             terminated: self.warned,
+            forced: self.forced,
             trouble_since: cluster.useless_since,
             is_aborted: cluster.aborted,
             ..StepStates::default()
@@ -326,7 +363,7 @@ impl Stored for DrainV1 {
         Drain {
             rules,
             phase: self.phase.load(),
-            execution: Execution { scope, states, undo: self.undo.load() },
+            execution: Execution { scope, states, undo },
             gates: self.gates.into_iter().map(load_gate).collect(),
             authorisation: Authorisation {
                 stands: self.detach_authorised,

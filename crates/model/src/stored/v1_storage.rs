@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::convert::{Stored, stored_enum, stored_struct};
 use crate::storage::inventory::Volumes;
-use crate::storage::mounts::{Mount, MountId, Server, Storage};
+use crate::storage::mounts::{Mount, MountCopy, MountId, Server, Storage};
 use crate::storage::stack::{Mapping, MappingKind};
 use crate::storage::unmount_order::UnmountStep;
 use crate::storage::volume::{AttachmentState, Epoch, Volume};
@@ -142,6 +142,11 @@ stored_enum!(#[serde(tag = "type", rename_all = "kebab-case")] MappingKindV1 for
 stored_struct!(UnmountStepV1 for UnmountStep {
     copied {}
     converted { mount: MountV1, storage: Option<StorageV1>, }
+});
+
+stored_struct!(MountCopyV1 for MountCopy {
+    copied { namespace: u64, file: Text, origin: Text, }
+    converted { mount: MountV1, }
 });
 
 stored_struct!(MountV1 for Mount {

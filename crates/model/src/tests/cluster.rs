@@ -71,7 +71,7 @@ impl Node {
     }
 
     pub(super) fn cordon(&mut self) {
-        self.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        self.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         self.hear(|_| {});
         self.finish(&Key::Cordon, Ok(Done::Finished));
         self.hear(|view| (view.schedulable, view.mark) = (false, Some(Mark::ThisBoot)));
@@ -168,7 +168,7 @@ fn a_list_from_before_the_cordon_or_from_a_weak_token_is_not_an_empty_node() {
         let mut node = Node::with(&[], Selection::default());
         node.model.world.settings.orchestrator = OrchestratorKind::Nomad;
         node.power_off();
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         node.hear(|_| {});
         node.finish(&Key::Cordon, Ok(Done::Finished));
         assert!(node.gate("cordon").starts_with("waiting"));
@@ -234,7 +234,7 @@ fn with_no_servers_only_a_drain_that_goes_on_stops_work_and_the_agent_goes_first
         let mut node = Node::in_cluster();
         node.see(Observation::Cluster(ClusterEvent::Silent("no leader".into())));
         node.command(drain(drain_mode, 60));
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         node.wait(29);
         assert!(node.task(&Key::Agent).is_none());
         node.wait(1);
@@ -312,7 +312,7 @@ fn the_machines_own_volumes_stay_mounted_until_the_drain_becomes_a_terminating_o
     node.cordon();
     assert_eq!(node.gate("volume:"), "");
     node.command(drain(Some(DrainMode::Terminating), 60));
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     assert!(node.to_unmount(2).is_empty(), "before the cluster's work has stopped");
     node.stop(0);
     assert_eq!(node.to_unmount(2), ["/srv"]);
@@ -362,7 +362,7 @@ fn only_a_reboot_keeps_its_work_and_it_asks_for_no_detach() {
         let mut node = Node::in_cluster();
         node.model.world.settings.on_reboot = settings::OnReboot::Keep;
         node.see(Observation::ShutdownBegan { kind, held: true, limit: Duration::from_secs(900) });
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         assert_eq!(node.task(&Key::Cordon).is_none(), keeps);
         if keeps {
             node.finish(&Key::Agent, Ok(Done::Finished));

@@ -41,7 +41,7 @@ impl Node {
         let mut node = Self::with(&[&[("/data", 1)], others].concat(), Selection::default());
         node.lies_on(1, BASE);
         begin(&mut node);
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
         node.unmounted(1, others);
         node.judge(1, GONE);
         node.sync_facts();

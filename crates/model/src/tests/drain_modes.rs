@@ -9,7 +9,7 @@ fn surveyed(kind: OrchestratorKind, begin: impl FnOnce(&mut Node)) -> Node {
     node.model.world.settings.orchestrator = kind;
     begin(&mut node);
     node.wait(0);
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(super::surveyed(Survey::default())));
     node
 }
 
@@ -61,7 +61,7 @@ fn only_a_power_off_that_has_drained_leaves_the_cluster() {
         let settings = &mut node.model.world.settings;
         (settings.orchestrator, settings.leave_on_poweroff) = (OrchestratorKind::Nomad, true);
         node.see(Observation::ShutdownBegan { kind, held: true, limit: Duration::from_secs(900) });
-        node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+        node.finish(&Key::Survey, Ok(super::surveyed(Survey::default())));
         node.finish(&Key::Cordon, Ok(Done::Finished));
         match answers {
             true => node.see(Observation::Cluster(ClusterEvent::View(Box::new(View {

@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use super::cluster::{drain, workload};
 use super::*;
 use crate::cluster::{ClusterWorkload, Eviction, Life, Mark, StopStage};
-use crate::storage::mounts::Server;
+use crate::drain::DryRunRequest;
 
 const POINTS: [&str; 6] = ["/a", "/a/inner", "/b", "/b/inner", "/srv/c", "/var/log"];
 const UNITS: [&str; 6] =
@@ -163,7 +163,7 @@ impl Host {
                 continue;
             };
             let done = match &task {
-                Task::Survey(_) => Done::Surveyed(self.survey()),
+                Task::Survey(_) => surveyed(self.survey()),
                 Task::Cordon => {
                     node.hear(|view| (view.schedulable, view.mark) = (false, Some(Mark::ThisBoot)));
                     Done::Finished
@@ -182,7 +182,7 @@ impl Host {
                     Done::Finished
                 }
                 Task::StopAgent { .. } => Done::Finished,
-                Task::InspectUnit(_) => Done::Inspected(Unit { active: true, ..Unit::default() }),
+                Task::InspectUnit(..) => inspected(Unit { active: true, ..Unit::default() }),
                 Task::StopUnit { unit, .. } => {
                     steps.stopped.insert(unit.clone());
                     Done::Finished
@@ -216,7 +216,7 @@ proptest! {
     fn a_drain_runs_the_steps_that_its_dry_run_printed(host in hosts()) {
         let mut node = host.boot();
         let trigger = if host.command.is_some() { Trigger::Command } else { Trigger::Shutdown(ShutdownKind::Poweroff) };
-        let printed = node.model.dry_run(trigger, host.command.flatten(), host.survey());
+        let printed = node.model.dry_run(DryRunRequest { drain_mode: host.command.flatten(), ..trigger.into() }, host.survey());
         let caveats = printed.forecast.caveats;
         let printed = Steps {
             stopped: printed.stop.into_iter().collect(),
@@ -232,24 +232,4 @@ proptest! {
         }
         prop_assert_eq!(printed, run);
     }
-}
-
-/// `plan/provider_example.rs` is all that the model has to know of such a server.
-#[test]
-fn a_planner_of_its_own_has_a_provider_stopped_after_its_volume() {
-    let mut node = Node::with(&[("/data", 1)], Selection::default());
-    node.model.world.volumes.get_mut(&id(1)).unwrap().storage.servers =
-        vec![Server { process: APP, command: 0 }];
-    let printed = node.model.dry_run(Trigger::Command, None, Survey::default());
-    assert_eq!(printed.stop, [Text::from("app.service")]);
-
-    node.power_off();
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
-    let unit = Key::Unit("app.service".into());
-    node.finish(&unit, Ok(Done::Inspected(Unit { active: true, ..Unit::default() })));
-    node.unmounted(1, &[]);
-    assert!(node.task(&unit).is_none(), "stopped before its volume was proven free");
-    node.judge(1, GONE);
-    node.sync_facts();
-    assert!(matches!(node.task(&unit), Some(Task::StopUnit { .. })));
 }

@@ -45,7 +45,7 @@ fn signals(prepare: impl Fn(&mut Node)) -> [bool; 2] {
     node.model.world.processes.seed(vec![loose]);
     prepare(&mut node);
     node.wait(0);
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     let holder = Holder::new(HoldKind::OpenFile, "f".into(), String::new());
     let holder = Holder { pid: Some(APP.pid), started: Some(APP.started), ..holder };
     node.judge(1, Verdict::Held { holders: vec![holder] });

@@ -8,7 +8,7 @@ fn a_volume_is_unmounted_only_after_its_unit_and_its_processes_are_gone() {
     node.power_off();
     node.finish(&Key::Survey, Ok(used_by("app.service")));
     let unit = Key::Unit("app.service".into());
-    node.finish(&unit, Ok(Done::Inspected(Unit::default())));
+    node.finish(&unit, Ok(inspected(Unit::default())));
     node.finish(&unit, Ok(Done::Finished));
     assert!(node.to_unmount(1).is_empty());
 
@@ -225,7 +225,7 @@ fn a_commanded_drain_authorises_nothing_and_outlasts_a_cancelled_shutdown() {
     let mut node = Node::with(&[], Selection::default());
     node.model.command(Command::Drain(Request::default()), node.now).unwrap();
     node.wait(0);
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     assert!(!node.final_fact().detach && node.model.wants_lock());
     node.power_off();
     node.see(Observation::NoShutdown);
@@ -260,7 +260,7 @@ fn a_volume_stays_in_the_drain_when_its_included_mount_goes_first() {
     let selection = Selection { include: vec!["/data".into()], ..Selection::default() };
     let mut node = Node::with(&[("/data", 1), ("/bind", 1)], selection);
     node.power_off();
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     node.unmounted(1, &[("/bind", 1)]);
     node.wait(1);
     assert_eq!(node.to_unmount(1), ["/bind"]);
@@ -271,13 +271,10 @@ fn units_stop_in_the_reverse_of_their_order_and_again_if_they_come_back() {
     let mut node = Node::with(&[], Selection::default());
     node.model.world.settings.units = Some(vec!["db.service".into(), "app.service".into()]);
     node.power_off();
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     let (db, app) = (Key::Unit("db.service".into()), Key::Unit("app.service".into()));
-    node.finish(
-        &db,
-        Ok(Done::Inspected(Unit { before: vec!["app.service".into()], ..Unit::default() })),
-    );
-    node.finish(&app, Ok(Done::Inspected(Unit::default())));
+    node.finish(&db, Ok(inspected(Unit { before: vec!["app.service".into()], ..Unit::default() })));
+    node.finish(&app, Ok(inspected(Unit::default())));
     assert!(node.task(&db).is_none());
     node.finish(&app, Ok(Done::Finished));
     node.wait(1);
@@ -292,10 +289,10 @@ fn the_confirmation_of_a_finished_drain_does_not_release_a_later_shutdown() {
     node.model.command(Command::Drain(Request::default()), node.now).unwrap();
     node.model.command(Command::Confirm, node.now).unwrap();
     node.wait(0);
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     assert_eq!(node.final_fact().outcome, Outcome::Drained);
     node.power_off();
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     node.finish(&Key::Announce, Ok(Done::Finished));
     node.sync_facts();
     assert!(node.model.wants_lock());
@@ -306,7 +303,7 @@ fn a_soft_reboot_retracts_and_unfences_and_leaves_the_mounts_to_systemd() {
     let mut node = Node::with(&[("/data", 1)], Selection::default());
     let (kind, limit) = (ShutdownKind::SoftReboot, Duration::from_secs(900));
     node.see(Observation::ShutdownBegan { kind, held: true, limit });
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     node.unmounted(1, &[]);
     node.judge(1, GONE);
     assert!(node.final_fact().detach);

@@ -49,11 +49,11 @@ fn version_1_loses_nothing_on_its_way_through_the_model() {
     ];
     for (number, file) in files.into_iter().enumerate() {
         let stored = &serde_json::from_str::<Value>(file).unwrap()["content"];
-        let (volumes, drain, cluster) =
+        let (volumes, drain, _, cluster) =
             serde_json::from_value::<SavedState>(stored.clone()).unwrap().load();
         assert_eq!(drain.is_some(), stored["drain"].is_object());
         let saved =
-            serde_json::to_value(SavedState::new(&volumes, drain.as_ref(), &cluster)).unwrap();
+            serde_json::to_value(SavedState::new(&volumes, drain.as_ref(), &[], &cluster)).unwrap();
         assert_eq!(losses(stored, &saved, ""), [""; 0], "file {number}");
     }
 }

@@ -121,7 +121,7 @@ fn an_outside_orchestrator_is_told_only_when_the_traffic_has_left() {
     let mut node = Node::with(&[], Selection::default()).behind_a_proxy();
     node.model.world.settings.orchestrator = OrchestratorKind::External;
     node.power_off();
-    node.finish(&Key::Survey, Ok(Done::Surveyed(Survey::default())));
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
     node.withdraw(UNIT);
     assert!(node.task(&Key::Announce).is_none());
     node.sample(UNIT, Sample::default());

@@ -18,6 +18,7 @@ use crate::cluster::View;
 use crate::drain::{Drain, Phase};
 use crate::settings::OrchestratorKind;
 use crate::task::{Done, Task, Ticket};
+use crate::tests::for_each_seed;
 use crate::time::BootTime;
 use crate::{Command, Observation, Request};
 use daemon::Daemon;
@@ -219,13 +220,5 @@ impl Simulation {
 
 #[test]
 fn the_promises_hold_for_every_seed() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..300".to_owned());
-    let (first, end) = seeds.split_once("..").expect("SEEDS is FIRST..END");
-    let seeds = first.parse::<u64>().unwrap()..end.parse().unwrap();
-    assert!(!seeds.is_empty());
-    let is_told = seeds.end - seeds.start == 1;
-    let fails = |seed: &u64| std::panic::catch_unwind(|| Simulation::play(*seed, is_told)).is_err();
-    let name = |seed: &u64| println!("seed {seed} has failed");
-    let failures: Vec<u64> = seeds.filter(fails).inspect(name).take(3).collect();
-    assert!(failures.is_empty(), "replay each with SEEDS=N..N+1: {failures:?}");
+    for_each_seed(Simulation::play);
 }

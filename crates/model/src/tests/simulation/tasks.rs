@@ -11,8 +11,10 @@ use super::{Happening, Simulation};
 use crate::cluster::Eviction;
 use crate::storage::inspection::{Closing, Unmounted};
 use crate::storage::stack::{AttachedDisk, Stack};
-use crate::survey::{Survey, Unit};
+use crate::survey::Survey;
 use crate::task::{Done, Task, Ticket};
+use crate::tests::{inspected, surveyed};
+use crate::unit::Unit;
 
 /// It needs the first volume, and an operator has stopped it.
 pub const IDLE_UNIT: &str = "idle.service";
@@ -62,7 +64,7 @@ impl Simulation {
             Task::Survey(_) => {
                 let holders = (0..2).map(|it| (self.machine.id(it), self.holders(it))).collect();
                 let dependents = [(self.machine.id(0), vec![IDLE_UNIT.into()])].into();
-                return Ok(Done::Surveyed(Survey { holders, dependents, ..Survey::default() }));
+                return Ok(surveyed(Survey { holders, dependents, ..Survey::default() }));
             }
             Task::Identify { subject, .. } => {
                 return Ok(Done::Identified(Box::new(self.learn(subject.storage))));
@@ -94,6 +96,7 @@ impl Simulation {
             Task::Unfence { fence, .. } => {
                 machine.disks.iter_mut().for_each(|it| it.fences.retain(|it| it.process != fence));
             }
+            Task::Diagnose { .. } => return Ok(Done::Diagnosed(Default::default())),
             Task::Audit { .. } => return Ok(Done::Audited(None)),
             Task::Announce { .. } => machine.is_announced = true,
             Task::Cordon if machine.cordon.is_none() => {
@@ -115,15 +118,15 @@ impl Simulation {
                 return Ok(Done::Evicted(Eviction::Accepted));
             }
             Task::StopAgent { .. } => machine.is_agent_stopped = true,
-            Task::InspectUnit(unit) => {
+            Task::InspectUnit(unit, _) => {
                 let active =
                     machine.app_named(&unit).is_some_and(|it| machine.apps[it].process.is_some());
-                return Ok(Done::Inspected(Unit { active, restartable: true, ..Unit::default() }));
+                return Ok(inspected(Unit { active, restartable: true, ..Unit::default() }));
             }
             Task::StopUnit { unit, .. } => {
                 machine.app_named(&unit).into_iter().for_each(|it| machine.stop(it, now, false))
             }
-            Task::KillUnit(unit) => {
+            Task::KillUnit(unit, _) => {
                 machine.app_named(&unit).into_iter().for_each(|it| machine.stop(it, now, true))
             }
             Task::SignalProcess { process, kill, .. } => self.signal(process, kill),
