@@ -102,12 +102,19 @@ impl Guest {
         let qemu = Qemu::restore(&machine, &snapshot.state())?;
         let disk = Disk { image: machine.dir.join("data.img") };
         let mut guest = Self { qemu, machine, disk, snapshot: Some(snapshot) };
-        // Written now, so that a change to them needs no new snapshot.
-        if guest.machine.debian == Debian::Thirteen {
-            guest.write("/run/hold.py", include_str!("../guest/hold.py"))?;
-            guest.write("/run/lab-functions", include_str!("../guest/storage.sh"))?;
-        }
+        guest.write_functions()?;
         Ok(guest)
+    }
+
+    /// They are no part of the snapshot, so that a change to them needs no new one.
+    pub fn write_functions(&mut self) -> Result<()> {
+        if self.machine.debian != Debian::Twelve {
+            self.write("/run/hold.py", include_str!("../guest/hold.py"))?;
+            let functions =
+                [include_str!("../guest/storage.sh"), include_str!("../guest/workloads.sh")];
+            self.write("/run/lab-functions", &functions.concat())?;
+        }
+        Ok(())
     }
 
     /// Throws away all that has happened to a lone guest, and starts it from its snapshot again.

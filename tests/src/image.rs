@@ -16,6 +16,19 @@ pub enum Debian {
     Twelve,
     /// The full kernel, systemd 257, and the storage tools of an ordinary server.
     Thirteen,
+    /// The same with container runtimes, PostgreSQL and Samba. No core scenario needs it.
+    ThirteenWithWorkloads,
+}
+
+impl Debian {
+    fn further_packages(self) -> &'static str {
+        match self {
+            Self::Twelve | Self::Thirteen => "",
+            Self::ThirteenWithWorkloads => {
+                "docker.io,docker-cli,containerd,runc,crun,podman,uidmap,dbus-user-session,busybox-static,postgresql,samba,cifs-utils"
+            }
+        }
+    }
 }
 
 pub struct Image {
@@ -33,15 +46,17 @@ impl Image {
     pub fn cached(checkout: &Path, cache: &Path, debian: Debian) -> Result<Self> {
         let recipe = checkout.join(match debian {
             Debian::Twelve => "tests/guest/build-image",
-            Debian::Thirteen => "tests/guest/build-image-13",
+            Debian::Thirteen | Debian::ThirteenWithWorkloads => "tests/guest/build-image-13",
         });
-        let name = format!("image-{:.12x}", Sha256::digest(fs::read(&recipe)?));
+        let packages = debian.further_packages();
+        let name =
+            format!("image-{:.12x}", Sha256::digest(fs::read_to_string(&recipe)? + packages));
         let (dir, _lock) = (cache.join(&name), crate::CACHE.lock());
         if !dir.exists() {
             println!("Building a Debian guest image in {} (once; needs root)", dir.display());
             let partial = cache.join(format!("{name}.{}", std::process::id()));
             fs::create_dir_all(&partial)?;
-            run(as_root("bash").arg(recipe).arg(&partial))?;
+            run(as_root("bash").arg(recipe).arg(&partial).arg(packages))?;
             fs::rename(&partial, &dir)?;
         }
         Ok(Self { debian, dir })
@@ -49,7 +64,7 @@ impl Image {
 
     /// A kernel and its initrd. Debian 13 has only one, whatever `version` asks for.
     pub fn kernel(&self, version: &str) -> [PathBuf; 2] {
-        let version = if self.debian == Debian::Thirteen { "6.12" } else { version };
+        let version = if self.debian == Debian::Twelve { version } else { "6.12" };
         ["vmlinuz", "initrd"].map(|file| self.dir.join(format!("{file}-{version}")))
     }
 

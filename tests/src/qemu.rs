@@ -89,7 +89,7 @@ impl Machine {
             Debian::Twelve => add(&["-smp", "2"]),
             // These guests start many programs. One emulated processor does that faster than two,
             // and faster still without the kernel's accounting and hardening.
-            Debian::Thirteen => {
+            Debian::Thirteen | Debian::ThirteenWithWorkloads => {
                 boot += " lsm=capability audit=0 psi=0 cgroup_disable=memory nowatchdog \
                          randomize_kstack_offset=off hardened_usercopy=off";
                 add(&["-smp", "1", "-device", "virtio-scsi-pci"]);

@@ -27,7 +27,10 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     let mounts = guest.sh(MOUNTS)?;
 
     let plan = guest.sh("node-watcher drain --dry-run")?;
-    says(&plan, "Would stop sleeper.service\nWould stop writer.service\nWould free volume")?;
+    says(
+        &plan,
+        "Would stop sleeper.service, which uses /srv/data\nWould stop writer.service, which uses /srv/data\nWould free volume",
+    )?;
     ensure!(guest.sh(MOUNTS)? == mounts, "a dry run changed the mounts");
 
     // Ctrl-C on a terminal stops the watching only.

@@ -20,7 +20,10 @@ pub fn observe(guest: &mut Guest) -> Result<()> {
     guest.start_writer("8", "90s")?;
     ensure!(!is_locked(guest)?, "an observer holds a lock");
     let plan = guest.sh_exits(1, "node-watcher drain")?;
-    says(&plan, "Would stop writer.service\nWould free volume /srv/data (/dev/vda)")?;
+    says(
+        &plan,
+        "Would stop writer.service, which uses /srv/data\nWould free volume /srv/data (/dev/vda)",
+    )?;
     guest.sh("systemctl is-active writer; mountpoint /srv/data")?;
 
     guest.sh("systemctl poweroff")?;

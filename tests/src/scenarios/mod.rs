@@ -23,6 +23,7 @@ mod restart;
 mod routes;
 mod traffic;
 mod volumes;
+mod workloads;
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -59,6 +60,18 @@ const fn on_debian_13(
         shares_machine: true,
         story: Story::Alone(Debian::Thirteen, story),
     }
+}
+
+/// Its image takes minutes to build, so it is never a core scenario.
+const fn with_workloads(
+    name: &'static str,
+    story: fn(&mut Guest) -> Result<()>,
+    shows: &'static str,
+) -> Scenario {
+    longer(Scenario {
+        story: Story::Alone(Debian::ThirteenWithWorkloads, story),
+        ..on_debian_13(name, story, shows)
+    })
 }
 
 const fn cluster(
@@ -142,6 +155,21 @@ pub const SCENARIOS: &[Scenario] = &[
     on_debian_13("two-loops", disks::closing::two_loops, "loop devices on different parts of a disk do not hold each other"),
     on_debian_13("multipath-raw", disks::closing::multipath_raw, "a map that a service has open raw is freed, under multipathd"),
     on_debian_13("offline-disk", disks::closing::offline_disk, "a disk that has gone offline does not use up the deadline"),
+    on_debian_13("unit-order", workloads::units::order_and_triggers, "clients stop first and triggers are disarmed; resume arms them after a crash"),
+    longer(on_debian_13("user-units", workloads::units::user_units, "a user's units stop through that user's systemd, and no others do")),
+    longer(on_debian_13("automounts", workloads::units::automounts, "neither systemd nor autofs mounts a drained volume again")),
+    longer(on_debian_13("namespace-copies", workloads::units::namespace_copies, "nobody is stopped for a copy of the mount table")),
+    on_debian_13("fuse-providers", workloads::providers::fuse, "disks are unmounted only after the FUSE servers have exited"),
+    longer(on_debian_13("nbd-providers", workloads::providers::nbd, "an nbd volume goes before its client, its server and the server's disk")),
+    longer(on_debian_13("nfs-providers", workloads::providers::nfs, "a loopback mount goes before the NFS server, whose exports come back")),
+    with_workloads("files-and-shares", workloads::providers::files_and_shares, "an image, a swap file and an SMB share on a volume are drained and resumed"),
+    longer(on_debian_13("frozen", workloads::reasons::frozen, "a frozen filesystem is named, and stays mounted until it is thawed")),
+    longer(on_debian_13("dead-server", workloads::reasons::dead_server, "an NFS server that does not answer is named")),
+    longer(on_debian_13("forced-and-lost", workloads::reasons::forced_and_lost, "a kill is reported, and so is what resume cannot bring back")),
+    on_debian_13("one-volume", workloads::one_volume::story, "single disks are taken out of a running host, and put back"),
+    with_workloads("docker", workloads::containers::docker, "Docker's and containerd's containers get their own signals; a monitor is spared"),
+    with_workloads("podman", workloads::containers::podman, "the same for Podman, as root and as a user"),
+    with_workloads("no-worse", workloads::no_worse::story, "a busy host loses nothing that a plain shutdown keeps, and resume restores it"),
     cluster(NOMAD, "nomad-poweroff", nomad::poweroff::held, "sticky data arrives whole, the system job stops last, eligibility returns"),
     longer(cluster(NOMAD, "nomad-much-data", nomad::poweroff::held_with_much_data, "the same with 200 MB")),
     longer(cluster(NOMAD, "nomad-stop-unit", nomad::poweroff::by_stop_unit, "the same when the shutdown skips logind")),

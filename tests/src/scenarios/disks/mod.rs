@@ -16,7 +16,7 @@ use crate::guest::Guest;
 
 /// Attaches a drive with ext4 on its `layers`, mounted at /srv/SERIAL. The file `kept` there holds
 /// the serial. Returns the node of each layer too.
-fn mounted(
+pub fn mounted(
     guest: &mut Guest,
     bus: Bus,
     serial: &str,
@@ -70,13 +70,13 @@ fn may_detach(guest: &mut Guest, by: &str, value: &str) -> Result<(bool, String)
     Ok((status == 0, said))
 }
 
-fn is_authorised(guest: &mut Guest, by: &str, value: &str) -> Result<()> {
+pub fn is_authorised(guest: &mut Guest, by: &str, value: &str) -> Result<()> {
     let (yes, said) = may_detach(guest, by, value)?;
     ensure!(yes, "{by} {value} is free, but may not be detached:\n{said}");
     Ok(())
 }
 
-fn is_not_authorised(guest: &mut Guest, by: &str, value: &str) -> Result<()> {
+pub fn is_not_authorised(guest: &mut Guest, by: &str, value: &str) -> Result<()> {
     if by != "uuid" {
         let facts = guest.ask("facts")?;
         let fact = read_by_hand(items(&facts), by, value).unwrap_or(&Value::Null);
@@ -125,13 +125,13 @@ fn stays_untouched(guest: &mut Guest, drive: &Drive, measured: &Measurement) -> 
     Ok(())
 }
 
-fn final_fact(guest: &mut Guest) -> Result<Value> {
+pub fn final_fact(guest: &mut Guest) -> Result<Value> {
     let facts = guest.ask("facts")?;
     items(&facts).iter().rfind(|fact| fact["kind"] == "final").cloned().context("no final fact")
 }
 
 /// Whether one of a fact's volumes says that all of this disk is free.
-fn has_free_disk(volumes: &Value, serial: &str) -> bool {
+pub fn has_free_disk(volumes: &Value, serial: &str) -> bool {
     let gone = items(volumes).iter().filter(|volume| volume["verdict"] == "gone");
     gone.flat_map(|volume| items(&volume["disks"]))
         .any(|disk| disk["serial"] == serial && disk["free"] == true)
