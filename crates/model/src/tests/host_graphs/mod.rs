@@ -85,7 +85,9 @@ impl Run {
                         task,
                         Task::StopUnit { .. } | Task::InspectUnit(..) | Task::Unmount { .. }
                     );
-                    let result = if may_fail && self.random.below(8) == 0 {
+                    // After a third failure, a drain goes on without a trigger or an inspection.
+                    let failures = self.node.model.world.tasks.failures(&task.key());
+                    let result = if may_fail && failures < 2 && self.random.below(8) == 0 {
                         Err("it failed".to_owned())
                     } else {
                         Ok(self.perform(&task))
