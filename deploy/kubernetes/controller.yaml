@@ -97,6 +97,7 @@ data:
   config.toml: |
     [controller]
     listen = "0.0.0.0:9918"
+    webhook_listen = "0.0.0.0:9919"
     # power_command = ["/usr/local/bin/power-state"]
 ---
 apiVersion: apps/v1
@@ -127,6 +128,7 @@ spec:
           args: [controller]
           ports:
             - {name: metrics, containerPort: 9918}
+            - {name: webhook, containerPort: 9919}
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
           securityContext:

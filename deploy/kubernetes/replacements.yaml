@@ -9,7 +9,7 @@ rules:
     resources: [nodes, pods]
     verbs: [list]
   - apiGroups: [apps]
-    resources: [replicasets, statefulsets]
+    resources: [deployments, replicasets, statefulsets]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -27,6 +27,19 @@ pub fn tell(command: &str) -> Result<Vec<String>> {
     ADMINS.iter().map(tell).collect()
 }
 
+/// The fewest servers that either would send a new request to.
+pub fn serving() -> Result<usize> {
+    // The configuration's `disabled` leaves the bit 4 set for good.
+    let serves = |row: &&str| {
+        matches!(row.split(' ').collect::<Vec<&str>>()[..], [_, _, _, _, _, "2", "0" | "4", ..])
+    };
+    Ok(tell("show servers state web")?
+        .iter()
+        .map(|it| it.lines().filter(serves).count())
+        .min()
+        .unwrap_or(0))
+}
+
 impl Haproxy {
     /// `servers` is the end of the backend `web`.
     pub fn start(site: &Site, servers: &str) -> Result<Self> {

@@ -8,6 +8,7 @@ mod drive;
 mod guest;
 mod haproxy;
 mod image;
+mod ingress;
 mod journal;
 mod kubeadm;
 mod kubernetes;

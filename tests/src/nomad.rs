@@ -1,6 +1,7 @@
 //! A real Nomad cluster at a site: a server and a spare client beside the guests, with ACLs on.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -8,7 +9,7 @@ use serde_json::Value;
 use crate::disk::Disk;
 use crate::guest::Guest;
 use crate::release::Version;
-use crate::shell::Process;
+use crate::shell::{Process, output};
 use crate::site::{ADDRESS, Site};
 use crate::tools::Tool;
 use crate::wait_for;
@@ -182,9 +183,24 @@ impl<'a> Nomad<'a> {
 
     /// Starts a controller with the policy that is shipped. Its log is controller.log.
     pub fn controller(&self, version: Version, extra: &str) -> Result<Process> {
+        self.controller_with(version, &self.token_of(&["nomad-controller-policy"])?, extra)
+    }
+
+    /// A token with one policy of deploy/, and that for surges as its comment says for this version.
+    pub fn surge_token(&self, beside: &str) -> Result<String> {
+        let deploy = self.site.lab.checkout.join("deploy");
+        self.sh(&format!(
+            "cd '{}'; nomad acl policy apply {beside} {beside}.hcl >&2
+             nomad acl policy apply surge nomad-surge-policy.hcl >&2 ||
+                 sed 's/\"scale-job.*\"/\"submit-job\"/' nomad-surge-policy.hcl | nomad acl policy apply surge - >&2
+             nomad acl token create -policy {beside} -policy surge -t '{{{{.SecretID}}}}'",
+            deploy.display()
+        ))
+    }
+
+    pub fn controller_with(&self, version: Version, token: &str, extra: &str) -> Result<Process> {
         let site = self.site;
-        let token = self.token_of(&["nomad-controller-policy"])?;
-        site.write("controller.token", &token)?;
+        site.write("controller.token", token)?;
         let (dir, scheme) = (site.dir.display(), if self.tls { "https" } else { "http" });
         let mut config = format!(
             "orchestrator.kind = 'nomad'\nnomad.address = '{scheme}://{ADDRESS}:4646'\n\
@@ -286,9 +302,7 @@ impl<'a> Nomad<'a> {
 
     /// The addresses that a service is registered at.
     pub fn addresses(&self, service: &str) -> Result<Vec<String>> {
-        let all = self.get(&format!("service/{service}"))?;
-        let address = |it: &Value| Some(format!("{}:{}", it["Address"].as_str()?, it["Port"]));
-        Ok(all.as_array().into_iter().flatten().filter_map(address).collect())
+        Ok(addresses(&self.get(&format!("service/{service}"))?))
     }
 
     /// Starts the test CSI plugin, and registers the volume `db`.
@@ -324,6 +338,27 @@ impl<'a> Nomad<'a> {
         self.site.write("facts.json", lines)?;
         Ok(lines.lines().map(serde_json::from_str).collect::<Result<_, _>>()?)
     }
+}
+
+/// The addresses of a service, for a thread that has no [`Nomad`]. The cluster must be without TLS.
+pub fn registered(service: &str) -> Result<Vec<String>> {
+    let mut curl = Command::new("curl");
+    curl.args([
+        "-sS",
+        "--fail",
+        "-m",
+        "20",
+        "--noproxy",
+        "*",
+        &format!("-HX-Nomad-Token: {MANAGEMENT}"),
+    ]);
+    let answer = output(curl.arg(format!("http://{ADDRESS}:4646/v1/service/{service}")))?;
+    Ok(addresses(&serde_json::from_str(&answer)?))
+}
+
+fn addresses(registrations: &Value) -> Vec<String> {
+    let address = |it: &Value| Some(format!("{}:{}", it["Address"].as_str()?, it["Port"]));
+    registrations.as_array().into_iter().flatten().filter_map(address).collect()
 }
 
 fn place(name: &str) -> String {

@@ -33,7 +33,8 @@ pub enum GateId {
     Publish,
     Leave,
     OnDrained,
-    /// This and the next four have the name of a unit, an allocation or a pod.
+    /// This and the next five have the name of a unit, an allocation or a pod.
+    Surge(Text),
     Traffic(Text),
     ShutdownDelay(Text),
     Stop(Text),
@@ -74,6 +75,7 @@ impl GateId {
             Self::Publish => ("publish", None),
             Self::Leave => ("leave", None),
             Self::OnDrained => ("on-drained", None),
+            Self::Surge(name) => ("surge", Some(name)),
             Self::Traffic(name) => ("traffic", Some(name)),
             Self::ShutdownDelay(name) => ("shutdown-delay", Some(name)),
             Self::Stop(name) => ("stop", Some(name)),
@@ -105,7 +107,7 @@ impl From<String> for GateId {
             .find(|id| id.parts().0 == name),
             Some((kind, subject)) => Text::unescape(subject).and_then(|subject| {
                 let volume = |id: Text| Volume(VolumeId(id));
-                let kinds = [Traffic, ShutdownDelay, Stop, Data, Replacement, volume, Claim];
+                let kinds = [Surge, Traffic, ShutdownDelay, Stop, Data, Replacement, volume, Claim];
                 kinds.into_iter().map(|id| id(subject.clone())).find(|id| id.parts().0 == kind)
             }),
         };
@@ -156,6 +158,6 @@ mod tests {
         {
             assert_eq!(GateId::from(id.to_string()), id);
         }
-        assert_eq!(GateId::from("surge:web".to_owned()), GateId::Other("surge:web".to_owned()));
+        assert_eq!(GateId::from("later:web".to_owned()), GateId::Other("later:web".to_owned()));
     }
 }

@@ -11,6 +11,8 @@ use support::value::{self, Listen};
 pub struct ControllerConfig {
     #[config(default = "127.0.0.1:9918", deserialize_with = value::parsed)]
     pub listen: Listen,
+    #[config(default = "off", deserialize_with = value::parsed)]
+    pub webhook_listen: Listen,
     #[config(deserialize_with = value::name)]
     pub namespace: Option<String>,
     #[config(deserialize_with = value::path)]

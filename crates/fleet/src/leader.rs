@@ -11,6 +11,7 @@ use crate::controller::Controller;
 use crate::platform::Platform;
 use crate::reconciler::Reconciler;
 use crate::roll::fleet::Fleet;
+use crate::surge::Ending;
 
 /// The lead lasts for 15 seconds. One who cannot renew it has stopped acting well before that.
 const RENEW: Duration = Duration::from_secs(3);
@@ -63,9 +64,31 @@ impl Controller {
             }
         };
         tokio::select! {
-            lost = renew, if !self.dry_run => lost,
-            failed = work => failed,
-            never = self.answer_requests(platform, open_fleet), if self.config.reboots && !self.dry_run => Ok(never),
+                    lost = renew, if !self.dry_run => lost,
+                    failed = work => failed,
+        never = self.tend_surges(platform), if !self.dry_run => Ok(never),
+                    never = self.answer_requests(platform, open_fleet), if self.config.reboots && !self.dry_run => Ok(never),
+                }
+    }
+
+    async fn tend_surges(&self, platform: &impl Platform) -> Infallible {
+        let mut said: Vec<Ending> = Vec::new();
+        loop {
+            let endings = match platform.tend_surges().await {
+                Ok(endings) => endings,
+                Err(error) => {
+                    self.metrics.errors.inc();
+                    sleep(RENEW).await;
+                    vec![Ending::Pending(format!("Surges cannot be read: {}", one_line(error)))]
+                }
+            };
+            for ending in endings.iter().filter(|it| !said.contains(it)) {
+                match ending {
+                    Ending::Pending(message) => tracing::warn!("{message}"),
+                    Ending::Over(message) => tracing::info!("{message}"),
+                }
+            }
+            said = endings;
         }
     }
 }

@@ -23,5 +23,6 @@ mod power;
 mod reconciler;
 pub mod roll;
 pub mod selector;
+pub mod surge;
 #[cfg(test)]
 mod tests;

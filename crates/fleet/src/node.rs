@@ -12,10 +12,12 @@ use futures_util::future::BoxFuture;
 use model::cluster::{ClusterEvent, Eviction, Forecast, NodeConditions, View, WatchScope};
 use model::event::Event;
 use model::roll::{Report, RollMessages};
+use model::surge::Surge;
 use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use tokio::sync::{broadcast, mpsc, watch};
 
 use crate::finding::Finding;
+use crate::surge::{Ending, Withdrawer};
 
 pub type Cluster = Arc<dyn NodeAdapter>;
 
@@ -45,6 +47,20 @@ pub trait NodeAdapter: Send + Sync {
         target: &Target,
         options: WithdrawalOptions,
     ) -> Result<Option<Withdrawal>>;
+
+    /// Looks at a workload's surge. With `time_left`, begins one that lasts no longer, if there is none.
+    async fn surge(&self, id: &Text, name: &Text, time_left: Option<Duration>) -> Result<Surge>;
+
+    /// Takes each of this node's surges as far towards its end as it can go now, unless its
+    /// workload `is_kept`.
+    async fn end_surges(
+        &self,
+        is_kept: &(dyn for<'a> Fn(&'a Text) -> bool + Sync),
+        withdrawer: &dyn Withdrawer,
+    ) -> Result<Vec<Ending>>;
+
+    /// Tells whoever is stopping a workload that its traffic has left, or is still being watched.
+    async fn report_traffic(&self, target: &Target, has_left: bool) -> Result<()>;
 
     /// The orchestrator's part of a dry run.
     async fn forecast(&self) -> Result<Forecast>;

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::member::{LeftoverAttachments, Level, Member};
 use crate::node_record::NodeRecord;
+use crate::surge::Ending;
 
 #[expect(async_fn_in_trait, reason = "it is used on one thread, and by this workspace alone")]
 pub trait Platform {
@@ -26,6 +27,9 @@ pub trait Platform {
 
     /// Whether what `member` had attached when it was freed has been taken off it.
     async fn is_cleared(&self, member: &Member, attachments: &[String]) -> Result<bool>;
+
+    /// Does what the nodes cannot do for their surges, after a pause of a few seconds at most.
+    async fn tend_surges(&self) -> Result<Vec<Ending>>;
 
     async fn warn(&self, member: &Member, reason: &'static str, message: &str);
 }

@@ -280,6 +280,10 @@ impl Platform for Scripted {
         Ok(*self.cleared.borrow())
     }
 
+    async fn tend_surges(&self) -> Result<Vec<crate::surge::Ending>> {
+        std::future::pending().await
+    }
+
     async fn warn(&self, _: &Member, reason: &'static str, _: &str) {
         self.warnings.borrow_mut().push(reason);
     }

@@ -60,6 +60,8 @@ pub enum Job {
     OpenMappings(Vec<Mapping>, Vec<Disk>),
     /// Which of these storage servers cannot be reached.
     Reach(Vec<IpAddr>),
+    /// The allocation of each container that is one of Nomad's tasks.
+    TaskContainers,
     /// Where these processes listen.
     Endpoints(Vec<ProcessId>),
     Connections(Vec<ProcessId>, Option<DoneEndpoint>),
@@ -91,7 +93,7 @@ impl Job {
             Self::Survey(_) | Self::Identify(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Claims(_) | Self::DetachLoop(..) => 30,
-            Self::Endpoints(_) | Self::Connections(..) => 30,
+            Self::TaskContainers | Self::Endpoints(_) | Self::Connections(..) => 30,
             Self::Resolve(_) | Self::Wall(_) => 5,
         })
     }
@@ -108,6 +110,7 @@ impl Job {
             }
             Self::Unfence(process) => to_value(fence::lower(process)?)?,
             Self::Reach(peers) => to_value(network::unreachable(&peers)?)?,
+            Self::TaskContainers => to_value(inspect::task_containers()?)?,
             Self::Endpoints(processes) => to_value(connections::endpoints(&processes)?)?,
             Self::Connections(processes, done_endpoint) => {
                 to_value(connections::sample(&processes, done_endpoint.as_ref())?)?

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -9,10 +10,12 @@ use facts::Record;
 use facts::text::Text;
 use fleet::finding::Finding;
 use fleet::node::{NodeAdapter, Reporter};
+use fleet::surge::{Ending, Withdrawer};
 use futures_util::future::BoxFuture;
 use model::cluster::{Eviction, Forecast, NodeConditions, WatchScope};
 use model::event::Event;
 use model::roll::{Report, RollMessages};
+use model::surge::Surge;
 use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use tokio::sync::broadcast::Receiver;
 
@@ -30,6 +33,22 @@ impl NodeAdapter for Kubernetes {
 
     async fn uncordon(&self, only_forget: bool) -> Result<()> {
         self.uncordon(only_forget).await
+    }
+
+    async fn surge(&self, id: &Text, name: &Text, time_left: Option<Duration>) -> Result<Surge> {
+        self.surge(id.as_str(), name.as_str(), time_left).await
+    }
+
+    async fn end_surges(
+        &self,
+        is_kept: &(dyn for<'a> Fn(&'a Text) -> bool + Sync),
+        _: &dyn Withdrawer,
+    ) -> Result<Vec<Ending>> {
+        self.withdraw_surge_requests(is_kept).await.map(|()| Vec::new())
+    }
+
+    async fn report_traffic(&self, target: &Target, has_left: bool) -> Result<()> {
+        self.report_traffic(target.id.as_str(), target.name.as_str(), has_left).await
     }
 
     async fn forecast(&self) -> Result<Forecast> {

@@ -31,6 +31,8 @@ pub struct KubernetesConfig {
     pub wait_for_replacements: bool,
     #[config(default = true, deserialize_with = value::flag)]
     pub exclude_from_load_balancers: bool,
+    #[config(default = false, deserialize_with = value::flag)]
+    pub surge: bool,
 }
 
 /// `config show` has always had a value for these two keys, and programs may count on one.

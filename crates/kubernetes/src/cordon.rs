@@ -40,12 +40,15 @@ pub fn is_silent(node: &Node) -> bool {
     conditions.any(|it| it.type_ == "Ready" && it.status == "Unknown")
 }
 
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
+    conditions.any(|it| it.type_ == "Ready" && it.status == "True")
+}
+
 pub fn unready(node: &Node, boot_id: &str) -> Option<String> {
     let status = node.status.clone().unwrap_or_default();
-    let is_ready =
-        status.conditions.iter().flatten().any(|it| it.type_ == "Ready" && it.status == "True");
     let boot = status.node_info.unwrap_or_default().boot_id.replace('-', "");
-    (!is_ready || boot != boot_id)
+    (!is_ready(node) || boot != boot_id)
         .then(|| "kubelet has not reported it Ready in this boot".to_owned())
 }
 

@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use facts::text::one_line;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 use kube::api::{DeleteParams, EvictParams, PostParams, Preconditions};
+use kube::{Client, ResourceExt};
 use model::cluster::{Eviction, Failure};
+use tokio::time::{sleep, timeout};
 
-use crate::client::{Refusal, Session, ask_within};
+use crate::client::{Refusal, ask_within};
+use crate::hold;
 use crate::node::Kubernetes;
+use crate::pods::find;
 
 /// The API server gives admission 34 seconds, and only its answer names a webhook that is silent.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(36);
@@ -29,14 +32,17 @@ impl Kubernetes {
     /// A forced one is an eviction too, if that is accepted.
     pub async fn evict(&self, uid: &str, name: &str, force: bool) -> Result<Eviction> {
         let session = self.session().await?;
-        let eviction = remove(&session, uid, name, How::Evict);
+        let eviction = remove(&session.client, uid, name, How::Evict);
         if !force {
             return eviction.await;
         }
-        if let Ok(Ok(Eviction::Accepted)) = tokio::time::timeout(LAST_TIMEOUT, eviction).await {
+        // A deletion would be held just as long, and this daemon itself ends a hold in time.
+        let is_held = timeout(LAST_TIMEOUT / 2, hold::would_be_held(&session.client, name)).await;
+        let limit = if is_held == Ok(true) { Duration::MAX } else { LAST_TIMEOUT };
+        if let Ok(Ok(Eviction::Accepted)) = timeout(limit, eviction).await {
             return Ok(Eviction::Accepted);
         }
-        match remove(&session, uid, name, How::Delete).await? {
+        match remove(&session.client, uid, name, How::Delete).await? {
             Eviction::Refused(reason) | Eviction::Failed(Failure { reason, .. }) => {
                 anyhow::bail!("it cannot be deleted either: {reason}")
             }
@@ -45,24 +51,35 @@ impl Kubernetes {
     }
 }
 
-pub(crate) async fn remove(session: &Session, uid: &str, name: &str, how: How) -> Result<Eviction> {
-    let (namespace, name) = name.split_once('/').context("it is no pod that the API lists")?;
-    let pods: Api<Pod> = Api::namespaced(session.client.clone(), namespace);
-    // A StatefulSet's next pod has the same name.
+/// A StatefulSet's next pod has the same name.
+pub(crate) fn only(pod: &Pod) -> Preconditions {
+    Preconditions { uid: pod.uid(), resource_version: None }
+}
+
+/// It returns only when the controller no longer holds the pod.
+pub(crate) async fn remove(client: &Client, uid: &str, name: &str, how: How) -> Result<Eviction> {
+    let (pods, name) = find(client, name)?;
     let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
     let dry_run = matches!(how, How::DryRun);
     let delete = DeleteParams { preconditions, dry_run, ..DeleteParams::default() };
-    let removed = match how {
-        How::Delete => ask_within(ADMISSION_TIMEOUT, pods.delete(name, &delete)).await.map(drop),
-        How::Evict | How::DryRun => {
-            let post_options = PostParams { dry_run, field_manager: None };
-            let params = EvictParams { delete_options: Some(delete), post_options };
-            ask_within(ADMISSION_TIMEOUT, pods.evict(name, &params)).await.map(drop)
+    let post_options = PostParams { dry_run, field_manager: None };
+    let evict = EvictParams { delete_options: Some(delete.clone()), post_options };
+    loop {
+        let removed = match how {
+            How::Delete => {
+                ask_within(ADMISSION_TIMEOUT, pods.delete(name, &delete)).await.map(drop)
+            }
+            How::Evict | How::DryRun => {
+                ask_within(ADMISSION_TIMEOUT, pods.evict(name, &evict)).await.map(drop)
+            }
+        };
+        let Err(error) = removed else { return Ok(Eviction::Accepted) };
+        match error.downcast_ref::<Refusal>() {
+            Some(refusal) if refusal.reason == hold::STILL_HELD => {
+                sleep(Duration::from_millis(200)).await
+            }
+            refusal => return refusal.and_then(answer).ok_or(error),
         }
-    };
-    match removed {
-        Ok(()) => Ok(Eviction::Accepted),
-        Err(error) => error.downcast_ref().and_then(answer).ok_or(error),
     }
 }
 

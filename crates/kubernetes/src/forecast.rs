@@ -6,7 +6,7 @@ use anyhow::Result;
 use facts::text::{Text, listed, one_line};
 use futures_util::future::try_join_all;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use model::cluster::{Eviction, Failure, Forecast, Life, WorkloadForecast};
+use model::cluster::{Eviction, Failure, Forecast, Life, StopStage, WorkloadForecast};
 use tokio::sync::Semaphore;
 
 use crate::client::{Session, ask, code_of};
@@ -14,6 +14,7 @@ use crate::evict::{How, remove};
 use crate::node::Kubernetes;
 use crate::placement::{self, Volumes};
 use crate::pods;
+use crate::replacements::owned_pods;
 use crate::room::{self, Room};
 
 /// A webhook that is silent costs each of them its whole timeout.
@@ -37,6 +38,7 @@ impl Kubernetes {
                 continue;
             }
             caveats.extend(pods::finalizer_problem(pod).map(|it| format!("{it}; whether that happens in time is not checked, and a commanded drain aborts if not")));
+            self.add_downtime(pod, workload, &session, &mut caveats).await?;
             if let Ok(known) = &mut room
                 && pods::lineage(pod).is_some()
                 && workload.pinned.is_none()
@@ -81,7 +83,8 @@ impl Kubernetes {
         let volumes = placement::volumes(&session.client, pod).await?;
         if workload.life == Life::Running
             && let Eviction::Refused(reason) | Eviction::Failed(Failure { reason, .. }) =
-                remove(session, workload.id.as_str(), workload.name.as_str(), How::DryRun).await?
+                remove(&session.client, workload.id.as_str(), workload.name.as_str(), How::DryRun)
+                    .await?
         {
             forecast.blocked = Some(reason);
         }
@@ -90,6 +93,42 @@ impl Kubernetes {
         forecast.data_at_risk =
             pods::has_empty_dir(pod).then(|| "its emptyDir is deleted".to_owned());
         Ok((forecast, volumes))
+    }
+
+    /// Says whether the pod would surge, and whether its owner would have no Ready pod for a while.
+    async fn add_downtime(
+        &self,
+        pod: &Pod,
+        forecast: &mut WorkloadForecast,
+        session: &Session,
+        caveats: &mut Vec<String>,
+    ) -> Result<()> {
+        let owned = match pods::lineage(pod).filter(|_| forecast.pinned.is_none()) {
+            Some(lineage) => owned_pods(session, &lineage).await?,
+            None => None,
+        };
+        let is_alone = owned.is_some_and(|it| it.wanted == 1);
+        if !is_alone && !pods::workload(pod, &self.config).surges {
+            return Ok(());
+        }
+        forecast.no_surge = match (&forecast.pinned, forecast.stage) {
+            (Some(why), _) => Some(why.clone()),
+            (_, StopStage::Move) => self.surge_forecast(session, pod, caveats).await?,
+            _ => Some("it stops after the ordinary pods".to_owned()),
+        };
+        forecast.surge = forecast.no_surge.is_none();
+        forecast.downtime = is_alone && !forecast.surge;
+        // One more pod gives a budget room. Any other obstacle stays.
+        let is_budget = async || {
+            let answer =
+                remove(&session.client, forecast.id.as_str(), forecast.name.as_str(), How::DryRun)
+                    .await;
+            matches!(answer, Ok(Eviction::Refused(_)))
+        };
+        if forecast.surge && forecast.blocked.is_some() && is_budget().await {
+            forecast.blocked = None;
+        }
+        Ok(())
     }
 
     /// A rehearsed eviction takes nothing from a budget, so each of several replicas can pass.

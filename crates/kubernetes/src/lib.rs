@@ -5,6 +5,7 @@
 //! `adapter.rs`. These items are no public interface.
 
 mod adapter;
+mod annotation;
 mod attachments;
 mod client;
 pub mod config;
@@ -13,6 +14,7 @@ mod cordon;
 mod events;
 mod evict;
 mod forecast;
+pub mod hold;
 pub mod kubelet;
 pub mod node;
 mod permissions;
@@ -24,6 +26,7 @@ pub mod roll;
 mod roll_messages;
 mod room;
 mod session;
+mod surge;
 #[cfg(test)]
 mod tests;
 mod traffic;

@@ -3,15 +3,17 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use anyhow::{Context, Result};
 use facts::text::{Text, listed};
 use fleet::selector::Selector;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, OwnerReference};
-use kube::ResourceExt;
+use kube::{Api, Client, ResourceExt};
 use model::cluster::{ClusterWorkload, Life, Lineage, StopStage};
 use model::traffic::Exposure;
 
 use crate::config::KubernetesConfig;
+use crate::{hold, surge};
 
 /// Its value is the uid by which kubelet, and so the cgroup, knows the static pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
@@ -29,10 +31,24 @@ pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references().iter().find(|owner| owner.controller == Some(true))
 }
 
+/// Its controller, or the ReplicaSet that it has left for a surge.
+pub fn owner(pod: &Pod) -> Option<&OwnerReference> {
+    controller(pod).or_else(|| surge::replica_set(pod))
+}
+
+/// The pods of a namespace, and the name of one, from its [`title`].
+pub fn find<'a>(client: &Client, title: &'a str) -> Result<(Api<Pod>, &'a str)> {
+    let (namespace, name) = title.split_once('/').context("it is no pod that the API lists")?;
+    Ok((Api::namespaced(client.clone(), namespace), name))
+}
+
+pub fn is_mirror(pod: &Pod) -> bool {
+    pod.annotations().contains_key(MIRROR)
+}
+
 /// It would only come back, or cannot be evicted at all.
 pub fn belongs_to_node(pod: &Pod) -> bool {
-    pod.annotations().contains_key(MIRROR)
-        || controller(pod).is_some_and(|it| it.kind == "DaemonSet")
+    is_mirror(pod) || controller(pod).is_some_and(|it| it.kind == "DaemonSet")
 }
 
 pub fn is_finished(pod: &Pod) -> bool {
@@ -109,7 +125,7 @@ pub fn workload(pod: &Pod, config: &KubernetesConfig) -> ClusterWorkload {
     let stays = belongs_to_node(pod) || selected(&config.skip);
     let is_deleted = pod.metadata.deletion_timestamp.is_some();
     let is_work = !stays && !is_finished(pod) && !is_deleted;
-    let objection = match controller(pod) {
+    let objection = match owner(pod) {
         None => Some("has no controller, so nothing would replace it"),
         Some(_) if has_empty_dir(pod) && config.delete_emptydir_data != Some(true) => {
             Some("would lose its emptyDir data (see kubernetes.delete_emptydir_data)")
@@ -137,7 +153,12 @@ pub fn workload(pod: &Pod, config: &KubernetesConfig) -> ClusterWorkload {
         stays,
         rank: spec.and_then(|it| it.priority).unwrap_or(0),
         objection: objection.filter(|_| is_work).map(|it| format!("{name} {it}")),
-        roll_accepts: controller(pod).is_some() && config.delete_emptydir_data.is_none(),
+        surges: !stays
+            && !is_plugin
+            && !selected(&config.stop_last)
+            && !is_finished(pod)
+            && surge::asks_for_surge(pod, config),
+        roll_accepts: owner(pod).is_some() && config.delete_emptydir_data.is_none(),
         has_stop_hook: spec
             .iter()
             .flat_map(|it| &it.containers)
@@ -165,13 +186,14 @@ pub fn exposure(pod: &Pod) -> (Exposure, Vec<String>) {
         Some(SocketAddr::new(ip.parse().ok()?, port.host_port?.try_into().ok()?))
     });
     // The ReplicaSets of one Deployment differ only in this.
-    let hash = pod.labels().get("pod-template-hash").map_or("", String::as_str);
-    let owner = controller(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
+    let hash = surge::template_hash(pod).map_or("", String::as_str);
+    let owner = owner(pod).map(|it| it.name.strip_suffix(hash).unwrap_or(&it.name));
     let mut exposure = Exposure {
         replica_group: owner.map(|it| format!("{namespace}/{it}")).unwrap_or_default(),
         budget_group: namespace.clone(),
         forwarded: forwarded.collect(),
         gate: has_gate.then(|| has_condition(pod, GATE)),
+        held: hold::is_held(pod),
         ..Exposure::default()
     };
     let flaws = exposure.policy.read("node-watcher/traffic-", pod.annotations());

@@ -99,7 +99,7 @@ fn start_failure(container: &ContainerStatus) -> Option<String> {
     }
 }
 
-fn state(pod: &Pod) -> Replacement {
+pub fn state(pod: &Pod) -> Replacement {
     let status = pod.status.clone().unwrap_or_default();
     let condition = |kind: &str| status.conditions.iter().flatten().find(|it| it.type_ == kind);
     let is_unschedulable = |it: &&PodCondition| it.reason.as_deref() == Some("Unschedulable");

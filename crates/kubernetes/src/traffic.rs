@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use facts::text::Text;
 use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
 use kube::api::Patch;
-use kube::{Api, ResourceExt};
-use model::cluster::{Eviction, Life};
+use model::cluster::{ClusterWorkload, Eviction, Life};
 use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -16,8 +16,9 @@ use tokio::time::{Instant, sleep};
 use crate::client::{MANAGER, Session, as_ours, ask};
 use crate::evict::{How, remove};
 use crate::node::Kubernetes;
-use crate::pods::{self, GATE};
+use crate::pods::{self, GATE, find};
 use crate::replacements::owned_pods;
+use crate::{hold, surge};
 
 /// Its value tells ours from other people's.
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -41,22 +42,13 @@ impl Kubernetes {
         {
             return Ok(Some(refusal.into()));
         }
-        let (pods, name) = find(&session, target.name.as_str())?;
-        let pod = ask(pods.get_opt(name))
-            .await?
-            .filter(|it| options.last && pods::has_condition(it, "Ready"));
-        let Some(lineage) = pod.and_then(|it| pods::lineage(&it)) else { return Ok(None) };
-        let Some(owned_pods) = owned_pods(&session, &lineage).await?.filter(|it| it.wanted > 1)
-        else {
-            return Ok(None);
-        };
-        let serves = |it: &Pod| {
-            it.name_any() != name
-                && it.metadata.deletion_timestamp.is_none()
-                && pods::has_condition(it, "Ready")
-        };
-        let need = format!("it is the last Ready pod of {}", Text::new(&lineage.owner));
-        Ok((!owned_pods.pods.iter().any(serves)).then_some(Withdrawal::Last(need)))
+        if options.last
+            && let Some(need) = need(&session, target).await?
+        {
+            return Ok(Some(Withdrawal::Last(need)));
+        }
+        let is_held = hold::would_be_held(&session.client, target.name.as_str()).await;
+        Ok(is_held.then_some(Withdrawal::Delegated))
     }
 
     pub async fn open_gate(&self, uid: &str, name: &str) -> Result<()> {
@@ -109,6 +101,13 @@ impl Kubernetes {
         let mut workloads: Vec<_> =
             pods.iter().map(|pod| pods::workload(pod, &self.config)).collect();
         workloads.retain(|it| !force && !it.stage.is_late() && it.life == Life::Running);
+        let is_awaiting_surge = |it: &&ClusterWorkload| {
+            it.surges
+                && !pods.iter().any(|pod| pods::title(pod) == it.name && surge::is_settled(pod))
+        };
+        if let Some(workload) = workloads.iter().find(is_awaiting_surge) {
+            return Ok(Eviction::Refused(format!("{} has no new instance yet", workload.name)));
+        }
         let mut replica_group = BTreeSet::new();
         if let Some(second) = workloads.iter().find(|it| {
             !it.exposure.replica_group.is_empty()
@@ -118,7 +117,8 @@ impl Kubernetes {
         }
         for workload in &workloads {
             let answer =
-                remove(&session, workload.id.as_str(), workload.name.as_str(), How::DryRun).await?;
+                remove(&session.client, workload.id.as_str(), workload.name.as_str(), How::DryRun)
+                    .await?;
             if answer != Eviction::Accepted {
                 return Ok(Eviction::Refused(format!("{} cannot be spared yet", workload.name)));
             }
@@ -142,17 +142,29 @@ async fn label(session: &Session, only_if: Option<bool>, value: Value) -> Result
     ask(session.nodes().patch(&session.node, &as_ours(), &patch)).await.map(drop)
 }
 
-fn find<'a>(session: &Session, name: &'a str) -> Result<(Api<Pod>, &'a str)> {
-    let (namespace, name) = name.split_once('/').context("it is no pod that the API lists")?;
-    Ok((Api::namespaced(session.client.clone(), namespace), name))
+/// Why the pod had better go on serving: it has replicas, and none of them serves yet.
+async fn need(session: &Session, target: &Target) -> Result<Option<String>> {
+    let (pods, name) = find(&session.client, target.name.as_str())?;
+    let pod = ask(pods.get_opt(name)).await?.filter(|it| pods::has_condition(it, "Ready"));
+    let Some(lineage) = pod.and_then(|it| pods::lineage(&it)) else { return Ok(None) };
+    let Some(owned_pods) = owned_pods(session, &lineage).await?.filter(|it| it.wanted > 1) else {
+        return Ok(None);
+    };
+    let serves = |it: &Pod| {
+        it.name_any() != name
+            && it.metadata.deletion_timestamp.is_none()
+            && pods::has_condition(it, "Ready")
+    };
+    let need = format!("it is the last Ready pod of {}", Text::new(&lineage.owner));
+    Ok((!owned_pods.pods.iter().any(serves)).then_some(need))
 }
 
 async fn dry_run(session: &Session, target: &Target) -> Result<Eviction> {
-    remove(session, target.id.as_str(), target.name.as_str(), How::DryRun).await
+    remove(&session.client, target.id.as_str(), target.name.as_str(), How::DryRun).await
 }
 
 async fn set_gate(session: &Session, uid: &str, name: &str, open: bool) -> Result<()> {
-    let (pods, name) = find(session, name)?;
+    let (pods, name) = find(&session.client, name)?;
     let (status, reason) = if open { ("True", "InService") } else { ("False", "NodeDraining") };
     let now = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
     let condition =
@@ -162,7 +174,7 @@ async fn set_gate(session: &Session, uid: &str, name: &str, open: bool) -> Resul
 }
 
 async fn until_ready_is(session: &Session, name: &str, ready: bool) -> Result<()> {
-    let ((pods, name), give_up) = (find(session, name)?, Instant::now() + TIMEOUT);
+    let ((pods, name), give_up) = (find(&session.client, name)?, Instant::now() + TIMEOUT);
     while ask(pods.get_opt(name))
         .await?
         .is_some_and(|it| pods::has_condition(&it, "Ready") != ready)

@@ -25,7 +25,7 @@ use tokio::time::MissedTickBehavior;
 use crate::client::{Session, plain};
 use crate::node::Kubernetes;
 use crate::replacements::{OwnedPods, owned_pods};
-use crate::{attachments, cordon, placement, pods, traffic};
+use crate::{attachments, cordon, placement, pods, surge, traffic};
 
 /// The objects of a watch, by uid. They are None until the first listing is whole.
 pub struct Mirror<K> {
@@ -143,7 +143,12 @@ impl Kubernetes {
                 schedulable: cordon::is_schedulable(node),
                 mark: cordon::mark(node, &self.boot_id),
                 excluded: traffic::excluded(node),
-                warnings: pods.values().flat_map(|pod| pods::exposure(pod).1).collect(),
+                warnings: pods
+                    .values()
+                    .flat_map(|pod| {
+                        pods::exposure(pod).1.into_iter().chain(surge::setting(pod).err())
+                    })
+                    .collect(),
                 agent_silent: cordon::is_silent(node),
                 unready: cordon::unready(node, &self.boot_id),
                 workloads: pods.values().map(|pod| pods::workload(pod, &self.config)).collect(),

@@ -93,6 +93,8 @@ pub struct ClusterWorkload {
     pub pinned: Option<String>,
     /// Its orchestrator runs a hook before it signals it.
     pub has_stop_hook: bool,
+    /// It asks for its replacement to be started before it stops.
+    pub surges: bool,
     pub lineage: Option<Lineage>,
     /// Why its job cannot spare it now.
     pub blocked: Option<String>,
@@ -218,6 +220,12 @@ pub struct WorkloadForecast {
     /// Why it can run only on this node, and so is down until the node is back.
     #[serde(default)]
     pub pinned: Option<String>,
+    /// One more instance would be started before it stops.
+    #[serde(default)]
+    pub surge: bool,
+    /// Why none would be, if it asks for one or would be down.
+    #[serde(default)]
+    pub no_surge: Option<String>,
 }
 
 /// The objection to `leave` on a node that has a pinned workload.
@@ -226,6 +234,15 @@ pub fn lost_by_leaving(name: &Text, why: &str) -> String {
 }
 
 impl ClusterWorkload {
+    /// Whether someone has had it taken out of service, and its signal may still be to come.
+    pub fn is_terminating(&self) -> bool {
+        match self.life {
+            Life::Running => self.exposure.held,
+            Life::Stopping => self.exposure.deregistered,
+            Life::Ended => false,
+        }
+    }
+
     /// Why a commanded drain, or a roll's, does not stop it.
     pub fn objection_to(&self, is_roll: bool) -> Option<&String> {
         self.objection.as_ref().filter(|_| !(is_roll && self.roll_accepts))
@@ -236,6 +253,20 @@ impl StopStage {
     /// Whether it stops only after the ordinary workloads.
     pub fn is_late(self) -> bool {
         self >= Self::System
+    }
+}
+
+impl Replacement {
+    pub fn account(&self) -> Option<&str> {
+        match self {
+            Self::None => None,
+            Self::Awaited(text)
+            | Self::Unplaceable(text)
+            | Self::Starting(text)
+            | Self::Failing(text)
+            | Self::Healthy(text)
+            | Self::Unhealthy(text) => Some(text),
+        }
     }
 }
 

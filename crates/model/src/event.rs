@@ -30,12 +30,16 @@ words! {
         PathRestored = "storage-path-restored",
         FreedWhileHeld = "freed-while-held",
         Uncordoned = "uncordoned",
+        /// The traffic of a workload that someone else stops has left.
+        TrafficLeft = "traffic-left",
         TrafficCut = "traffic-cut",
         TrafficRestored = "traffic-restored",
+        /// The count of a job or a Deployment is back, or is left to someone who has changed it.
+        SurgeEnded = "surge-ended",
         Roll = "roll",
         Signalled = "holder-signalled",
-Forced = "forced",
-CopyUnmounted = "copy-unmounted",
+        Forced = "forced",
+        CopyUnmounted = "copy-unmounted",
         DrainStarted = "drain-started",
         GateWaiting = "gate-waiting",
         GatePassed = "gate-passed",

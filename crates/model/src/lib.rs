@@ -32,6 +32,7 @@ mod shutdown;
 mod steps;
 pub mod storage;
 mod stored;
+pub mod surge;
 pub mod survey;
 pub mod system_units;
 pub mod task;

@@ -113,6 +113,10 @@ impl Model {
         world.keep_facts_true();
         world.keep_informed();
         world.follow_attachments();
+        if world.settings.mode == Mode::Enforce {
+            let drain = self.drain.as_ref().filter(|it| it.is_draining());
+            world.follow_terminations(|id| drain.map(|it| it.interest_in(id)).unwrap_or_default());
+        }
         self.advance_volume_drains();
         let world = &mut self.world;
         if let Some(drain) = &mut self.drain {
@@ -148,6 +152,7 @@ impl Model {
             world.tasks.next_retry(world.now),
             world.next_attachment_check(),
             world.next_review(),
+            world.next_termination_timeout(),
             drain,
         ]
         .into_iter()

@@ -198,7 +198,15 @@ impl Model {
 
     /// The workloads that are to get no traffic. Any other gets back what was taken from it.
     pub fn withdrawn(&self) -> BTreeSet<Text> {
-        self.drains().flat_map(Drain::withdrawn).collect()
+        // The view is stored, so a new daemon puts nothing back before it has heard from the cluster.
+        let listed = self.world.cluster.view.workloads.iter().filter(|it| it.is_terminating());
+        let terminating = listed.map(|it| &it.id).chain(self.world.terminations.keys());
+        self.drains().flat_map(Drain::withdrawn).chain(terminating.cloned()).collect()
+    }
+
+    /// The workloads that are to have one more instance. Any other surge of this node's is ended.
+    pub fn surging(&self) -> BTreeSet<Text> {
+        self.drain().map(Drain::surging).unwrap_or_default()
     }
 
     pub fn node_conditions(&self) -> NodeConditions {

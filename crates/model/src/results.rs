@@ -182,6 +182,9 @@ impl Model {
                 }
                 world.tasks.back_off(key, result.err(), world.now);
             }
+            (Task::Termination { target, step }, result, _) => {
+                world.take_termination_result(&target, step, result)
+            }
             // The view that shows it done may be a moment in coming.
             (Task::Serve { .. } | Task::Include, result, _) => {
                 world.tasks.back_off(key, result.err(), world.now);

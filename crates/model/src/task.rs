@@ -21,6 +21,7 @@ use crate::storage::stack::{AttachedDisk, Mapping, Stack};
 use crate::storage::stall::Stall;
 use crate::storage::unmount_order::UnmountStep;
 use crate::storage::volume::Epoch;
+use crate::surge::Surge;
 use crate::survey::Survey;
 use crate::time::BootTime;
 use crate::traffic::{Sample, Target, Withdrawal, WithdrawalOptions};
@@ -41,6 +42,22 @@ pub enum Action {
 pub enum PostDrainAction {
     Leave,
     OnDrained,
+}
+
+/// What is done for a workload that someone else stops.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TerminationStep {
+    /// Find which containers are the tasks of allocations.
+    FindContainers,
+    Withdraw {
+        spare_last: bool,
+    },
+    Sample,
+    /// Tell the orchestrator that it may be signalled, or that it is still being watched.
+    Report {
+        is_done: bool,
+    },
+    HandBack,
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +84,16 @@ pub enum Task {
         force: bool,
         /// Only if there is a node for its replacement.
         needs_room: bool,
+    },
+    /// Look at a workload's surge. With `time_left`, begin one that lasts no longer, if there is none.
+    Surge {
+        workload: Text,
+        name: Text,
+        time_left: Option<Duration>,
+    },
+    Termination {
+        target: Box<Target>,
+        step: TerminationStep,
     },
     /// Take a workload out of its load balancers.
     Withdraw {
@@ -209,6 +236,9 @@ pub enum Done {
     Reached(BTreeMap<IpAddr, String>),
     Unmounted(Unmounted),
     Evicted(Eviction),
+    Surged(Surge),
+    /// The allocation of each container that is a task.
+    Containers(BTreeMap<Text, Text>),
     Withdrawn(Withdrawal),
     Sampled(Sample),
     Claims(Vec<Claim>),
@@ -227,6 +257,9 @@ pub(crate) enum Key {
     /// Lifting it too, so that the two cannot cross.
     Cordon,
     Evict(Text),
+    Surge(Text),
+    Termination(Text),
+    TerminationReport(Text),
     Traffic(Text),
     Serve(Text),
     Connections(Text),
@@ -258,7 +291,17 @@ pub(crate) enum Key {
 
 impl Key {
     pub fn is_traffic(&self) -> bool {
-        matches!(self, Self::Traffic(_) | Self::Connections(_) | Self::Exclusion)
+        matches!(self, Self::Surge(_) | Self::Traffic(_) | Self::Connections(_) | Self::Exclusion)
+    }
+}
+
+impl TerminationStep {
+    /// Reports have a key of their own, so that a slow balancer does not silence them.
+    pub(crate) fn key(self, workload: &Text) -> Key {
+        match self {
+            Self::Report { .. } => Key::TerminationReport(workload.clone()),
+            _ => Key::Termination(workload.clone()),
+        }
     }
 }
 
@@ -269,6 +312,8 @@ impl Task {
             Self::Announce { .. } => Key::Announce,
             Self::Cordon | Self::Uncordon { .. } => Key::Cordon,
             Self::Evict { workload, .. } => Key::Evict(workload.clone()),
+            Self::Surge { workload, .. } => Key::Surge(workload.clone()),
+            Self::Termination { target, step } => step.key(&target.id),
             Self::Withdraw { target, .. } => Key::Traffic(target.id.clone()),
             Self::Sample(target) => Key::Connections(target.id.clone()),
             Self::HandBack(id) | Self::SkipDelay { key: id, .. } => Key::Traffic(id.clone()),
@@ -333,11 +378,14 @@ impl Tasks {
         self.running.keys().any(which)
     }
 
-    /// Starts the task, unless it is running or waiting for its retry.
+    /// Whether no task of this key is running, or waiting for its retry.
+    pub fn may_start(&self, key: &Key, now: BootTime) -> bool {
+        !self.is_running(key) && self.failures.get(key).is_none_or(|it| now >= it.retry_at)
+    }
+
     pub fn start(&mut self, task: &Task, now: BootTime) -> Option<Ticket> {
         let key = task.key();
-        let resting = self.failures.get(&key).is_some_and(|backoff| now < backoff.retry_at);
-        if resting || self.is_running(&key) {
+        if !self.may_start(&key, now) {
             return None;
         }
         self.issued += 1;
@@ -362,6 +410,11 @@ impl Tasks {
         backoff.retry_at = now + Duration::from_millis(100 << backoff.count.min(5));
         backoff.count += 1;
         backoff.error = error;
+    }
+
+    /// Notes that a run went well, and that the next is not to begin before `until`.
+    pub fn rest(&mut self, key: Key, until: BootTime) {
+        self.failures.insert(key, Backoff { retry_at: until, ..Backoff::default() });
     }
 
     pub fn clear(&mut self, key: &Key) {

@@ -10,6 +10,7 @@ use facts::text::Text;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::Failure;
+use crate::gates::traffic::{TrafficReason, WithdrawnFrom};
 
 /// Health checks from one address come no more often than this in one sample.
 const MOST_CHECKS: u32 = 3;
@@ -57,6 +58,8 @@ pub struct Exposure {
     pub delay: Duration,
     /// That wait has begun.
     pub deregistered: bool,
+    /// The controller has made the pod unready, and holds its deletion until its traffic has left.
+    pub held: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -78,6 +81,8 @@ pub struct WithdrawalOptions {
     pub room: bool,
     /// Only if another instance is healthy, where there is another.
     pub last: bool,
+    /// With `last`: a new instance is on its way, even if no balancer knows of it yet.
+    pub surged: bool,
     /// The orchestrator can be asked to help.
     pub cluster: bool,
 }
@@ -91,6 +96,8 @@ pub enum Withdrawal {
     },
     /// It takes no connections.
     Needless,
+    /// The controller withdraws it when it is evicted, and reserves its budget first.
+    Delegated,
     Refused(String),
     Failed(Failure),
     NoRoom(String),
@@ -187,6 +194,14 @@ impl Evidence {
         }
         self.patterns.extend(sample.arrivals.into_keys().take(MOST_PATTERNS));
         (self.open, self.busy, self.done) = (sample.open, sample.busy, sample.done);
+    }
+
+    /// Why the wait is over, if it is.
+    pub(crate) fn ending(&self, from: WithdrawnFrom, quiet: Duration) -> Option<TrafficReason> {
+        if self.done {
+            return Some(TrafficReason::SaysDone(from));
+        }
+        (self.busy == 0 && self.quiet >= quiet).then_some(TrafficReason::Quiet(from, quiet))
     }
 }
 

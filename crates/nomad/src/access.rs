@@ -17,17 +17,30 @@ pub struct Access {
 }
 
 pub async fn check(api: &Api) -> Result<Access> {
+    Ok(policies(api).await?.map(|it| judge(&it)).unwrap_or_default())
+}
+
+/// Whether some namespace rule allows it. The attempt itself has the last word.
+pub async fn may_scale(api: &Api) -> Result<bool> {
+    let Some(policies) = policies(api).await? else { return Ok(true) };
+    let rules = policies.iter().filter_map(|policy| policy["Namespaces"].as_array()).flatten();
+    let mut capabilities = rules.filter_map(|rule| rule["Capabilities"].as_array()).flatten();
+    Ok(capabilities.any(|it| *it == "scale-job" || *it == "submit-job"))
+}
+
+/// The rules of the token's policies. None if it may do anything.
+async fn policies(api: &Api) -> Result<Option<Vec<Value>>> {
     let disabled = |error: &anyhow::Error| {
         error.downcast_ref::<Rejection>().is_some_and(|it| it.text.contains("ACL support disabled"))
     };
     let stubs = match api.get::<Option<Vec<Value>>>(Route::to(&["acl", "policies"])).await {
-        Err(error) if disabled(&error) => return Ok(Access::default()),
+        Err(error) if disabled(&error) => return Ok(None),
         stubs => stubs?.unwrap_or_default(),
     };
     // An anonymous caller and a workload identity have no token to be read, only policies.
     let token = api.get::<Value>(Route::to(&["acl", "token", "self"])).await;
     match token {
-        Ok(token) if token["Type"] == "management" => return Ok(Access::default()),
+        Ok(token) if token["Type"] == "management" => return Ok(None),
         Err(error) if !error.is::<Rejection>() => return Err(error),
         _ => {}
     }
@@ -36,7 +49,7 @@ pub async fn check(api: &Api) -> Result<Access> {
         policies
             .push(api.get::<Value>(Route::to(&["acl", "policy", name])).await?["RulesJSON"].take());
     }
-    Ok(judge(&policies))
+    Ok(Some(policies))
 }
 
 /// Nomad merges rules that have the same pattern, and applies only the closest pattern. So every

@@ -1,6 +1,7 @@
 //! The daemon's requests, each passed to the file that has its logic.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -8,9 +9,11 @@ use facts::Record;
 use facts::text::Text;
 use fleet::finding::Finding;
 use fleet::node::{NodeAdapter, Reporter};
+use fleet::surge::{Ending, Withdrawer};
 use futures_util::future::BoxFuture;
 use model::cluster::{Eviction, Forecast, NodeConditions, WatchScope};
 use model::roll::{Report, RollMessages};
+use model::surge::Surge;
 use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 
 use crate::node::Nomad;
@@ -27,6 +30,22 @@ impl NodeAdapter for Nomad {
 
     async fn uncordon(&self, only_forget: bool) -> Result<()> {
         self.uncordon(only_forget).await
+    }
+
+    async fn surge(&self, id: &Text, _: &Text, time_left: Option<Duration>) -> Result<Surge> {
+        self.surge(id.as_str(), time_left).await
+    }
+
+    async fn end_surges(
+        &self,
+        is_kept: &(dyn for<'a> Fn(&'a Text) -> bool + Sync),
+        withdrawer: &dyn Withdrawer,
+    ) -> Result<Vec<Ending>> {
+        self.end_surges(is_kept, withdrawer).await
+    }
+
+    async fn report_traffic(&self, target: &Target, has_left: bool) -> Result<()> {
+        if has_left { self.skip_delay(target.id.as_str()).await } else { Ok(()) }
     }
 
     async fn forecast(&self) -> Result<Forecast> {

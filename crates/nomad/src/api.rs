@@ -50,6 +50,13 @@ pub struct Rejection {
     pub text: String,
 }
 
+impl Rejection {
+    /// Whether the request is sure to have had no effect.
+    pub fn is_final(&self) -> bool {
+        self.status.is_client_error()
+    }
+}
+
 pub fn has_status(error: &anyhow::Error, status: StatusCode) -> bool {
     error.downcast_ref::<Rejection>().is_some_and(|it| it.status == status)
 }

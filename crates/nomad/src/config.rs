@@ -30,4 +30,6 @@ pub struct NomadConfig {
     pub servers: Vec<Address>,
     #[config(default = [], deserialize_with = value::names)]
     pub stop_last: Vec<String>,
+    #[config(default = false, deserialize_with = value::flag)]
+    pub surge: bool,
 }

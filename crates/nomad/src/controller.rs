@@ -9,6 +9,7 @@ use facts::{Record, last_word};
 use fleet::member::{LeftoverAttachments, Level, Member};
 use fleet::node_record::NodeRecord;
 use fleet::platform::Platform;
+use fleet::surge::Ending;
 use hyper::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
@@ -16,8 +17,8 @@ use tokio::sync::Mutex;
 use crate::api::{Api, Route, has_status, optional};
 use crate::config::NomadConfig;
 use crate::records::Allocation;
-use crate::rpc;
 use crate::view::Records;
+use crate::{rpc, surge};
 
 /// The nodes' own policy reaches nothing below it.
 const OWN: &str = "node-watcher-controller";
@@ -246,6 +247,11 @@ impl Platform for NomadController {
 
     async fn is_cleared(&self, _: &Member, _: &[String]) -> Result<bool> {
         Ok(true)
+    }
+
+    async fn tend_surges(&self) -> Result<Vec<Ending>> {
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        surge::end_abandoned(&Api::open(&self.config).await?).await
     }
 
     async fn warn(&self, _: &Member, _: &'static str, _: &str) {}

@@ -125,8 +125,8 @@ async fn stop(api: &Api, allocation: &Allocation, at_once: bool) -> Result<Value
     api.put(route.with("no_shutdown_delay", at_once), json!({})).await
 }
 
-async fn until_evaluated(api: &Api, stopped: &Value) -> Result<()> {
+pub async fn until_evaluated(api: &Api, stopped: &Value) -> Result<()> {
     let route = Route::to(&["evaluation", stopped["EvalID"].as_str().unwrap_or_default()]);
-    let index = stopped["Index"].as_u64().unwrap_or(0);
+    let index = stopped["EvalCreateIndex"].as_u64().or(stopped["Index"].as_u64()).unwrap_or(0);
     api.get::<Value>(route.after(index, Duration::from_secs(5))).await.map(drop)
 }

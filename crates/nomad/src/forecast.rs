@@ -12,7 +12,7 @@ use crate::node::Nomad;
 use crate::records::Allocation;
 use crate::succession::JobAllocations;
 use crate::view::Name;
-use crate::{access, watch};
+use crate::{access, surge, watch};
 
 impl Nomad {
     pub async fn forecast(&self) -> Result<Forecast> {
@@ -44,8 +44,15 @@ impl Nomad {
             }
             for allocation in &allocations {
                 let nowhere = lacking.get(&allocation.task_group).cloned();
-                let workload_forecast =
+                let mut workload_forecast =
                     self.workload_forecast(allocation, job_allocations.as_ref(), nowhere);
+                if workload_forecast.downtime || surge::asks_for_surge(allocation, &self.config) {
+                    workload_forecast.no_surge =
+                        surge::forecast(&api, allocation, &self.config).await?;
+                    workload_forecast.surge = workload_forecast.no_surge.is_none();
+                    workload_forecast.downtime &=
+                        !workload_forecast.surge || workload_forecast.nowhere_to_go.is_some();
+                }
                 if let Some(reason) = workload_forecast
                     .nowhere_to_go
                     .as_ref()
@@ -132,7 +139,7 @@ pub async fn lack_of_room(
     Ok(failed.map(|(group, metrics)| (group.clone(), why(metrics, node))).collect())
 }
 
-fn why(metrics: &Value, node: &str) -> String {
+pub fn why(metrics: &Value, node: &str) -> String {
     let keys = |name: &str| metrics[name].as_object().into_iter().flat_map(|it| it.keys());
     let exhausted = keys("DimensionExhausted").map(|it| format!("{} is exhausted", Text::new(it)));
     let filtered = keys("ConstraintFiltered").filter(|it| !it.contains(node));

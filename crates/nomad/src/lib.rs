@@ -30,6 +30,7 @@ pub mod roll;
 mod roll_messages;
 mod rpc;
 mod succession;
+mod surge;
 #[cfg(test)]
 mod tests;
 mod tls;

@@ -68,6 +68,8 @@ pub struct Allocation {
     pub job_id: String,
     #[serde(deserialize_with = "nullable")]
     pub job: Job,
+    /// Only in a job's list.
+    pub job_version: u64,
     pub task_group: String,
     pub desired_status: String,
     #[serde(deserialize_with = "nullable")]
@@ -112,6 +114,8 @@ pub struct Port {
 pub struct Transition {
     #[serde(deserialize_with = "nullable")]
     pub migrate: bool,
+    #[serde(deserialize_with = "nullable")]
+    pub force_reschedule: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -145,6 +149,10 @@ pub struct Job {
     pub kind: String,
     pub region: String,
     pub stop: bool,
+    pub version: u64,
+    pub submit_time: i64,
+    pub create_index: u64,
+    pub job_modify_index: u64,
     #[serde(deserialize_with = "nullable")]
     pub meta: BTreeMap<String, String>,
     #[serde(deserialize_with = "nullable")]
@@ -159,6 +167,7 @@ pub struct Group {
     #[serde(deserialize_with = "nullable")]
     pub meta: BTreeMap<String, String>,
     pub migrate: Option<Migrate>,
+    pub scaling: Option<Scaling>,
     #[serde(deserialize_with = "nullable")]
     pub reschedule_policy: Reschedule,
     #[serde(deserialize_with = "nullable")]
@@ -177,6 +186,12 @@ pub struct Group {
 #[serde(default, rename_all = "PascalCase")]
 pub struct Migrate {
     pub max_parallel: usize,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Scaling {
+    pub max: usize,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -219,6 +234,9 @@ pub struct VolumeRequest {
     pub kind: String,
     pub source: String,
     pub per_alloc: bool,
+    pub sticky: bool,
+    pub read_only: bool,
+    pub access_mode: String,
 }
 
 /// Its claims are the keys of the two maps.
@@ -292,6 +310,17 @@ impl Allocation {
         self.desired_status == "run"
             && !self.desired_transition.migrate
             && matches!(self.client_status.as_str(), "pending" | "running")
+    }
+
+    pub fn has_failed_unreplaced(&self) -> bool {
+        self.desired_status == "run"
+            && self.client_status == "failed"
+            && self.next_allocation.is_empty()
+    }
+
+    /// The number at the end of its name.
+    pub fn index(&self) -> Option<u32> {
+        self.name.rsplit_once('[')?.1.strip_suffix(']')?.parse().ok()
     }
 
     pub fn awaits_rescheduling(&self) -> bool {

@@ -9,8 +9,10 @@ use facts::text::Text;
 use model::cluster::{Attachment, ClusterWorkload, Life, StopStage};
 use model::traffic::Exposure;
 
+use crate::config::NomadConfig;
 use crate::records::{Allocation, Node, Volume};
 use crate::succession::JobAllocations;
+use crate::surge;
 
 /// A namespace, and a job or a volume in it.
 pub type Name = (String, String);
@@ -129,12 +131,13 @@ impl Records {
         self.claimants.iter().map(|(name, _)| name.clone()).collect()
     }
 
-    pub fn workloads(&self, stop_last: &[String]) -> Vec<ClusterWorkload> {
+    pub fn workloads(&self, config: &NomadConfig) -> Vec<ClusterWorkload> {
         let workload = |allocation: &Allocation| {
             let mut workload = ClusterWorkload {
                 id: Text::new(&allocation.id),
                 name: allocation.title(),
-                stage: allocation.stage(stop_last),
+                stage: allocation.stage(&config.stop_last),
+                surges: surge::asks_for_surge(allocation, config),
                 life: match allocation.stays()
                     || allocation.client_status == "unknown" && allocation.desired_status == "run"
                 {

@@ -20,7 +20,7 @@ use crate::node::Nomad;
 use crate::records::{Allocation, Node, Volume};
 use crate::succession::JobAllocations;
 use crate::view::{Name, Records};
-use crate::{access, disk_copy};
+use crate::{access, disk_copy, surge};
 
 /// An agent takes 100 connections from one address, and its other local clients need some.
 const MOST_QUERIES: usize = 48;
@@ -85,9 +85,11 @@ impl Nomad {
             indexes.retain(|query, _| wanted.contains(query));
             if wanted.iter().all(|query| indexes.contains_key(query)) {
                 let Records { node, allocations, .. } = &records;
-                let flaws =
-                    allocations.iter().filter(|it| it.stays()).flat_map(|it| it.exposure().1);
-                let mut workloads = records.workloads(&self.config.stop_last);
+                let flaws = allocations
+                    .iter()
+                    .filter(|it| it.stays())
+                    .flat_map(|it| it.exposure().1.into_iter().chain(surge::setting(it).err()));
+                let mut workloads = records.workloads(&self.config);
                 self.check_copies(&mut workloads, &records, &api, &identity).await;
                 let view = View {
                     round: watch_scope.round,

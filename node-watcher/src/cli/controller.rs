@@ -1,5 +1,7 @@
 //! `controller`
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result, bail};
 use fleet::controller::Controller;
 use fleet::metrics::Metrics;
@@ -29,18 +31,29 @@ pub fn run(config: Config, dry_run: bool) -> Result<()> {
     result
 }
 
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("binding {address}"))
+}
+
 async fn control(config: Config, dry_run: bool) -> Result<()> {
     let metrics = Metrics::new()?;
     fleet::node_record::enrolled(&config.controller)?;
     if let Some(address) = config.controller.listen.0 {
-        let listener =
-            TcpListener::bind(address).await.with_context(|| format!("binding {address}"))?;
-        tokio::spawn(http::serve(listener, http::Site::Controller(metrics.registry.clone())));
+        tokio::spawn(http::serve(
+            bind(address).await?,
+            http::Site::Controller(metrics.registry.clone()),
+        ));
     }
     let controller = Controller::new(config.controller.clone(), metrics, dry_run)?;
     match config.orchestrator.kind.unwrap_or(OrchestratorKind::Kubernetes) {
         OrchestratorKind::Kubernetes => {
             let namespace = config.controller.namespace.as_deref();
+            if let Some(address) = config.controller.webhook_listen.0.filter(|_| !dry_run) {
+                tokio::spawn(kubernetes::hold::serve(
+                    bind(address).await?,
+                    config.kubernetes.clone(),
+                ));
+            }
             controller
                 .run(
                     async || KubernetesController::open(&config.kubernetes, namespace).await,

@@ -76,6 +76,8 @@ fn workload_forecast(workload_forecast: &WorkloadForecast) -> impl Iterator<Item
         downtime,
         data_at_risk,
         pinned,
+        surge,
+        no_surge,
         ..
     } = workload_forecast;
     let headline = match stage {
@@ -88,10 +90,12 @@ fn workload_forecast(workload_forecast: &WorkloadForecast) -> impl Iterator<Item
     };
     let notes = [
         Some(headline),
+        surge.then(|| "  surge: one more instance starts first".to_owned()),
         blocked.as_ref().map(|reason| format!("  blocked for now: {reason}")),
         nowhere_to_go.as_ref().map(|reason| format!("  nowhere to go: {reason}")),
         pinned.as_ref().map(|why| format!("  down until this node is back: {why}")),
         downtime.then(|| "  downtime: no other instance would be serving".to_owned()),
+        no_surge.as_ref().map(|why| format!("  no surge: {why}")),
         data_at_risk.as_ref().map(|risk| format!("  data at risk: {risk}")),
     ];
     notes.into_iter().flatten()

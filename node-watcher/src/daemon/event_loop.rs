@@ -192,6 +192,7 @@ impl Daemon {
             self.performer.recorder.note_in_use(self.model.volumes_in_use());
         }
         super::cluster::update(&self.withdrawn, self.model.withdrawn());
+        super::cluster::update(&self.surging, self.model.surging());
         self.tell_cluster();
         self.watch_holder_exits();
         if let Some(writes) = &mut self.writes {

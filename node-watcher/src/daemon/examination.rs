@@ -108,7 +108,7 @@ fn finding(topic: Topic, problem: &str) -> Option<Finding> {
         Reload | Units => Check::Config.warning(problem, "mend that, then `systemctl reload node-watcher`"),
         Cluster => Check::Orchestrator.warning(problem, JOURNAL),
         MountTable | ProcessTree => Check::Daemon.failure(problem, JOURNAL),
-        Notice | Traffic | Roll | Network | Disks | Recall | Remember | Http | Wall | Timeline => {
+        Notice | Traffic | Surge | Roll | Network | Disks | Recall | Remember | Http | Wall | Timeline => {
             Check::Daemon.warning(problem, JOURNAL)
         }
     })

@@ -68,6 +68,7 @@ pub enum Topic {
     Cluster,
     Notice,
     Traffic,
+    Surge,
     Roll,
     Limit,
     StopUnit,

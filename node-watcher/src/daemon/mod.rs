@@ -22,6 +22,7 @@ pub mod runtime;
 mod sleep;
 mod start;
 mod state;
+mod surges;
 mod traffic;
 mod waiters;
 

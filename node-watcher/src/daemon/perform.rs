@@ -17,8 +17,8 @@ use host::signals;
 use host::standalone::Standalone;
 use host::systemd::Systemd;
 use host::worker::{Job, Workers};
-use model::task::{Done, PostDrainAction, Task, Ticket};
-use model::traffic::Sample;
+use model::task::{Done, PostDrainAction, Task, TerminationStep, Ticket};
+use model::traffic::{Sample, WithdrawalOptions};
 use model::unit::{Container, Owner, Unit};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
@@ -125,6 +125,24 @@ impl Performer {
                 cluster?.evict(&workload, &name, force, needs_room).await.map(Done::Evicted)
             }
             .boxed(),
+            Task::Surge { workload, name, time_left } => {
+                async move { cluster?.surge(&workload, &name, time_left).await.map(Done::Surged) }
+                    .boxed()
+            }
+            Task::Termination { target, step } => match step {
+                TerminationStep::FindContainers => self.job(Job::TaskContainers, Done::Containers),
+                TerminationStep::Withdraw { spare_last } => {
+                    let options =
+                        WithdrawalOptions { last: spare_last, ..WithdrawalOptions::default() };
+                    self.work(Task::Withdraw { target, options })
+                }
+                TerminationStep::Sample => self.work(Task::Sample(target)),
+                TerminationStep::Report { is_done } => {
+                    async move { cluster?.report_traffic(&target, is_done).await.map(finished) }
+                        .boxed()
+                }
+                TerminationStep::HandBack => self.work(Task::HandBack(target.id)),
+            },
             Task::Withdraw { target, options } => async move {
                 let endpoints = host.workers.run(Job::Endpoints(target.processes.clone())).await?;
                 let cluster = cluster.as_ref().ok();

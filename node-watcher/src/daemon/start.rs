@@ -135,6 +135,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
         watch_scope: Default::default(),
         node_conditions: Default::default(),
         withdrawn: Default::default(),
+        surging: Default::default(),
         roll_objections: Default::default(),
         handle: handle.clone(),
         timeline_writer,
@@ -167,6 +168,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     daemon.join_cluster();
     daemon.await_notice();
     daemon.restore_traffic();
+    daemon.end_surges();
     daemon.obey_rolls();
     let outbox = daemon.performer.outbox.clone();
     tokio::spawn(

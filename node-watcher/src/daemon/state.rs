@@ -50,6 +50,7 @@ pub struct Daemon {
     pub watch_scope: watch::Sender<WatchScope>,
     pub node_conditions: watch::Sender<NodeConditions>,
     pub withdrawn: watch::Sender<BTreeSet<Text>>,
+    pub surging: watch::Sender<BTreeSet<Text>>,
     pub roll_objections: watch::Sender<Vec<String>>,
     pub performer: Performer,
     pub runtime: RuntimeDir,

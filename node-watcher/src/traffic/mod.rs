@@ -6,12 +6,13 @@
 mod command;
 mod haproxy;
 mod ledger;
+mod remote;
 mod restore;
 #[cfg(test)]
 mod tests;
 mod withdraw;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -26,11 +27,18 @@ pub struct Balancers {
     /// Held while a proxy is changed, so that each look sees the last change.
     ledger: Mutex<Ledger>,
     workloads: Mutex<BTreeMap<Text, Arc<Mutex<()>>>>,
+    /// The workloads on other nodes that are being kept out.
+    remote: Mutex<BTreeSet<Text>>,
 }
 
 impl Balancers {
     pub fn new(config: TrafficConfig, state_dir: &Path) -> Self {
-        Self { config, ledger: Mutex::new(Ledger::open(state_dir)), workloads: Mutex::default() }
+        Self {
+            config,
+            ledger: Mutex::new(Ledger::open(state_dir)),
+            workloads: Mutex::default(),
+            remote: Mutex::default(),
+        }
     }
 
     /// Keeps a workload's withdrawal and its undoing from crossing.

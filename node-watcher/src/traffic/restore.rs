@@ -38,7 +38,7 @@ impl Balancers {
                 }
             };
             let _alone = self.alone_with(&entry.id).await;
-            if is_kept(&entry.id) {
+            if is_kept(&entry.id) || self.remote.lock().await.contains(&entry.id) {
                 continue;
             }
             let has_moved = workloads_have_moved && entry.is_workload && !answers;

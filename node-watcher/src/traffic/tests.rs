@@ -14,7 +14,7 @@ use crate::config::Proxy;
 
 const OURS: &str = "192.0.2.1:80";
 const CAREFUL: WithdrawalOptions =
-    WithdrawalOptions { budget: false, room: false, last: true, cluster: false };
+    WithdrawalOptions { budget: false, room: false, last: true, surged: false, cluster: false };
 
 struct Lab {
     dir: tempfile::TempDir,

@@ -33,7 +33,8 @@ impl<'a> Listing<'a> {
     }
 
     /// Why `server` is needed: its backend has others that may recover, and none that is healthy.
-    fn need_for(&self, server: &Server, ledger: &Ledger) -> Option<String> {
+    /// After a surge there is another, even if the backend does not have it yet.
+    fn need_for(&self, server: &Server, ledger: &Ledger, surged: bool) -> Option<String> {
         let is_ours = |other: &Server| {
             self.own.contains(other)
                 || ledger.entries.iter().any(|it| it.server(self.proxy, &self.all) == Some(other))
@@ -41,7 +42,7 @@ impl<'a> Listing<'a> {
         let is_other =
             |it: &&Server| it.backend == server.backend && it.is_in_use() && !is_ours(it);
         let others: Vec<&Server> = self.all.iter().filter(is_other).collect();
-        (!others.is_empty() && !others.iter().any(|it| it.is_healthy())).then(|| {
+        ((surged || !others.is_empty()) && !others.iter().any(|it| it.is_healthy())).then(|| {
             format!("{server} is the last healthy server of its backend at HAProxy {}", self.proxy)
         })
     }
@@ -70,6 +71,7 @@ impl Balancers {
         if endpoints.is_empty() && target.exposure.gate.is_none() {
             return Ok(Withdrawal::Needless);
         }
+        let mut is_delegated = false;
         if let Some(cluster) = cluster.filter(|_| options.budget) {
             // With the budget unknown it waits, as for a refusal, until budgets no longer count.
             let unknown = |error| {
@@ -78,19 +80,22 @@ impl Balancers {
                     one_line(error)
                 )))
             };
-            if let Some(objection) =
-                cluster.objection(target, options).await.unwrap_or_else(unknown)
-            {
-                return Ok(objection);
+            match cluster.objection(target, options).await.unwrap_or_else(unknown) {
+                Some(Withdrawal::Delegated) => is_delegated = true,
+                Some(objection) => return Ok(objection),
+                None => {}
             }
         }
         let _alone = self.alone_with(&target.id).await;
         let (mut from, mut failures) = (Vec::new(), Vec::new());
         // The first look changes nothing, so that a last instance is never out for a moment.
         if options.last
-            && let Some(need) = self.need(&endpoints).await
+            && let Some(need) = self.need(&endpoints, options.surged).await
         {
             return Ok(Withdrawal::Last(need));
+        }
+        if is_delegated {
+            return Ok(Withdrawal::Delegated);
         }
         match self.tell_command(target, &endpoints, options).await {
             Ok(Answer::Done) => from.push("traffic.command's balancer".to_owned()),
@@ -161,12 +166,12 @@ impl Balancers {
         join_all(self.config.haproxy.iter().map(|proxy| Listing::read(proxy, endpoints))).await
     }
 
-    async fn need(&self, endpoints: &BTreeSet<SocketAddr>) -> Option<String> {
+    async fn need(&self, endpoints: &BTreeSet<SocketAddr>, surged: bool) -> Option<String> {
         let listings = self.listings(endpoints).await;
         let ledger = self.ledger.lock().await;
         listings.iter().flatten().find_map(|listing| {
             let mut healthy = listing.own.iter().filter(|it| it.is_healthy());
-            healthy.find_map(|it| listing.need_for(it, &ledger))
+            healthy.find_map(|it| listing.need_for(it, &ledger, surged))
         })
     }
 
@@ -220,7 +225,7 @@ impl Balancers {
         ensure!(!after.own.iter().any(Server::is_ready), "HAProxy {proxy} still has it as ready");
         // Another node may have left in the same moment.
         let mut were_healthy = before.own.iter().filter(|it| it.is_healthy() && options.last);
-        Ok(match were_healthy.find_map(|it| after.need_for(it, &ledger)) {
+        Ok(match were_healthy.find_map(|it| after.need_for(it, &ledger, options.surged)) {
             Some(need) => Err(need),
             None => Ok(Some(format!("HAProxy {proxy} ({})", listed(&after.own)))),
         })

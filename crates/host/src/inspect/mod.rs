@@ -25,4 +25,4 @@ pub use proof::prove;
 pub use providers::exports_unit;
 pub use references::locate_with;
 pub use stalls::diagnose;
-pub use survey::{Findings, audit, survey};
+pub use survey::{Findings, audit, survey, task_containers};

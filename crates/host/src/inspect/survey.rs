@@ -72,6 +72,11 @@ pub fn survey(subjects: &[Subject]) -> io::Result<Findings> {
     Ok(Findings { survey, containers, clients, exports })
 }
 
+/// The allocation of each container that is one of Nomad's tasks.
+pub fn task_containers() -> io::Result<BTreeMap<Text, Text>> {
+    Ok(Scan::run()?.namespaces.values().filter_map(allocation_in).collect())
+}
+
 /// Those of Nomad's allocations are left out.
 fn containers_in(survey: &Survey) -> BTreeMap<Text, Sighting> {
     let holders = survey.holders.values().chain(survey.binds.values()).flatten();

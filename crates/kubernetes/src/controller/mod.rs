@@ -13,6 +13,7 @@ use facts::text::one_line;
 use fleet::member::{LeftoverAttachments, Level, Member};
 use fleet::node_record::NodeRecord;
 use fleet::platform::Platform;
+use fleet::surge::Ending;
 use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -23,24 +24,30 @@ use kube::runtime::watcher::Event;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::attachments::{attachment_name, claim_of};
 use crate::client::{MANAGER, ask, connect};
 use crate::config::KubernetesConfig;
+use crate::cordon;
 use crate::events::{Reason, post};
 use crate::pods::{belongs_to_node, is_finished};
 use crate::publish::{FACT, ROTATIONS};
+use crate::surge::{self, controller::NodeRequests};
 use crate::watch::{Mirror, follow};
 
 const NODE_RECORD: &str = "node-watcher/dossier";
 /// Changes gather for this long.
 const PASS: Duration = Duration::from_secs(1);
+/// How often pods are listed while no node asks for a surge.
+const LOOK_FOR_SURGES: Duration = Duration::from_secs(300);
 
 pub struct KubernetesController {
     client: Client,
     namespace: String,
     election: Mutex<lease::Election>,
     watches: Mutex<Watches>,
+    no_surge_since: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -59,7 +66,13 @@ impl KubernetesController {
     pub async fn open(config: &KubernetesConfig, namespace: Option<&str>) -> Result<Self> {
         let client = connect(config.kubeconfig.clone()).await?;
         let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
-        Ok(Self { client, namespace, election: Mutex::default(), watches: Mutex::default() })
+        Ok(Self {
+            client,
+            namespace,
+            election: Mutex::default(),
+            watches: Mutex::default(),
+            no_surge_since: Mutex::default(),
+        })
     }
 
     fn maps(&self) -> Api<ConfigMap> {
@@ -94,12 +107,7 @@ fn member(node: &Node, deleted: bool) -> Member {
         name: node.name_any(),
         instance: provider.unwrap_or(info.system_uuid.clone()),
         machine: info.system_uuid,
-        up: !deleted
-            && status
-                .conditions
-                .iter()
-                .flatten()
-                .any(|it| it.type_ == "Ready" && it.status == "True"),
+        up: !deleted && cordon::is_ready(node),
         boot: Some(info.boot_id.replace('-', "")),
         facts: match published(FACT) {
             "" => String::new(),
@@ -162,7 +170,7 @@ impl Platform for KubernetesController {
                 futures_util::stream::select(nodes, attachments).boxed_local()
             });
             let mut deleted = Vec::new();
-            let end = tokio::time::Instant::now() + PASS;
+            let end = Instant::now() + PASS;
             loop {
                 let is_whole = nodes.objects.is_some() && attachments.objects.is_some();
                 tokio::select! {
@@ -248,6 +256,22 @@ impl Platform for KubernetesController {
             .await?
             .iter()
             .all(|pod| pod.metadata.deletion_timestamp.is_none()))
+    }
+
+    async fn tend_surges(&self) -> Result<Vec<Ending>> {
+        tokio::time::sleep(PASS / 4).await;
+        let requests = match &self.watches.lock().await.nodes.objects {
+            Some(nodes) => NodeRequests::of(nodes.values()),
+            None => return Ok(Vec::new()),
+        };
+        let mut idle_since = self.no_surge_since.lock().await;
+        if requests.is_empty() && idle_since.is_some_and(|it| it.elapsed() < LOOK_FOR_SURGES) {
+            return Ok(Vec::new());
+        }
+        *idle_since = None;
+        let (endings, is_any_surging) = surge::controller::pass(&self.client, &requests).await?;
+        *idle_since = (!is_any_surging).then(Instant::now);
+        Ok(endings)
     }
 
     async fn warn(&self, member: &Member, reason: &'static str, message: &str) {

@@ -9,12 +9,14 @@ use facts::volume::Role;
 
 use super::phase::Phase;
 use super::state::Drain;
-use crate::cluster::{ClusterWorkload, NodeConditions, WatchScope};
+use crate::cluster::{ClusterWorkload, Life, NodeConditions, WatchScope};
 use crate::steps::context::Execution;
 use crate::steps::state::AgentState;
+use crate::steps::surge::SurgeState;
 use crate::storage::volume::Volume;
 use crate::traffic::Exposure;
 use crate::world::state::World;
+use crate::world::terminations::DrainInterest;
 
 impl Drain {
     pub(crate) fn watch_scope(&self) -> WatchScope {
@@ -50,6 +52,30 @@ impl Drain {
         let out =
             self.execution.states.traffic.iter().filter(|(_, it)| it.is_out && self.is_in_force());
         out.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// The workloads whose new instances are wanted beside them.
+    pub(crate) fn surging(&self) -> BTreeSet<Text> {
+        let Execution { scope, states, .. } = &self.execution;
+        let is_wanted = |it: &&ClusterWorkload| {
+            it.surges
+                && it.life == Life::Running
+                && !states.surges.get(&it.id).is_some_and(SurgeState::is_impossible)
+        };
+        let running =
+            scope.workloads.values().filter(|_| self.is_draining() && scope.takeover.is_none());
+        running.filter(is_wanted).map(|it| it.id.clone()).collect()
+    }
+
+    pub(crate) fn interest_in(&self, id: &Text) -> DrainInterest {
+        let states = &self.execution.states;
+        DrainInterest {
+            stops_it: states.eviction(id).is_accepted(),
+            has_waited: states.traffic.get(id).is_some_and(|it| {
+                it.is_over() && it.withdrawn_at().is_some() && !it.from.is_empty()
+            }),
+            schedule: self.rules.must_finish().then_some(self.rules.schedule),
+        }
     }
 
     /// Whether the node is to stay out of the load balancers that send to all its pods.

@@ -7,6 +7,7 @@ pub mod explain;
 pub mod node;
 pub mod resume;
 pub mod status;
+pub mod surge;
 pub mod traffic;
 pub mod volumes;
 pub mod workloads;

@@ -7,6 +7,7 @@ use facts::gate::{Gate, GateId, GateState};
 use super::explain::Explain;
 use super::node::{AgentReason, ConfirmReason, CordonReason, PostDrainReason, PublishReason};
 use super::resume::Losses;
+use super::surge::SurgeReason;
 use super::traffic::{ExclusionReason, TrafficReason};
 use super::volumes::{ClaimReason, TitledVolumeReason};
 use super::workloads::{DataReason, EvictReason, ReplacementReason, UnitReason};
@@ -44,6 +45,7 @@ reasons! {
     Cordon(CordonReason),
     Confirm(ConfirmReason),
     Resume(Losses),
+    Surge(SurgeReason),
     Traffic(TrafficReason),
     Exclusion(ExclusionReason),
     Data(DataReason),
@@ -91,6 +93,7 @@ impl GateStatus {
             self.reason,
             Reason::Claim(ClaimReason::Stuck { is_awaited: false, .. })
                 | Reason::Replacement(ReplacementReason::StillStarting(_))
+                | Reason::Surge(SurgeReason::GivenUp(_) | SurgeReason::NotReturned(_))
         )
     }
 

@@ -63,6 +63,7 @@ pub enum EvictReason {
     Refused(String),
     /// With the time for which its eviction has failed.
     KeepsFailing(String, Duration),
+    AwaitsSurge,
     AwaitsTraffic,
     Asking(OrchestratorKind),
     Retrying(String),
@@ -97,6 +98,7 @@ impl Explain for EvictReason {
             Self::AfterOrdinaryWork
                 | Self::AfterLowerPriority
                 | Self::AfterReplica
+                | Self::AwaitsSurge
                 | Self::AwaitsTraffic
         )
     }
@@ -120,6 +122,7 @@ impl fmt::Display for EvictReason {
             Self::LeftToOtherDrain => write!(out, "is left to the drain that someone else began"),
             Self::ReplacementUnhealthy => write!(out, "waits, because a replacement is unhealthy"),
             Self::Refused(reason) => write!(out, "{reason}"),
+            Self::AwaitsSurge => write!(out, "waits for its new instance"),
             Self::AwaitsTraffic => write!(out, "waits for its traffic to leave"),
             Self::Asking(kind) => write!(out, "asking {} to stop it", kind.title()),
             Self::Retrying(error) => write!(out, "cannot be stopped, trying again: {error}"),

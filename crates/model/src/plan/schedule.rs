@@ -78,6 +78,18 @@ impl Schedule {
         self.tighten(Self { last_resort: self.kill, ..*self });
     }
 
+    /// When workloads have to stop, whoever is left to serve.
+    pub(crate) fn must_stop_at(&self) -> BootTime {
+        self.force_at.unwrap_or(self.started + self.deadline.since(self.started) / 2)
+    }
+
+    /// The end of a wait for traffic. Whatever a workload's policy allows, most of the time that is
+    /// left is kept for stopping it.
+    pub(crate) fn traffic_ends(&self, began: BootTime) -> BootTime {
+        let late = self.must_stop_at().max(began);
+        late + self.deadline.since(late) / 4
+    }
+
     pub fn is_hurried(&self) -> bool {
         self.kill.is_some()
     }

@@ -8,7 +8,7 @@ use facts::text::Text;
 
 use super::context::{Context, Waits};
 use super::state::{EvictState, FailingEviction};
-use super::{handover, leftovers, traffic};
+use super::{handover, leftovers, surge, traffic};
 use crate::cluster::{ClusterWorkload, Life, Replacement, StopStage};
 use crate::gates::status::GateStatus;
 use crate::gates::workloads::EvictReason;
@@ -32,7 +32,8 @@ pub fn run(id: &Text, waits: &Waits<'_>, cx: &mut Context<'_>) -> Vec<GateStatus
         make_due(id, cx);
     }
     let reason = stop(&workload, cx);
-    let mut gates = traffic::gates_of_evicted(&workload, cx);
+    let mut gates = Vec::from_iter(surge::gate(&workload, cx));
+    gates.extend(traffic::gates_of_evicted(&workload, cx));
     gates.push(GateStatus::new(GateId::Stop(workload.name), reason));
     gates
 }
@@ -110,6 +111,9 @@ fn ask_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictRe
     if is_paused {
         return EvictReason::ReplacementUnhealthy;
     }
+    if !cx.world.cluster.view.draining && !surge::start_first(workload, force, cx) {
+        return if cx.states.is_aborted { EvictReason::Aborted } else { EvictReason::AwaitsSurge };
+    }
     if let Some(reason) = reason_to_wait(workload, cx).filter(|_| !force) {
         return reason;
     }
@@ -125,7 +129,8 @@ fn ask_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictRe
         if force && is_refused && cx.orchestrator() == OrchestratorKind::Nomad {
             cx.force(name, How::BudgetOverridden);
         }
-        let needs_room = cx.rules.may_abort() && *stage == StopStage::Move;
+        let needs_room =
+            cx.rules.may_abort() && *stage == StopStage::Move && !cx.states.has_surged(id);
         cx.world.start(Task::Evict { workload: id.clone(), name: name.clone(), force, needs_room });
     }
     let error = cx.error(&Key::Evict(id.clone())).map(EvictReason::Retrying);

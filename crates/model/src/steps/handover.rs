@@ -58,7 +58,7 @@ pub fn is_hopeless(workload: &ClusterWorkload, cx: &Context<'_>) -> bool {
 }
 
 /// How long a replacement may stay in this state. None if it is on its way.
-fn timeout_of(replacement: &Replacement, cx: &Context<'_>) -> Option<Duration> {
+pub fn timeout_of(replacement: &Replacement, cx: &Context<'_>) -> Option<Duration> {
     match replacement {
         Replacement::Unhealthy(_) => Some(UNHEALTHY_TIMEOUT),
         Replacement::Failing(_) => Some(cx.host().error_timeout()),

@@ -22,6 +22,7 @@ pub mod proof;
 pub mod refresh;
 pub mod results;
 pub mod state;
+pub mod surge;
 pub mod survey;
 pub mod takeover;
 mod traffic;

@@ -4,7 +4,7 @@ use facts::forced::How;
 
 use super::context::Context;
 use super::state::{AgentState, CordonState, TrafficState, UnitState};
-use super::{agent, copies, survey, traffic_drain, unit};
+use super::{agent, copies, surge, survey, traffic_drain, unit};
 use crate::cluster::Eviction;
 use crate::task::{Done, Key, Task};
 
@@ -48,6 +48,9 @@ pub fn take_result(task: Task, result: Result<Done, String>, cx: &mut Context<'_
         (Task::Announce { .. }, _) => cx.states.cordon = CordonState::Done,
         (Task::Exclude { .. }, Done::Evicted(Eviction::Refused(reason))) => {
             cx.states.exclusion.refusal = Some(reason)
+        }
+        (Task::Surge { workload, .. }, Done::Surged(answer)) => {
+            surge::take_answer(workload, answer, cx)
         }
         (Task::Withdraw { target, options }, Done::Withdrawn(answer)) => {
             traffic_drain::take_answer(&target.id, options, answer, cx)

@@ -10,6 +10,7 @@ use facts::process::ProcessId;
 use facts::text::Text;
 use facts::volume::VolumeId;
 
+use super::surge::SurgeState;
 use crate::cluster::{ClusterWorkload, Eviction, Failure, Life};
 use crate::gates::resume::Loss;
 use crate::gates::status::GateStatus;
@@ -32,6 +33,7 @@ pub struct StepStates {
     pub starting_since: BTreeMap<Text, BootTime>,
     /// Since when each claim has been attached, although the node has let go of it.
     pub detaching_since: BTreeMap<Claim, BootTime>,
+    pub surges: BTreeMap<Text, SurgeState>,
     pub traffic: BTreeMap<Text, TrafficDrain>,
     /// The machine's own units that may take traffic, as they were when their step first ran.
     pub serving_units: Option<BTreeSet<Text>>,
@@ -137,6 +139,8 @@ pub struct TrafficDrain {
     pub is_out: bool,
     /// Its workload is being stopped, so an abort does not give it its traffic back.
     pub is_committed: bool,
+    /// The controller withdraws it, during its eviction.
+    pub is_delegated: bool,
     /// The balancers that have withdrawn it, and why the others have not.
     pub from: Vec<String>,
     pub failures: Vec<String>,
@@ -246,6 +250,11 @@ impl StepStates {
         if let Some(state) = self.evictions.get_mut(id) {
             state.take_answer(answer);
         }
+    }
+
+    /// Whether the workload's new instance is healthy already.
+    pub fn has_surged(&self, id: &Text) -> bool {
+        self.surges.get(id).is_some_and(SurgeState::has_new_instance)
     }
 
     /// Whether the orchestrator is stopping the workload, or has.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use facts::forced::How;
 use facts::gate::{GateId, GateState};
 use facts::text::Text;
 use facts::workload::{Workload, WorkloadKind};
@@ -78,15 +79,20 @@ pub fn withdraw_workload(workload: &ClusterWorkload, force: bool, cx: &mut Conte
     if !has_balancers && target.exposure.gate.is_none() && !target.exposure.policy.is_set() {
         return true;
     }
-    let room = cx.rules.may_abort() && !workload.stage.is_late();
-    let options = WithdrawalOptions { budget: !force, room, last: true, cluster: has_cluster };
+    let surged = cx.states.has_surged(&workload.id);
+    let room = cx.rules.may_abort() && !workload.stage.is_late() && !surged;
+    let options =
+        WithdrawalOptions { budget: !force, room, last: true, surged, cluster: has_cluster };
     traffic_drain::advance(target, options, cx)
 }
 
 /// Whether another workload under the same budget is withdrawn, and is still counted as healthy.
 pub fn is_replica_leaving(workload: &ClusterWorkload, cx: &Context<'_>) -> bool {
     let Exposure { replica_group, budget_group, .. } = &workload.exposure;
-    let is_out = |it: &ClusterWorkload| cx.states.traffic.get(&it.id).is_some_and(|it| it.is_out);
+    let is_out = |it: &ClusterWorkload| {
+        let is_held = cx.world.tasks.is_running(&Key::Evict(it.id.clone()));
+        cx.states.traffic.get(&it.id).is_some_and(|it| it.is_out || it.is_delegated && is_held)
+    };
     let shares_budget = |it: &Exposure| {
         !replica_group.is_empty() && it.replica_group == *replica_group
             || !budget_group.is_empty() && it.budget_group == *budget_group && it.gate.is_none()
@@ -115,7 +121,10 @@ pub fn restore_if_stuck(id: &Text, is_stuck: bool, cx: &mut Context<'_>) {
 pub fn gates_of_evicted(workload: &ClusterWorkload, cx: &mut Context<'_>) -> Vec<GateStatus> {
     let (id, delay) = (&workload.id, shutdown_delay(workload, cx));
     let is_stopping = cx.states.is_stopping(workload);
-    let Some(traffic) = cx.states.traffic.get_mut(id) else { return Vec::from_iter(delay) };
+    let held = held_by_controller(workload, cx);
+    let Some(traffic) = cx.states.traffic.get_mut(id) else {
+        return Vec::from_iter(held.or(delay));
+    };
     if is_stopping {
         traffic.cut_short(TrafficReason::ToldToStop);
         traffic.is_committed = true;
@@ -133,7 +142,16 @@ pub fn gates_of_evicted(workload: &ClusterWorkload, cx: &mut Context<'_>) -> Vec
             gate.reason = TrafficReason::HandingBack.into();
         }
     }
-    gate.into_iter().chain(delay).collect()
+    gate.or(held).into_iter().chain(delay).collect()
+}
+
+/// The `traffic` gate of a pod whose eviction the controller holds.
+fn held_by_controller(workload: &ClusterWorkload, cx: &mut Context<'_>) -> Option<GateStatus> {
+    let reason = cx.world.terminations.get(&workload.id)?.reason()?;
+    if matches!(reason, TrafficReason::TimeUp(_)) {
+        cx.force(&workload.name, How::TrafficCut);
+    }
+    Some(GateStatus::new(GateId::Traffic(workload.name.clone()), reason))
 }
 
 /// Nomad's `shutdown_delay` is cut short only for a job that has a traffic policy of its own.

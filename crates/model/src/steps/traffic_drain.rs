@@ -13,7 +13,6 @@ use crate::cluster::Eviction;
 use crate::event::{Event, EventKind};
 use crate::gates::status::GateStatus;
 use crate::gates::traffic::{Connections, TrafficReason, WithdrawnFrom};
-use crate::plan::schedule::Schedule;
 use crate::task::{Key, Task};
 use crate::time::{BootTime, spoken};
 use crate::traffic::{Target, Withdrawal, WithdrawalOptions};
@@ -58,6 +57,11 @@ pub fn take_answer(
             let (state, is_out) =
                 (TrafficState::Over { withdrawn_at: None }, traffic.is_committed && traffic.is_out);
             return *traffic = TrafficDrain { state, is_out, ..TrafficDrain::default() };
+        }
+        Withdrawal::Delegated => {
+            let state = TrafficState::Over { withdrawn_at: None };
+            return *traffic =
+                TrafficDrain { state, is_delegated: true, ..TrafficDrain::default() };
         }
         Withdrawal::Made { from, failures } => {
             if failures.is_empty() {
@@ -153,9 +157,8 @@ pub fn wait_for_quiet(
         None => evidence.clone().map_or(Connections::NotYetCounted, Connections::Counted),
     };
     let mut shortfalls = traffic.failures.clone();
-    let reason = match evidence {
-        Some(it) if it.done => TrafficReason::SaysDone(from),
-        Some(it) if it.busy == 0 && it.quiet >= quiet => TrafficReason::Quiet(from, quiet),
+    let reason = match evidence.and_then(|it| it.ending(from.clone(), quiet)) {
+        Some(reason) => reason,
         _ if has_timed_out(at, &target, cx) || is_too_late(began.unwrap_or(at), cx) => {
             let waited = Duration::from_secs(cx.world.now.since(at).as_secs());
             shortfalls.push(format!("{seen}, after {}", spoken(waited)));
@@ -175,15 +178,8 @@ pub fn wait_for_quiet(
     Some(reason)
 }
 
-/// When workloads have to stop, whoever is left to serve.
-fn must_stop_at(schedule: &Schedule) -> BootTime {
-    schedule.force_at.unwrap_or(schedule.started + schedule.deadline.since(schedule.started) / 2)
-}
-
-/// Whatever a workload's policy allows, most of the time that is left is kept for stopping it.
 fn is_too_late(began: BootTime, cx: &mut Context<'_>) -> bool {
-    let late = must_stop_at(&cx.rules.schedule).max(began);
-    cx.is_past(late + cx.rules.schedule.deadline.since(late) / 4)
+    cx.is_past(cx.rules.schedule.traffic_ends(began))
 }
 
 fn has_timed_out(since: BootTime, target: &Target, cx: &mut Context<'_>) -> bool {
@@ -198,7 +194,7 @@ fn may_keep_serving(last_since: BootTime, target: &Target, cx: &mut Context<'_>)
     } else if !target.is_workload && cx.rules.may_abort() {
         true
     } else {
-        !(cx.is_past(must_stop_at(&cx.rules.schedule))
+        !(cx.is_past(cx.rules.schedule.must_stop_at())
             || target.is_workload && has_timed_out(last_since, target, cx))
     }
 }

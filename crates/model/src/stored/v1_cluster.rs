@@ -57,6 +57,7 @@ stored_struct!(#[derive(Default)] #[serde(default)] WorkloadV1 for ClusterWorklo
         roll_accepts: bool,
         pinned: Option<String>,
         has_stop_hook: bool,
+        surges: bool,
         blocked: Option<String>,
         stranded: bool,
         grace: Duration,
@@ -106,6 +107,7 @@ stored_struct!(#[derive(Default)] #[serde(default)] ExposureV1 for Exposure {
         gate: Option<bool>,
         delay: Duration,
         deregistered: bool,
+        held: bool,
     }
     converted { #[serde(rename = "terms")] policy: TrafficPolicyV1, }
 });

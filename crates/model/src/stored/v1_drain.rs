@@ -470,7 +470,16 @@ impl Stored for TrafficDrainV1 {
             None => TrafficState::Withdrawing { began, last },
         };
         let (gate, is_out, is_committed) = (self.gate.map(load_gate), self.out, self.committed);
-        TrafficDrain { state, gate, is_out, is_committed, from, failures, stuck_since }
+        TrafficDrain {
+            state,
+            gate,
+            is_out,
+            is_committed,
+            from,
+            failures,
+            stuck_since,
+            is_delegated: false,
+        }
     }
 }
 

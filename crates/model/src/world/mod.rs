@@ -6,3 +6,4 @@ mod cluster;
 mod proving;
 mod review;
 pub mod state;
+pub mod terminations;

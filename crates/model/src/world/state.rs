@@ -9,6 +9,7 @@ use facts::verdict::Holder;
 use facts::volume::{Role, VolumeReport};
 use facts::workload::WorkloadKind;
 
+use super::terminations::Termination;
 use crate::event::{Event, EventKind};
 use crate::membership::Membership;
 use crate::process::ProcessTree;
@@ -27,6 +28,8 @@ pub struct World {
     pub volumes: Volumes,
     pub processes: ProcessTree,
     pub cluster: Membership,
+    /// The workloads that someone else is stopping, by id.
+    pub terminations: BTreeMap<Text, Termination>,
     pub tasks: Tasks,
     /// The time of the observation that is being handled.
     pub now: BootTime,
@@ -59,6 +62,7 @@ impl World {
             volumes,
             processes,
             cluster,
+            terminations: BTreeMap::new(),
             tasks,
             now,
             network_changed,

@@ -1,5 +1,6 @@
 //! With a real Kubernetes.
 
+pub mod any_stop;
 pub mod command;
 pub mod controller;
 pub mod dead_node;
@@ -9,6 +10,8 @@ pub mod obstacles;
 pub mod patch_cycle;
 pub mod poweroff;
 pub mod roll;
+mod solo;
+pub mod surge;
 pub mod traffic;
 mod workloads;
 

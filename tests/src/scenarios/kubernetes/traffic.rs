@@ -1,32 +1,20 @@
 //! Pods behind HAProxy, which the lab keeps in step with their EndpointSlices as an ingress
 //! controller would. Two of three replicas are on the guest, and two have to stay.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use anyhow::{Result, ensure};
 
-use anyhow::{Result, anyhow, ensure};
-
-use super::super::traffic::power_off;
-use super::super::{items, says};
-use super::guest;
+use super::super::says;
+use super::solo;
 use crate::guest::Guest;
-use crate::haproxy::{self, Haproxy};
+use crate::ingress::{self, Outcome, Source};
 use crate::journal::Journal;
-use crate::kubernetes::{Kubernetes, request};
+use crate::kubernetes::Kubernetes;
 use crate::site::Site;
 
 const EXCLUDED: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub fn story(site: &Site) -> Result<()> {
-    let (mut one, mut two) = (guest(site, "one")?, guest(site, "two")?);
-    let cluster = Kubernetes::start(site)?;
-    for (guest, name) in [(&mut one, "one"), (&mut two, "two")] {
-        cluster.join(guest, name, "")?;
-        let address = guest.address();
-        site.sh(&format!("ip route add {}.0/24 via {address}", address.replace("77.0", "88")))?;
-    }
+    let (cluster, mut one, _two) = solo::routed_cluster(site)?;
     open_shop(&cluster, "")?;
     let (journal, failed, fewest) = power_off_behind_haproxy("With the gate", site, &mut one)?;
     ensure!(
@@ -70,43 +58,8 @@ fn power_off_behind_haproxy(
     site: &Site,
     one: &mut Guest,
 ) -> Result<(Journal, usize, usize)> {
-    let _proxy = Haproxy::start(site, " server-template pod 8 10.88.0.1:8080 disabled")?;
-    let (dir, is_over, mut slots) = (&site.dir, &AtomicBool::new(false), BTreeMap::new());
-    let mut fewest = follow_endpoints(dir, &mut slots)?;
-    std::thread::scope(|scope| {
-        let ingress = scope.spawn(move || {
-            for _ in (0..2000).take_while(|_| !is_over.load(Relaxed)) {
-                fewest = fewest.min(follow_endpoints(dir, &mut slots)?);
-                std::thread::sleep(Duration::from_millis(500));
-            }
-            anyhow::Ok(fewest)
-        });
-        let result = power_off(title, one);
-        is_over.store(true, Relaxed);
-        let fewest = ingress.join().map_err(|_| anyhow!("the ingress panicked"))??;
-        result.map(|(journal, failed)| (journal, failed, fewest))
-    })
-}
-
-/// Returns how many are ready.
-fn follow_endpoints(dir: &Path, slots: &mut BTreeMap<String, usize>) -> Result<usize> {
-    let slices = request(
-        dir,
-        "apis/discovery.k8s.io/v1/endpointslices?labelSelector=kubernetes.io/service-name=shop",
-        None,
-    )?;
-    let endpoints = items(&slices["items"]).iter().flat_map(|it| items(&it["endpoints"]));
-    let ready = endpoints.filter(|it| it["conditions"]["ready"] == true);
-    let ready: Vec<&str> = ready.filter_map(|it| it["addresses"][0].as_str()).collect();
-    for address in &ready {
-        let next = slots.len() + 1;
-        slots.entry((*address).to_owned()).or_insert(next);
-    }
-    for (address, slot) in slots.iter() {
-        let state = if ready.contains(&address.as_str()) { "ready" } else { "maint" };
-        haproxy::tell(&format!(
-            "set server web/pod{slot} addr {address}; set server web/pod{slot} state {state}"
-        ))?;
-    }
-    Ok(ready.len())
+    let power_off = || one.sh("systemctl poweroff").and_then(|_| one.until_off());
+    let Outcome { value, failed, fewest } =
+        ingress::during(site, Source::Service("shop"), title, power_off)?;
+    Ok((value, failed, fewest))
 }

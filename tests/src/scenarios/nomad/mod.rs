@@ -1,5 +1,6 @@
 //! With a real Nomad.
 
+pub mod any_stop;
 pub mod command;
 pub mod csi;
 pub mod dead_node;
@@ -8,6 +9,9 @@ pub mod moves;
 pub mod poweroff;
 pub mod restart;
 pub mod roll;
+mod solo;
+pub mod surge;
+pub mod surge_counts;
 pub mod traffic;
 
 use anyhow::Result;

@@ -32,7 +32,7 @@ fn story(site: &Site, tool: &Tool) -> Result<()> {
     steps(&[&|| batch_work(nomad), &|| sticky_disks(nomad), &|| dying_replacement(nomad)], clean)
 }
 
-fn start_daemon<'a>(nomad: &Nomad<'a>, token: &str, extra: &str) -> Result<LocalDaemon<'a>> {
+pub fn start_daemon<'a>(nomad: &Nomad<'a>, token: &str, extra: &str) -> Result<LocalDaemon<'a>> {
     let site = nomad.site;
     site.write("daemon.token", token)?;
     let config = format!(
