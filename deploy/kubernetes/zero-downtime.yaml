@@ -111,23 +111,29 @@ webhooks:
     objectSelector:
       matchExpressions: [{key: node-watcher/drain-traffic, operator: NotIn, values: ["true", "false"]}]
     matchConditions: &not-yet-deleted
-      - {name: not-yet-deleted, expression: "!has(oldObject.metadata.deletionTimestamp)"}
+      - {name: not-yet-deleted, expression: "!request.dryRun && !has(oldObject.metadata.deletionTimestamp)"}
+    timeoutSeconds: 30
     <<: &common
       clientConfig:
         service: {namespace: node-watcher, name: webhook, port: 9919}
       admissionReviewVersions: [v1]
       failurePolicy: Ignore
       sideEffects: NoneOnDryRun
-      timeoutSeconds: 30
   - name: pods.deletions.node-watcher.invalid
     rules: [{apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}]
     objectSelector:
       matchLabels: {node-watcher/drain-traffic: "true"}
     matchConditions: *not-yet-deleted
+    timeoutSeconds: 30
     <<: *common
   # An eviction has no labels to select by.
   - name: evictions.node-watcher.invalid
     rules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}]
+    matchConditions:
+      - name: is-real-or-our-question
+        expression: >-
+          !request.dryRun || has(object.metadata.annotations) && 'node-watcher/would-be-held' in object.metadata.annotations
+    timeoutSeconds: 10
     <<: *common
   # Keeps kubelet from making a held pod Ready again.
   - name: readiness.node-watcher.invalid
@@ -139,4 +145,5 @@ webhooks:
         expression: >-
           !has(oldObject.metadata.deletionTimestamp) && has(object.status.conditions) &&
           object.status.conditions.exists(it, it.type == 'Ready' && it.status == 'True')
+    timeoutSeconds: 3
     <<: *common

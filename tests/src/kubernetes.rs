@@ -91,7 +91,8 @@ impl<'a> Kubernetes<'a> {
         wait_for("the API server", || Ok(cluster.get("api/v1/namespaces/default").ok()))?;
         let common = "--kubeconfig=admin.conf --leader-elect=false --secure-port=0";
         cluster.serve(part("kube-scheduler", "kubernetes-server"), common)?;
-        let manager = format!("{common} --node-monitor-grace-period=30s");
+        cluster.certify("manager", "/O=system:masters/CN=system:kube-controller-manager")?;
+        let manager = format!("{common} --kubeconfig=manager.conf --node-monitor-grace-period=30s");
         cluster.serve(part("kube-controller-manager", "kubernetes-server"), &manager)?;
         cluster.apply("tests/kubernetes/csi.yaml")?;
         Ok(cluster)

@@ -115,15 +115,18 @@ async fn read_credential<T: Send + 'static>(
     read.context("reading the credential takes too long")??
 }
 
+pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>> {
+    let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
+    Ok(ask(Api::all(client.clone()).list(&here)).await?.items)
+}
+
 impl Session {
     pub fn nodes(&self) -> Api<Node> {
         Api::all(self.client.clone())
     }
 
-    /// The pods on a node.
     pub async fn pods_on(&self, node: &str) -> Result<Vec<Pod>> {
-        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        Ok(ask(Api::all(self.client.clone()).list(&here)).await?.items)
+        pods_on(&self.client, node).await
     }
 
     pub async fn may(&self, verb: &str, group: &str, resource: &str, name: &str) -> Result<bool> {

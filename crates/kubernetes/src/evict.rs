@@ -26,6 +26,7 @@ pub(crate) enum How {
     DryRun,
     /// Past any budget.
     Delete,
+    DryRunDelete,
 }
 
 impl Kubernetes {
@@ -60,13 +61,13 @@ pub(crate) fn only(pod: &Pod) -> Preconditions {
 pub(crate) async fn remove(client: &Client, uid: &str, name: &str, how: How) -> Result<Eviction> {
     let (pods, name) = find(client, name)?;
     let preconditions = Some(Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-    let dry_run = matches!(how, How::DryRun);
+    let dry_run = matches!(how, How::DryRun | How::DryRunDelete);
     let delete = DeleteParams { preconditions, dry_run, ..DeleteParams::default() };
     let post_options = PostParams { dry_run, field_manager: None };
     let evict = EvictParams { delete_options: Some(delete.clone()), post_options };
     loop {
         let removed = match how {
-            How::Delete => {
+            How::Delete | How::DryRunDelete => {
                 ask_within(ADMISSION_TIMEOUT, pods.delete(name, &delete)).await.map(drop)
             }
             How::Evict | How::DryRun => {

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use facts::log::files;
 
 use tokio::sync::Mutex;
-use tokio::time::Instant;
 
 use crate::client::Session;
 use crate::config::KubernetesConfig;
@@ -25,8 +24,8 @@ pub struct Kubernetes {
     pub(crate) announced: Mutex<Option<u64>>,
     /// Held while a readiness gate is shut.
     pub(crate) shutting: Mutex<()>,
-    /// When a surge was asked for, by the pod's uid. It is held while the requests are changed.
-    pub(crate) surges_asked: Mutex<BTreeMap<String, Instant>>,
+    /// Held while the requests for surges are changed.
+    pub(crate) surge_requests: Mutex<()>,
 }
 
 impl Kubernetes {
@@ -42,7 +41,7 @@ impl Kubernetes {
             volumes: Mutex::default(),
             announced: Mutex::default(),
             shutting: Mutex::default(),
-            surges_asked: Mutex::default(),
+            surge_requests: Mutex::default(),
         }
     }
 }

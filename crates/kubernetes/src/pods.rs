@@ -100,7 +100,7 @@ fn has_claim(pod: &Pod) -> bool {
     volumes.any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some())
 }
 
-fn ignores_cordon(pod: &Pod) -> bool {
+pub fn ignores_cordon(pod: &Pod) -> bool {
     let mut tolerations = pod.spec.iter().flat_map(|spec| &spec.tolerations).flatten();
     let tolerates = tolerations.any(|it| {
         matches!(it.key.as_deref(), None | Some("" | "node.kubernetes.io/unschedulable"))

@@ -11,6 +11,8 @@ mod owners;
 mod simulation;
 mod standalone;
 mod stored;
+mod surge;
+mod terminations;
 mod traffic;
 mod volume_drains;
 

@@ -27,7 +27,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::attachments::{attachment_name, claim_of};
-use crate::client::{MANAGER, ask, connect};
+use crate::client::{MANAGER, ask, connect, pods_on};
 use crate::config::KubernetesConfig;
 use crate::cordon;
 use crate::events::{Reason, post};
@@ -87,11 +87,6 @@ impl KubernetesController {
         let watches = self.watches.lock().await;
         let all = watches.attachments.objects.iter().flat_map(BTreeMap::values);
         all.filter(|it| it.spec.node_name == node).cloned().collect()
-    }
-
-    async fn pods_of(&self, node: &str) -> Result<Vec<Pod>> {
-        let here = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        Ok(ask(Api::all(self.client.clone()).list(&here)).await?.items)
     }
 }
 
@@ -208,7 +203,7 @@ impl Platform for KubernetesController {
     async fn leftovers(&self, member: &Member) -> Result<LeftoverAttachments> {
         let attachments = self.attachments_of(&member.name).await;
         let moves = |pod: &Pod| !belongs_to_node(pod) && !is_finished(pod);
-        let pods = self.pods_of(&member.name).await?;
+        let pods = pods_on(&self.client, &member.name).await?;
         let has_work = !attachments.is_empty() || !member.deleted && pods.iter().any(moves);
         let leases: Api<Lease> = Api::namespaced(self.client.clone(), "kube-node-lease");
         let renewed = ask(leases.get_opt(&member.name)).await?.and_then(|it| it.spec?.renew_time);
@@ -251,8 +246,7 @@ impl Platform for KubernetesController {
         if left.is_empty() || !left.iter().all(is_wanted) {
             return Ok(left.is_empty());
         }
-        Ok(self
-            .pods_of(&member.name)
+        Ok(pods_on(&self.client, &member.name)
             .await?
             .iter()
             .all(|pod| pod.metadata.deletion_timestamp.is_none()))

@@ -1,35 +1,35 @@
 //! The webhook's decisions. Whatever goes wrong, the request is allowed.
 
-use std::pin::pin;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use facts::text::one_line;
-use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
-use kube::api::{DeleteParams, ListParams, Patch};
+use kube::api::DeleteParams;
 use kube::{Api, Client, ResourceExt};
 use model::cluster::Eviction;
 use serde::Deserialize;
-use serde_json::{Value, json};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use serde_json::Value;
+use tokio::time::{Instant, timeout};
 
 use super::budget;
-use super::state::{self, HELD, Hold, QUESTION, TRAFFIC_LEFT};
+use super::state::{self, Hold, QUESTION, TRAFFIC_LEFT};
+use super::wait::wait;
 use crate::annotation::now;
-use crate::client::{as_ours, ask};
+use crate::client::ask;
+use crate::cordon;
 use crate::evict::{How, only, remove};
 use crate::pods::{has_condition, is_mirror, title};
-use crate::watch::{Mirror, follow};
 
-/// The API server waits 30 seconds for a webhook.
-const LONGEST_CALL: Duration = Duration::from_secs(25);
-/// A hold outlasts a call by this many seconds, in which the caller comes back or the pod is deleted.
-const LINGER: u64 = 10;
-/// client-go asks again ten times when it is told to, so `kubectl delete` sees no error in this time.
-const LONGEST_HOLD: u64 = 240;
-/// A daemon that has not reported for this long is not running.
-const SILENCE: Duration = Duration::from_secs(8);
+/// How long one call waits. The manifest gives a deletion 30 seconds and an eviction 10, since every
+/// eviction in the cluster would wait that long for a controller that has hung.
+const DELETION: Duration = Duration::from_secs(25);
+const EVICTION: Duration = Duration::from_secs(7);
+/// kube-controller-manager has five workers for all ReplicaSets, and one of them waits with us. Its
+/// first call is long enough for an ordinary hold. After that it comes back whenever the pod changes.
+const CONTROLLER_MANAGER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(1));
+/// For the requests that follow the wait.
+const SLACK: Duration = Duration::from_secs(2);
 
 /// The parts of an AdmissionRequest that are read.
 #[derive(Debug, Default, Deserialize)]
@@ -45,13 +45,16 @@ pub struct Request {
     object: Value,
     old_object: Option<Pod>,
     options: Value,
+    user_info: Value,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
     Allow,
-    /// The caller is to ask again at once.
-    StillHeld,
+    /// With whether the caller's client library is to ask again by itself.
+    StillHeld {
+        retry: bool,
+    },
     BudgetRefuses(String),
     WouldBeHeld,
     /// kubelet is not to make a held pod Ready.
@@ -59,11 +62,10 @@ pub enum Decision {
 }
 
 pub async fn decide(client: &Client, request: &Request) -> Decision {
-    let end = Instant::now() + LONGEST_CALL;
     let decided = match (request.operation.as_str(), request.sub_resource.as_str()) {
         ("UPDATE", "status") => return guard_readiness(request, now()),
         ("DELETE", "") | ("CREATE", "eviction") => {
-            timeout_at(end + Duration::from_secs(3), hold(client, request, end)).await
+            timeout(request.longest_wait(false) + SLACK, hold(client, request)).await
         }
         _ => return Decision::Allow,
     };
@@ -93,6 +95,28 @@ impl Request {
         self.sub_resource == "eviction"
     }
 
+    fn is_from_controller_manager(&self) -> bool {
+        let user = self.user_info["username"].as_str().unwrap_or_default();
+        let account = user.strip_prefix("system:serviceaccount:kube-system:").unwrap_or_default();
+        user == "system:kube-controller-manager"
+            || matches!(
+                account,
+                "replicaset-controller"
+                    | "statefulset-controller"
+                    | "daemon-set-controller"
+                    | "replication-controller"
+            )
+    }
+
+    fn longest_wait(&self, is_held: bool) -> Duration {
+        match self.is_from_controller_manager() {
+            _ if self.is_eviction() => EVICTION,
+            false => DELETION,
+            true if is_held => CONTROLLER_MANAGER.1,
+            true => CONTROLLER_MANAGER.0,
+        }
+    }
+
     fn delete_options(&self) -> &Value {
         if self.is_eviction() { &self.object["deleteOptions"] } else { &self.options }
     }
@@ -119,7 +143,8 @@ impl Request {
     }
 }
 
-async fn hold(client: &Client, request: &Request, end: Instant) -> Result<Decision> {
+async fn hold(client: &Client, request: &Request) -> Result<Decision> {
+    let began = Instant::now();
     if request.name.is_empty() || request.dry_run && !request.is_question() {
         return Ok(Decision::Allow);
     }
@@ -136,16 +161,16 @@ async fn hold(client: &Client, request: &Request, end: Instant) -> Result<Decisi
         return Ok(Decision::WouldBeHeld);
     }
     if before.is_none()
-        && request.is_eviction()
-        && let Some(decision) = take_from_budget(client, &pod).await?
+        && let Some(decision) = rehearse(client, request, &pod).await?
     {
         return Ok(decision);
     }
     // Our changes to the pod have the API server ask once more.
     let is_over =
         before.as_ref().is_some_and(|it| it.is_given_up || has_condition(&pod, TRAFFIC_LEFT));
+    let end = began + request.longest_wait(before.is_some());
     if !is_over && !wait(&pods, &pod, before, end).await? {
-        return Ok(Decision::StillHeld);
+        return Ok(Decision::StillHeld { retry: !request.is_from_controller_manager() });
     }
     if request.is_eviction() {
         delete_if_never_evictable(client, &pods, &pod, request).await?;
@@ -164,19 +189,21 @@ async fn is_wanted(client: &Client, request: &Request, pod: &Pod) -> Result<bool
         return Ok(false);
     };
     let node = ask(Api::<Node>::all(client.clone()).get_opt(name)).await?;
-    Ok(node.is_some_and(|it| crate::cordon::is_ready(&it)))
+    Ok(node.is_some_and(|it| cordon::is_ready(&it)))
 }
 
-/// The API server asks the budget only after its webhooks. Returns the answer, if it cannot go now.
-async fn take_from_budget(client: &Client, pod: &Pod) -> Result<Option<Decision>> {
+/// Other webhooks are asked beside us, and the budget after us. Returns the answer, if the pod would
+/// not be deleted anyway.
+async fn rehearse(client: &Client, request: &Request, pod: &Pod) -> Result<Option<Decision>> {
+    let how = if request.is_eviction() { How::DryRun } else { How::DryRunDelete };
     let refusal =
-        match remove(client, &pod.uid().unwrap_or_default(), title(pod).as_str(), How::DryRun)
-            .await?
-        {
-            Eviction::Refused(reason) => Some(reason),
+        match remove(client, &pod.uid().unwrap_or_default(), title(pod).as_str(), how).await? {
+            Eviction::Refused(reason) if request.is_eviction() => Some(reason),
             // The real one fails in the same way, and says why.
-            Eviction::Failed(_) => return Ok(Some(Decision::Allow)),
-            _ if has_condition(pod, "Ready") => budget::reserve(client, pod).await?,
+            Eviction::Refused(_) | Eviction::Failed(_) => return Ok(Some(Decision::Allow)),
+            _ if request.is_eviction() && has_condition(pod, "Ready") => {
+                budget::reserve(client, pod).await?
+            }
             _ => None,
         };
     Ok(refusal.map(Decision::BudgetRefuses))
@@ -203,85 +230,6 @@ async fn delete_if_never_evictable(
             ..DeleteParams::default()
         };
         ask(pods.delete_opt(&pod.name_any(), &delete)).await?;
-    }
-    Ok(())
-}
-
-/// Begins or renews the hold. Returns whether the pod may now be signalled.
-async fn wait(pods: &Api<Pod>, pod: &Pod, before: Option<Hold>, end: Instant) -> Result<bool> {
-    let since = before.as_ref().map_or(now(), |it| it.since);
-    let mut hold =
-        Hold { since, until: now() + LONGEST_CALL.as_secs() + LINGER, ..Hold::default() };
-    if before.is_none() && state::report(pod).is_some() {
-        set_condition(pods, pod, json!({ "type": TRAFFIC_LEFT, "$patch": "delete" })).await?;
-    }
-    store(pods, pod, Some(&hold)).await?;
-    if has_condition(pod, "Ready") {
-        let at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-        let message = "node-watcher holds its deletion until its traffic has left";
-        set_condition(pods, pod, json!({ "type": "Ready", "status": "False", "reason": "TrafficLeaving", "message": message, "lastTransitionTime": at })).await?;
-    }
-    let age = Duration::from_secs(now().saturating_sub(since));
-    let give_up = Instant::now() + Duration::from_secs(LONGEST_HOLD).saturating_sub(age);
-    let mut heard = state::report(pod).filter(|_| before.is_some()).cloned();
-    let mut silent_at =
-        Instant::now() + if heard.is_some() { SILENCE } else { SILENCE.saturating_sub(age) };
-    let mut events = pin!(follow(pods.clone(), &format!("metadata.name={}", pod.name_any()), 30));
-    let mut mirror = Mirror::<Pod>::default();
-    let why = loop {
-        tokio::select! {
-            Some(event) = events.next() => drop(mirror.take(event?)),
-            () = sleep_until(silent_at) => break "the daemon on its node does not report",
-            () = sleep_until(give_up) => break "the longest hold is over",
-            () = sleep_until(end) => return Ok(false),
-        }
-        let Some(seen) = &mirror.objects else { continue };
-        let now = pod
-            .uid()
-            .and_then(|uid| seen.get(&uid))
-            .filter(|it| it.metadata.deletion_timestamp.is_none());
-        let Some(now) = now.filter(|it| !has_condition(it, TRAFFIC_LEFT)) else { return Ok(true) };
-        if state::report(now) != heard.as_ref() {
-            (heard, silent_at) = (state::report(now).cloned(), Instant::now() + SILENCE);
-        }
-    };
-    tracing::warn!("Pod {} is held no longer, and may lose requests: {why}", title(pod));
-    hold.is_given_up = true;
-    store(pods, pod, Some(&hold)).await.map(|()| true)
-}
-
-async fn set_condition(pods: &Api<Pod>, pod: &Pod, condition: Value) -> Result<()> {
-    let patch =
-        json!({ "metadata": { "uid": pod.uid() }, "status": { "conditions": [condition] } });
-    ask(pods.patch_status(&pod.name_any(), &as_ours(), &Patch::Strategic(patch))).await.map(drop)
-}
-
-async fn store(pods: &Api<Pod>, pod: &Pod, hold: Option<&Hold>) -> Result<()> {
-    let metadata = json!({
-        "uid": pod.uid(),
-        // A hold that has just been renewed is not to be cleared.
-        "resourceVersion": pod.resource_version().filter(|_| hold.is_none()),
-        "labels": { HELD: hold.map(|_| "true") },
-        "annotations": { HELD: hold.map(serde_json::to_string).transpose()? },
-    });
-    ask(pods.patch(&pod.name_any(), &as_ours(), &Patch::Merge(json!({ "metadata": metadata }))))
-        .await
-        .map(drop)
-}
-
-/// Takes our marks off the pods whose holds have run out. They have no effect by then.
-pub async fn clear_lapsed(client: &Client) -> Result<()> {
-    for pod in
-        ask(Api::<Pod>::all(client.clone()).list(&ListParams::default().labels(HELD))).await?
-    {
-        if Hold::of(&pod, now()).is_none() && pod.metadata.deletion_timestamp.is_none() {
-            store(
-                &Api::namespaced(client.clone(), &pod.namespace().unwrap_or_default()),
-                &pod,
-                None,
-            )
-            .await?;
-        }
     }
     Ok(())
 }

@@ -58,3 +58,16 @@ pub async fn reserve(client: &Client, pod: &Pod) -> Result<Option<String>> {
     }
     bail!("its disruption budget keeps changing")
 }
+
+/// Kubernetes would do it by itself, after two minutes.
+pub async fn give_back(client: &Client, pod: &Pod) -> Result<()> {
+    let has_it = |it: &PodDisruptionBudget| {
+        it.status
+            .as_ref()
+            .and_then(|it| it.disrupted_pods.as_ref())
+            .is_some_and(|it| it.contains_key(&pod.name_any()))
+    };
+    let Some(budget) = of(client, pod).await?.filter(has_it) else { return Ok(()) };
+    let patch = Patch::Merge(json!({ "status": { "disruptedPods": { pod.name_any(): null } } }));
+    ask(budgets(client, pod).patch_status(&budget.name_any(), &as_ours(), &patch)).await.map(drop)
+}

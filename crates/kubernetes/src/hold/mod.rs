@@ -13,6 +13,7 @@ mod server;
 mod state;
 #[cfg(test)]
 mod tests;
+mod wait;
 
 pub use node::would_be_held;
 pub use server::serve;

@@ -1,6 +1,8 @@
 //! The webhook's HTTPS server. Every replica of the controller runs one.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,25 +18,29 @@ use kube::Client;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::{sleep, timeout};
 
 use super::admission::{self, Decision, Request};
 use super::registration::{self, Registration};
 use super::state::{STILL_HELD, WOULD_BE_HELD};
+use super::wait;
 use crate::client::connect;
 use crate::config::KubernetesConfig;
 
 /// Each pod that is held has one of its own.
 const MOST_CONNECTIONS: usize = 480;
+/// Of one address, that have not shown the secret path yet. Any pod can connect.
+const MOST_UNPROVEN: usize = 48;
 /// Two of the largest objects that etcd takes.
 const LARGEST_REQUEST: usize = 4 << 20;
-/// For a handshake, and for the next request on an idle connection. The API server closes its own sooner.
-const HANDSHAKE: Duration = Duration::from_secs(10);
+/// For a new connection to show the path, and for a request's body.
+const HANDSHAKE: Duration = Duration::from_secs(5);
+/// The API server closes its idle connections sooner.
 const IDLE: Duration = Duration::from_secs(120);
 const RENEW: Duration = Duration::from_secs(5);
 /// Lapsed holds are cleared on every so many renewals.
-const CLEAR_EVERY: u32 = 6;
+const CLEAR_EVERY: u32 = 3;
 
 type Registered = Option<(Client, Registration)>;
 
@@ -42,16 +48,21 @@ pub async fn serve(listener: TcpListener, config: KubernetesConfig) -> Infallibl
     let (registered, current) = watch::channel(None);
     let accept = async {
         let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+        let mut unproven: BTreeMap<IpAddr, Arc<Semaphore>> = BTreeMap::new();
         loop {
-            let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, peer)) = listener.accept().await else {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
+            unproven.retain(|_, it| Arc::strong_count(it) > 1);
+            let of_peer =
+                unproven.entry(peer.ip()).or_insert_with(|| Semaphore::new(MOST_UNPROVEN).into());
             // A connection that is dropped has its request allowed at once.
-            if let (Ok(place), Some(now)) =
-                (places.clone().try_acquire_owned(), current.borrow().clone())
+            if let Ok(trial) = of_peer.clone().try_acquire_owned()
+                && let Ok(place) = places.clone().try_acquire_owned()
+                && let Some(now) = current.borrow().clone()
             {
-                tokio::spawn(async move { drop((converse(stream, now).await, place)) });
+                tokio::spawn(async move { drop((converse(stream, now, trial).await, place)) });
             }
         }
     };
@@ -76,7 +87,7 @@ async fn keep_registered(
             let is_installed = registration::renew(&client, &mut own).await?;
             registered.send_replace(own.clone().map(|it| (client.clone(), it)));
             if is_installed && round % CLEAR_EVERY == 0 {
-                admission::clear_lapsed(&client).await?;
+                wait::clear_lapsed(&client).await?;
             }
             known = Some(client);
             anyhow::Ok(is_installed)
@@ -95,24 +106,43 @@ async fn keep_registered(
     }
 }
 
-async fn converse(stream: TcpStream, (client, own): (Client, Registration)) -> Result<()> {
-    let stream = timeout(HANDSHAKE, own.acceptor.accept(stream)).await??;
-    let service = hyper::service::service_fn(|request| answer(request, &client, &own.path));
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(IDLE);
-    Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+async fn converse(
+    stream: TcpStream,
+    (client, own): (Client, Registration),
+    trial: OwnedSemaphorePermit,
+) -> Result<()> {
+    let proven = Notify::new();
+    let serve = async {
+        let stream = own.acceptor.accept(stream).await?;
+        let service =
+            hyper::service::service_fn(|request| answer(request, &client, &own.path, &proven));
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(IDLE);
+        Ok(http.serve_connection(TokioIo::new(stream), service).await?)
+    };
+    let stays_unproven = async {
+        let is_late = timeout(HANDSHAKE, proven.notified()).await.is_err();
+        drop(trial);
+        is_late
+    };
+    tokio::select! {
+        served = serve => served,
+        true = stays_unproven => Ok(()),
+    }
 }
 
 async fn answer(
     request: hyper::Request<Incoming>,
     client: &Client,
     path: &str,
+    proven: &Notify,
 ) -> Result<Response<Full<Bytes>>> {
     // Digests are compared, so that the time taken tells nothing of the path.
     let [given, secret] = [request.uri().path(), path].map(|it| digest(&SHA256, it.as_bytes()));
     if given.as_ref() != secret.as_ref() {
         return Ok(Response::builder().status(StatusCode::NOT_FOUND).body(Full::default())?);
     }
+    proven.notify_one();
     let body =
         timeout(HANDSHAKE, Limited::new(request.into_body(), LARGEST_REQUEST).collect()).await?;
     let mut review: Value = serde_json::from_slice(&body.map_err(|it| anyhow!(it))?.to_bytes())?;
@@ -129,8 +159,8 @@ async fn answer(
 fn refusal(decision: Decision) -> Option<Value> {
     Some(match decision {
         Decision::Allow => return None,
-        Decision::StillHeld => json!({
-            "code": 429, "reason": STILL_HELD, "details": { "retryAfterSeconds": 1 },
+        Decision::StillHeld { retry } => json!({
+            "code": 429, "reason": STILL_HELD, "details": { "retryAfterSeconds": u8::from(retry) },
             "message": "the pod's requests have not ended yet; ask again",
         }),
         Decision::BudgetRefuses(why) => json!({

@@ -1,6 +1,7 @@
 //! What a pod shows of its hold.
 
 use k8s_openapi::api::core::v1::{Namespace, Pod, PodCondition};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,9 @@ pub struct Hold {
     pub since: u64,
     /// Each request renews it. If the pod is still there then, whoever asked has given up.
     pub until: u64,
+    /// The probe time of the daemon's last report, and when that was first seen.
+    pub last_report: Option<Time>,
+    pub heard_at: u64,
     /// The wait has ended without the daemon's word.
     pub is_given_up: bool,
 }

@@ -19,13 +19,12 @@ use tokio::time::timeout;
 use super::eligibility::{self, TEMPLATE_HASH};
 use super::messages::{ANSWER, Answer, Request, Requests, SURGING, State, state_of};
 use crate::annotation::now;
-use crate::client::{as_ours, ask, code_of};
+use crate::client::{as_ours, ask, code_of, pods_on};
 use crate::evict::{How, only, remove};
 use crate::pods::{controller, has_condition, is_finished, title};
 use crate::{cordon, replacements};
 
-/// The most requests of one node that are looked at, and the longest that one stands.
-const MOST_REQUESTS: usize = 500;
+/// The most seconds that a request stands.
 const LONGEST: u64 = 24 * 3600;
 const MOST_AT_ONCE: usize = 32;
 /// An eviction that is held for longer is asked for again on the next pass.
@@ -64,22 +63,11 @@ pub async fn pass(client: &Client, requests: &NodeRequests) -> Result<(Vec<Endin
         ask(Api::<Pod>::all(client.clone()).list(&ListParams::default().labels(SURGING)))
             .await?
             .items;
-    let mut endings = Vec::new();
-    for (uid, request) in requests.0.values().flat_map(|it| it.pods.iter().take(MOST_REQUESTS)) {
-        if pods.iter().any(|it| it.uid().as_ref() == Some(uid))
-            || !is_a_name(&request.namespace)
-            || !is_a_name(&request.name)
-        {
-            continue;
-        }
-        match ask(Api::<Pod>::namespaced(client.clone(), &request.namespace).get_opt(&request.name))
-            .await
-        {
-            Ok(pod) => pods.extend(pod.filter(|it| requests.request_for(it) == Some(request))),
-            Err(error) => {
-                endings.push(Ending::Pending(format!("A pod cannot be read: {}", one_line(error))))
-            }
-        }
+    for (node, _) in requests.0.iter().filter(|(_, it)| !it.pods.is_empty()) {
+        let is_new =
+            |it: &Pod| requests.request_for(it).is_some() && !it.labels().contains_key(SURGING);
+        let asked: Vec<Pod> = pods_on(client, node).await?.into_iter().filter(is_new).collect();
+        pods.extend(asked);
     }
     pods.retain(|it| it.metadata.deletion_timestamp.is_none());
     let tend = async |pod: &Pod| match tend(client, pod, requests).await {
@@ -92,14 +80,7 @@ pub async fn pass(client: &Client, requests: &NodeRequests) -> Result<(Vec<Endin
     };
     let tended: Vec<_> =
         futures_util::stream::iter(&pods).map(tend).buffer_unordered(MOST_AT_ONCE).collect().await;
-    endings.extend(tended.into_iter().flatten());
-    Ok((endings, !pods.is_empty()))
-}
-
-/// A node's word goes into a request's path.
-fn is_a_name(name: &str) -> bool {
-    name.starts_with(|it: char| it.is_ascii_alphanumeric())
-        && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it))
+    Ok((tended.into_iter().flatten().collect(), !pods.is_empty()))
 }
 
 /// Returns what it has done to the pod, as the rest of a sentence.
@@ -110,15 +91,8 @@ async fn tend(client: &Client, pod: &Pod, requests: &NodeRequests) -> Result<Opt
     match (pod.labels().contains_key(SURGING), request, answer) {
         (false, Some(request), _) if !is_answered => begin(client, pod, request).await,
         (false, ..) => Ok(None),
-        // Put back, it could outlive its healthy replacement.
-        (true, ..) if requests.of_its_node(pod).is_none() => {
-            let delete = DeleteParams { preconditions: Some(only(pod)), ..DeleteParams::default() };
-            timeout(
-                EVICTION_TIMEOUT,
-                ask(pods_beside(client, pod).delete_opt(&pod.name_any(), &delete)),
-            )
-            .await??;
-            Ok(Some("is deleted: it was moving, and its node is down".to_owned()))
+        (true, _, answer) if requests.of_its_node(pod).is_none() => {
+            node_is_down(client, pod, answer).await
         }
         (true, Some(request), Some(before)) if !is_answered || now() <= before.until => {
             let until =
@@ -165,6 +139,25 @@ async fn begin(client: &Client, pod: &Pod, request: &Request) -> Result<Option<S
     Ok(Some("is out of its ReplicaSet, so that one more is made".to_owned()))
 }
 
+/// The node may be back in a moment, so the pod is deleted only once another serves.
+async fn node_is_down(
+    client: &Client,
+    pod: &Pod,
+    answer: Option<Answer>,
+) -> Result<Option<String>> {
+    let Answer { wanted, until, .. } = answer.unwrap_or(Answer { wanted: 1, ..Answer::default() });
+    match new_instance(client, pod, wanted).await?.0 {
+        State::Healthy => {
+            let delete = DeleteParams { preconditions: Some(only(pod)), ..DeleteParams::default() };
+            ask(pods_beside(client, pod).delete_opt(&pod.name_any(), &delete)).await?;
+            Ok(Some("is deleted: its node is down, and its new instance has taken over".to_owned()))
+        }
+        // Of two pods that are not Ready, the ReplicaSet would delete the newer.
+        State::Starting | State::Awaited if now() <= until => Ok(None),
+        _ => put_back(client, pod, None).await,
+    }
+}
+
 /// The drain has ended, or its time has, with the old pod still running.
 async fn end(
     client: &Client,
@@ -184,6 +177,11 @@ async fn end(
             Err(_) => return Ok(None),
         }
     }
+    put_back(client, pod, request).await
+}
+
+/// A `request` that still stands is answered, so that it does not begin another surge.
+async fn put_back(client: &Client, pod: &Pod, request: Option<&Request>) -> Result<Option<String>> {
     let expired = request.map(|it| Answer {
         request: it.id.clone(),
         state: State::Impossible,

@@ -11,7 +11,7 @@ use kube::{Api, Client, ResourceExt};
 use super::messages::SURGING;
 use crate::client::ask;
 use crate::config::KubernetesConfig;
-use crate::pods::title;
+use crate::pods::{ignores_cordon, title};
 
 pub const KEY: &str = "node-watcher/surge";
 pub const TEMPLATE_HASH: &str = "pod-template-hash";
@@ -63,6 +63,12 @@ pub async fn own_obstacle(client: &Client, pod: &Pod) -> Result<Option<String>> 
 pub fn evident_obstacle(pod: &Pod) -> Option<String> {
     if replica_set(pod).is_none() || template_hash(pod).is_none() {
         return Some("it is no Deployment's pod".to_owned());
+    }
+    if setting(pod) == Ok(Some(false)) {
+        return Some(format!("it has {KEY} set to false"));
+    }
+    if ignores_cordon(pod) {
+        return Some("it ignores a cordon, so its new instance could come to this node".to_owned());
     }
     let volume = volumes(pod).find(|it| !is_harmless(it))?;
     Some(format!("its volume {} may have a single writer", Text::new(&volume.name)))

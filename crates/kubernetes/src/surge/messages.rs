@@ -28,8 +28,6 @@ pub struct Requests {
 pub struct Request {
     /// It tells the answer to this request from that to an earlier one.
     pub id: String,
-    pub namespace: String,
-    pub name: String,
     /// How long it stands. No time of day is given, since clocks differ.
     pub seconds: u64,
 }

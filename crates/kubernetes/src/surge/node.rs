@@ -10,7 +10,6 @@ use kube::api::Patch;
 use model::cluster::Replacement;
 use model::surge::Surge;
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::eligibility::{self, KEY};
 use super::messages::{Answer, REQUESTS, Request, Requests};
@@ -19,8 +18,6 @@ use crate::client::{Session, as_ours, ask, code_of};
 use crate::node::Kubernetes;
 use crate::pods::{find, title};
 
-/// A new leader has taken over in less than this.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long after its drain's deadline a request stands.
 const MARGIN: Duration = Duration::from_secs(120);
 const NOT_ENABLED: &str = "deploy/kubernetes/zero-downtime.yaml is not applied";
@@ -38,7 +35,7 @@ impl Kubernetes {
         if let Some(obstacle) = eligibility::evident_obstacle(&pod) {
             return Ok(Surge::Impossible(obstacle));
         }
-        let mut asked = self.surges_asked.lock().await;
+        let _alone = self.surge_requests.lock().await;
         let mut requests = Requests::of(&ask(session.nodes().get(&session.node)).await?);
         if !requests.pods.contains_key(uid) {
             if !is_enabled(&session).await? {
@@ -46,25 +43,13 @@ impl Kubernetes {
             }
             let id = format!("{}-{}", now(), pod.resource_version().unwrap_or_default());
             let seconds = (time_left + MARGIN).as_secs();
-            requests.pods.insert(
-                uid.to_owned(),
-                Request {
-                    id,
-                    namespace: pod.namespace().unwrap_or_default(),
-                    name: name.to_owned(),
-                    seconds,
-                },
-            );
+            requests.pods.insert(uid.to_owned(), Request { id, seconds });
             store(&session, &requests).await?;
         }
-        let since = *asked.entry(uid.to_owned()).or_insert_with(Instant::now);
         Ok(match Answer::of(&pod).filter(|it| it.request == requests.pods[uid].id) {
             Some(answer) => answer.to_surge(),
-            None if since.elapsed() > ANSWER_TIMEOUT => {
-                Surge::Impossible("the controller has not answered".to_owned())
-            }
-            None => Surge::UnderWay(Replacement::Starting(
-                "asking the controller for one more pod".to_owned(),
+            None => Surge::UnderWay(Replacement::Failing(
+                "the controller has not answered yet".to_owned(),
             )),
         })
     }
@@ -75,11 +60,10 @@ impl Kubernetes {
         is_kept: &(dyn Fn(&Text) -> bool + Sync),
     ) -> Result<()> {
         let session = self.session().await?;
-        let mut asked = self.surges_asked.lock().await;
+        let _alone = self.surge_requests.lock().await;
         let before = Requests::of(&ask(session.nodes().get(&session.node)).await?);
         let mut requests = before.clone();
         requests.pods.retain(|uid, _| is_kept(&Text::new(uid)));
-        asked.retain(|uid, _| requests.pods.contains_key(uid));
         if requests != before { store(&session, &requests).await } else { Ok(()) }
     }
 

@@ -8,9 +8,11 @@ use facts::verdict::Verdict;
 
 use super::phase::Phase;
 use super::state::{Drain, ResumeState};
+use crate::cluster::{ClusterWorkload, Life};
 use crate::event::{Event, EventKind};
 use crate::plan::rules::Request;
 use crate::plan::schedule::Schedule;
+use crate::steps::state::EvictState;
 use crate::task::{Key, Task};
 use crate::world::state::World;
 
@@ -145,7 +147,14 @@ impl Drain {
 
     pub(crate) fn is_undone(&self, world: &World) -> bool {
         let is_uncordoned = world.cluster.fresh().is_some_and(|view| view.mark.is_none());
+        // The controller keeps a pod unready for a moment after its eviction has been abandoned.
+        let is_held = |it: &ClusterWorkload| {
+            it.exposure.held
+                && it.life == Life::Running
+                && *self.execution.states.eviction(&it.id) != EvictState::Queued
+        };
         self.phase == Phase::Resuming
+            && !world.cluster.fresh().is_some_and(|view| view.workloads.iter().any(is_held))
             && self.resume == ResumeState::Restored
             && (is_uncordoned || !world.cluster.resuming || self.target().is_some())
     }

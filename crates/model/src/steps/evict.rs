@@ -106,12 +106,15 @@ fn ask_orchestrator(workload: &ClusterWorkload, cx: &mut Context<'_>) -> EvictRe
     let refusal = cx.states.refusal(workload).filter(|_| !force).cloned();
     let is_unhealthy = |it: &ClusterWorkload| matches!(it.replacement, Replacement::Unhealthy(_));
     let is_paused = cx.rules.may_abort() && cx.scope.workloads.values().any(is_unhealthy);
-    let is_stuck = is_paused || refusal.is_some() || !force && workload.blocked.is_some();
+    let awaits_surge =
+        !is_paused && !cx.world.cluster.view.draining && !surge::start_first(workload, force, cx);
+    let is_stuck =
+        is_paused || awaits_surge || refusal.is_some() || !force && workload.blocked.is_some();
     traffic::restore_if_stuck(id, is_stuck, cx);
     if is_paused {
         return EvictReason::ReplacementUnhealthy;
     }
-    if !cx.world.cluster.view.draining && !surge::start_first(workload, force, cx) {
+    if awaits_surge {
         return if cx.states.is_aborted { EvictReason::Aborted } else { EvictReason::AwaitsSurge };
     }
     if let Some(reason) = reason_to_wait(workload, cx).filter(|_| !force) {

@@ -40,6 +40,7 @@ impl SurgeState {
 
     fn new_instance(&self, error: Option<String>) -> Replacement {
         match (error, &self.answer) {
+            (_, Some(Surge::UnderWay(state @ Replacement::Healthy(_)))) => state.clone(),
             (Some(error), _) => Replacement::Failing(format!("it cannot be asked for: {error}")),
             (_, Some(Surge::UnderWay(state))) => state.clone(),
             _ => Replacement::None,
@@ -53,15 +54,21 @@ pub fn start_first(workload: &ClusterWorkload, force: bool, cx: &mut Context<'_>
         return true;
     }
     let mut state = cx.states.surges.remove(&workload.id).unwrap_or_default();
-    if state.ending.is_none() {
+    // The stop may have to wait for other things, and the new instance may fail meanwhile.
+    let is_open = |state: &SurgeState| state.ending.is_none() || state.has_new_instance();
+    if is_open(&state) && !is_evicting(&workload.id, cx) {
         state.ending = ending(workload, &mut state, force, cx);
-    }
-    if state.ending.is_none() {
-        ask(workload, true, cx);
+        if is_open(&state) {
+            ask(workload, true, cx);
+        }
     }
     let may_stop = state.ending.as_ref().is_some_and(|it| it.state() == GateState::Passed);
     cx.states.surges.insert(workload.id.clone(), state);
     may_stop
+}
+
+fn is_evicting(id: &Text, cx: &Context<'_>) -> bool {
+    cx.world.tasks.is_running(&Key::Evict(id.clone()))
 }
 
 fn ending(

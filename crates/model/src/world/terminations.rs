@@ -307,14 +307,14 @@ fn ends_early(workload: &ClusterWorkload) -> bool {
     exposure.held || !exposure.delay.is_zero() && exposure.policy.is_set()
 }
 
-/// With no process to look at, silence is no evidence.
+/// With no process to look at, a delay runs its course. A held pod has none, and gets its quiet period.
 fn state_after_withdrawal(it: &mut Termination, target: &Target, now: BootTime) -> State {
     if it.workload.exposure.held {
         it.from.push("its Services".to_owned());
     } else {
         it.from.push("service discovery".to_owned());
     }
-    match ends_early(&it.workload) && !target.processes.is_empty() {
+    match it.workload.exposure.held || ends_early(&it.workload) && !target.processes.is_empty() {
         true => State::Watching { since: now, evidence: None },
         false => State::Over(None),
     }

@@ -51,6 +51,16 @@ pub fn next_step(intent: &Intent, job: &JobState) -> Step {
             ));
         }
     }
+    // The scheduler has yet to replace it, and would do so in the same plan that stops the extra one.
+    let is_leaving = |it: &Allocation| {
+        it.task_group == intent.group
+            && it.desired_status == "run"
+            && matches!(it.client_status.as_str(), "pending" | "running")
+            && (it.desired_transition.migrate || job.down_node.as_ref() == Some(&it.node_id))
+    };
+    if job.current.allocations.iter().any(is_leaving) {
+        return Step::Wait("Nomad has yet to replace the old allocation".to_owned());
+    }
     let counted: Vec<&Allocation> = job.counted(&intent.group).collect();
     let dropped =
         counted.iter().max_by_key(|it| it.index()).filter(|_| counted.len() > intent.count);
@@ -112,7 +122,8 @@ async fn take_steps(
         api.put::<Value>(Route::to(&["job", id, "evaluate"]).within(namespace), request).await
     };
     for _ in 0..MOST_STEPS {
-        let job = JobState::read(api, &intent.job).await?;
+        let down_node = intent.is_node_down(api).await?.then(|| intent.node.clone());
+        let job = JobState { down_node, ..JobState::read(api, &intent.job).await? };
         let evaluation = match next_step(intent, &job) {
             Step::Wait(reason) => {
                 return Ok(Ending::Pending(format!("{subject} has yet to go back: {reason}")));

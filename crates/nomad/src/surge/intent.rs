@@ -111,8 +111,11 @@ impl Intent {
 
     /// Whether the daemon that wrote it cannot be counted on to end it.
     pub async fn is_abandoned(&self, api: &Api) -> Result<bool> {
+        Ok(now() > self.until || self.is_node_down(api).await?)
+    }
+
+    pub async fn is_node_down(&self, api: &Api) -> Result<bool> {
         let node = optional(api.get::<Node>(Route::to(&["node", &self.node])).await)?;
-        Ok(now() > self.until
-            || node.is_none_or(|it| matches!(it.status.as_str(), "down" | "disconnected")))
+        Ok(node.is_none_or(|it| matches!(it.status.as_str(), "down" | "disconnected")))
     }
 }

@@ -24,6 +24,8 @@ pub struct JobState {
     /// Of each group, the newest first.
     pub events: BTreeMap<String, Vec<ScalingEvent>>,
     pub versions: Vec<Job>,
+    /// The node that is being drained, if it is down. Its allocations read as healthy for a moment.
+    pub down_node: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -77,7 +79,8 @@ impl JobState {
             events.insert(group.clone(), nullable(status["Events"].take())?);
         }
         let mut history: Value = optional(api.get(route("versions")).await)?.unwrap_or_default();
-        Ok(Self { current, deployment, events, versions: nullable(history["Versions"].take())? })
+        let versions = nullable(history["Versions"].take())?;
+        Ok(Self { current, deployment, events, versions, down_node: None })
     }
 
     pub fn active_deployment(&self) -> Option<&Deployment> {

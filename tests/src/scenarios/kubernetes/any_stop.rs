@@ -143,8 +143,11 @@ fn own_terms(cluster: &Kubernetes, one: &mut Guest) -> Result<()> {
         s,^ *image.*,&\\n          lifecycle: {preStop: {exec: {command: [sh\\, -c\\, \"sleep 8; date +%s >>/notes/pre-stop\"]}}},
         s,volumeMounts: \\[,&{name: notes\\, mountPath: /notes}\\, ,; s,volumes: \\[,&{name: notes\\, hostPath: {path: /root}}\\, ,";
     let pod = solo::start_on_one(cluster, edit, 1)?;
+    let scale = "kubectl scale deployment solo --replicas=0; kubectl wait --for=delete pod -l app=solo --timeout=200s
+                 kubectl scale deployment solo --replicas=1";
     for stop in [
         format!("kubectl delete pod {}", solo::name(&pod)),
+        scale.to_owned(),
         "kubectl drain one --ignore-daemonsets --timeout=200s 2>&1".to_owned(),
     ] {
         cluster.sh("kubectl cordon two")?;

@@ -119,7 +119,7 @@ fn commanded(cluster: &Kubernetes, one: &mut Guest) -> Result<()> {
 fn never_twice(cluster: &Kubernetes, one: &mut Guest) -> Result<()> {
     let theirs = solo::pods(cluster)?.remove(0);
     let request = serde_json::json!({ "version": 1, "pods": { theirs["metadata"]["uid"].as_str().unwrap_or_default(): {
-        "id": "1", "namespace": "default", "name": solo::name(&theirs), "seconds": 600 } } });
+        "id": "1", "seconds": 600 } } });
     one.sh("systemctl stop node-watcher")?;
     cluster.sh(&format!("kubectl --kubeconfig one.conf annotate node one 'node-watcher/surge-requests={request}'; sleep 5"))?;
     ensure!(solo::pods(cluster)? == [theirs], "a node has had another node's pod changed");
