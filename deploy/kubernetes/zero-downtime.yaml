@@ -78,9 +78,9 @@ spec:
     - message: node-watcher's controller may change only its webhooks' certificates and path
       expression: >-
         request.kind.kind == 'Pod' || dyn(object).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
-        w.namespaceSelector, w.objectSelector, w.?matchConditions, w.clientConfig.service.namespace, w.clientConfig.service.name])
+        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
         == dyn(oldObject).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
-        w.namespaceSelector, w.objectSelector, w.?matchConditions, w.clientConfig.service.namespace, w.clientConfig.service.name])
+        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
