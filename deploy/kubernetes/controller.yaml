@@ -1,14 +1,40 @@
-# node-watcher controller. Build its image with deploy/Containerfile, and put your name for it below.
+# Made from the chart by `cargo xtask manifests`. Change the chart, not this file.
+# The controller. Put your name for the image below.
 apiVersion: v1
 kind: Namespace
 metadata:
   name: node-watcher
+---
+# GKE admits the two critical priority classes outside kube-system only under a quota.
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: critical-pods, namespace: node-watcher }
+spec:
+  hard: {pods: "100000"}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: controller
   namespace: node-watcher
+---
+# The state of all rolls. It is made here, because the right to create cannot be limited to one name.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: node-watcher-roll, namespace: kube-system}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: config
+  namespace: node-watcher
+data:
+  config.toml: |
+    controller.listen = "0.0.0.0:9918"
+    controller.webhook_listen = "0.0.0.0:9919"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -42,7 +68,7 @@ metadata:
   name: node-watcher-controller
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-controller}
 subjects:
-  - {kind: ServiceAccount, name: controller, namespace: node-watcher}
+  - {kind: ServiceAccount, name: controller, namespace: node-watcher }
 ---
 # Whoever can write ConfigMaps in this namespace can enrol a key.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -59,20 +85,6 @@ rules:
     verbs: [create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: controller
-  namespace: node-watcher
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: controller}
-subjects:
-  - {kind: ServiceAccount, name: controller, namespace: node-watcher}
----
-# The state of all rolls. It is made here, because the right to create cannot be limited to one name.
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: node-watcher-roll, namespace: kube-system}
----
-apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: node-watcher-controller, namespace: kube-system}
 rules:
@@ -83,22 +95,19 @@ rules:
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
+metadata:
+  name: controller
+  namespace: node-watcher
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: controller}
+subjects:
+  - {kind: ServiceAccount, name: controller, namespace: node-watcher }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
 metadata: {name: node-watcher-controller, namespace: kube-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: node-watcher-controller}
 subjects:
-  - {kind: ServiceAccount, name: controller, namespace: node-watcher}
----
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: config
-  namespace: node-watcher
-data:
-  config.toml: |
-    [controller]
-    listen = "0.0.0.0:9918"
-    webhook_listen = "0.0.0.0:9919"
-    # power_command = ["/usr/local/bin/power-state"]
+  - {kind: ServiceAccount, name: controller, namespace: node-watcher }
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -107,12 +116,19 @@ metadata:
   namespace: node-watcher
 spec:
   replicas: 2
+  # A third would find no node in a cluster of two.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: node-watcher-controller}
   template:
     metadata:
       labels: {app: node-watcher-controller}
+      annotations: {checksum/config: "57d77b30e3877568c3b121550eb5b1673f7d9bbd3b4251c736f217f52888fd8e" }
     spec:
+      imagePullSecrets: []
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane","operator":"Exists"}]
       serviceAccountName: controller
       priorityClassName: system-cluster-critical
       # One of the two has to outlive any one node.
@@ -124,7 +140,9 @@ spec:
                 matchLabels: {app: node-watcher-controller}
       containers:
         - name: controller
-          image: node-watcher:0.1.0
+          image: "node-watcher:0.1.0"
+          imagePullPolicy: IfNotPresent
+          resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           args: [controller]
           ports:
             - {name: metrics, containerPort: 9918}

@@ -1,3 +1,4 @@
+# Made from the chart by `cargo xtask manifests`. Change the chart, not this file.
 # Optional: lets a drain wait until replacements are Ready, and a dry run look for room.
 # It shows every pod's spec and every Node to every node, which the Node authoriser otherwise prevents.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,3 +1,9 @@
+# Made from the chart by `cargo xtask manifests`. Change the chart, not this file.
+# Made here, because the right to create cannot be limited to one name.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: node-watcher-roll, namespace: kube-system}
+---
 # The least that `node-watcher roll` needs, for the members of the group node-watcher:roll.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -25,11 +31,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-roll}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "node-watcher:roll"}
----
-# Made here, because the right to create cannot be limited to one name.
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: node-watcher-roll, namespace: kube-system}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

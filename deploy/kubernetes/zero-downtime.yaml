@@ -1,4 +1,5 @@
-# Optional, beside controller.yaml. It needs Kubernetes 1.30. See docs/surge.md and docs/traffic.md.
+# Made from the chart by `cargo xtask manifests`. Change the chart, not this file.
+# Optional, beside controller.yaml. See docs/surge.md and docs/traffic.md.
 #  - A drain starts one more pod first for a Deployment whose pods have node-watcher/surge: "true".
 #  - Traffic leaves before a pod is deleted, where it or its namespace has the label
 #    node-watcher/drain-traffic: "true".
@@ -30,14 +31,6 @@ rules:
     resourceNames: [node-watcher]
     verbs: [get, update]
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: node-watcher-zero-downtime
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-zero-downtime}
-subjects:
-  - {kind: ServiceAccount, name: controller, namespace: node-watcher}
----
 # There is no such resource. A node checks for this right to learn that this file is applied.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -51,48 +44,22 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
+  name: node-watcher-zero-downtime
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-zero-downtime}
+subjects:
+  - {kind: ServiceAccount, name: controller, namespace: node-watcher }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
   name: node-watcher-surges
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-surges}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
 ---
-# RBAC cannot limit a patch to a pod's metadata, or an update to a webhook's certificates. This does.
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicy
-metadata:
-  name: node-watcher-controller
-spec:
-  matchConstraints:
-    resourceRules:
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
-      - apiGroups: [admissionregistration.k8s.io]
-        apiVersions: [v1]
-        operations: [UPDATE]
-        resources: [validatingwebhookconfigurations]
-  matchConditions:
-    - name: by-the-controller
-      expression: request.userInfo.username == 'system:serviceaccount:node-watcher:controller'
-  validations:
-    - message: node-watcher's controller may not change a pod's spec
-      expression: request.kind.kind != 'Pod' || dyn(object).spec == dyn(oldObject).spec
-    - message: node-watcher's controller may change only its webhooks' certificates and path
-      expression: >-
-        request.kind.kind == 'Pod' || dyn(object).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
-        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
-        == dyn(oldObject).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
-        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
----
-apiVersion: admissionregistration.k8s.io/v1
-kind: ValidatingAdmissionPolicyBinding
-metadata:
-  name: node-watcher-controller
-spec:
-  policyName: node-watcher-controller
-  validationActions: [Deny]
----
 apiVersion: v1
 kind: Service
-metadata: {name: webhook, namespace: node-watcher}
+metadata: {name: webhook, namespace: node-watcher }
 spec:
   selector: {app: node-watcher-controller}
   ports: [{port: 9919}]
@@ -147,3 +114,37 @@ webhooks:
           object.status.conditions.exists(it, it.type == 'Ready' && it.status == 'True')
     timeoutSeconds: 3
     <<: *common
+---
+# RBAC cannot limit a patch to a pod's metadata, or an update to a webhook's certificates. This does.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: node-watcher-controller
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+      - apiGroups: [admissionregistration.k8s.io]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [validatingwebhookconfigurations]
+  matchConditions:
+    - name: by-the-controller
+      expression: request.userInfo.username == 'system:serviceaccount:node-watcher:controller'
+  validations:
+    - message: node-watcher's controller may not change a pod's spec
+      expression: request.kind.kind != 'Pod' || dyn(object).spec == dyn(oldObject).spec
+    - message: node-watcher's controller may change only its webhooks' certificates and path
+      expression: >-
+        request.kind.kind == 'Pod' || dyn(object).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
+        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
+        == dyn(oldObject).webhooks.map(w, [w.name, w.rules, w.failurePolicy,
+        w.namespaceSelector, w.objectSelector, dyn(w.?matchConditions.orValue([])), w.clientConfig.service.namespace, w.clientConfig.service.name])
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: node-watcher-controller
+spec:
+  policyName: node-watcher-controller
+  validationActions: [Deny]

@@ -30,7 +30,7 @@ pub struct Cost {
 
 pub fn of_poweroff(lab: &Lab) -> Result<Cost> {
     let dir = lab.cache.join(format!("runs/cost-{}", std::process::id()));
-    let guest = &mut Guest::create(lab, &dir, None, &[])?;
+    let guest = &mut Guest::create(lab, crate::image::Debian::Twelve, &dir, None, &[])?;
     guest.sh("systemctl start node-watcher multi-user.target; node-watcher --version")?;
     let mut here = Command::new("bash");
     let here: f64 =

@@ -56,6 +56,11 @@ impl Blueprint {
             files.push(shipped("tests/guest/lab-network.service", "/etc/systemd/system"));
             units.push("lab-network.service");
         }
+        // That guest gets node-watcher from a package.
+        if debian == Debian::Arm64 {
+            files.retain(|it| !it.to.contains("node-watcher"));
+            units.retain(|it| !it.contains("node-watcher"));
+        }
         let image = Image::cached(&lab.checkout, &lab.cache, debian)?;
         let [kernel, initrd] = image.kernel(&lab.kernel);
         let machine =
@@ -74,15 +79,16 @@ impl Blueprint {
 }
 
 impl Guest {
-    /// Starts a Debian 12 guest with `programs` in its /usr/local/bin, and does not wait for it to
+    /// Starts a guest with `programs` in its /usr/local/bin, and does not wait for it to
     /// boot.
     pub(crate) fn create(
         lab: &Lab,
+        debian: Debian,
         dir: &Path,
         port: Option<Port>,
         programs: &[PathBuf],
     ) -> Result<Self> {
-        let mut blueprint = Blueprint::new(lab, Debian::Twelve, dir, port)?;
+        let mut blueprint = Blueprint::new(lab, debian, dir, port)?;
         blueprint.files.extend(programs.iter().map(|from| Payload {
             from: from.clone(),
             to: format!("/usr/local/bin/{}", from.file_name().unwrap_or_default().display()),

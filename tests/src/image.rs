@@ -18,12 +18,14 @@ pub enum Debian {
     Thirteen,
     /// The same with container runtimes, PostgreSQL and Samba. No core scenario needs it.
     ThirteenWithWorkloads,
+    /// Debian 13 for arm64, with little more than systemd and rpm.
+    Arm64,
 }
 
 impl Debian {
     fn further_packages(self) -> &'static str {
         match self {
-            Self::Twelve | Self::Thirteen => "",
+            Self::Twelve | Self::Thirteen | Self::Arm64 => "",
             Self::ThirteenWithWorkloads => {
                 "docker.io,docker-cli,containerd,runc,crun,podman,uidmap,dbus-user-session,busybox-static,postgresql,samba,cifs-utils"
             }
@@ -45,6 +47,7 @@ pub struct Payload {
 impl Image {
     pub fn cached(checkout: &Path, cache: &Path, debian: Debian) -> Result<Self> {
         let recipe = checkout.join(match debian {
+            Debian::Arm64 => "tests/guest/build-image-arm64",
             Debian::Twelve => "tests/guest/build-image",
             Debian::Thirteen | Debian::ThirteenWithWorkloads => "tests/guest/build-image-13",
         });

@@ -24,6 +24,10 @@ const KUBECTL: Tool =
 pub const KUBELET: Tool = part("kubelet", "kubernetes-node");
 pub const KUBEADM: Tool = Tool { ask: &["version"], ..part("kubeadm", "kubernetes-node") };
 pub const TOOLS: [Tool; 4] = [ETCD, KUBECTL, KUBELET, part("kube-apiserver", "kubernetes-server")];
+pub const HELM: Tool =
+    Tool { program: "helm", package: "kubernetes-helm", version: "4.2", ask: &["version"] };
+pub const TOOLS_WITH_HELM: [Tool; 5] =
+    [ETCD, KUBECTL, KUBELET, part("kube-apiserver", "kubernetes-server"), HELM];
 
 /// The node `one` may use this in place of its certificate.
 pub const NODE_TOKEN: &str = "token-of-one";
@@ -33,7 +37,7 @@ pub struct Kubernetes<'a> {
     pub attacher: Attacher,
     /// The version of the controllers that are started from now on.
     pub operator: Version,
-    kubectl: PathBuf,
+    pub kubectl: PathBuf,
     _plane: Vec<Process>,
 }
 
@@ -85,14 +89,18 @@ impl<'a> Kubernetes<'a> {
                  --tls-cert-file=admin.crt --tls-private-key-file=admin.key --allow-privileged --token-auth-file=tokens.csv \
                  --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
                  --service-account-issuer=lab --service-account-key-file=ca.crt \
-                 --service-account-signing-key-file=ca.key --service-cluster-ip-range=10.96.0.0/24"
+                 --service-account-signing-key-file=ca.key --service-cluster-ip-range=10.96.0.0/24 \
+                 --kubelet-client-certificate=admin.crt --kubelet-client-key=admin.key \
+                 --kubelet-preferred-address-types=InternalIP --enable-aggregator-routing"
             ),
         )?;
         wait_for("the API server", || Ok(cluster.get("api/v1/namespaces/default").ok()))?;
         let common = "--kubeconfig=admin.conf --leader-elect=false --secure-port=0";
         cluster.serve(part("kube-scheduler", "kubernetes-server"), common)?;
         cluster.certify("manager", "/O=system:masters/CN=system:kube-controller-manager")?;
-        let manager = format!("{common} --kubeconfig=manager.conf --node-monitor-grace-period=30s");
+        let manager = format!(
+            "{common} --kubeconfig=manager.conf --root-ca-file=ca.crt --node-monitor-grace-period=30s"
+        );
         cluster.serve(part("kube-controller-manager", "kubernetes-server"), &manager)?;
         cluster.apply("tests/kubernetes/csi.yaml")?;
         Ok(cluster)
@@ -117,6 +125,45 @@ impl<'a> Kubernetes<'a> {
 
     /// Starts kubelet in the guest, and has node-watcher use its credential.
     pub fn join(&self, guest: &mut Guest, name: &str, kubelet_config: &str) -> Result<()> {
+        self.start_kubelet(
+            guest,
+            name,
+            &[include_str!("../kubernetes/kubelet.yaml"), kubelet_config].concat(),
+        )?;
+        self.configure(guest, "")
+    }
+
+    /// Lets pods reach the API server at its Service's address, for which the lab has no kube-proxy.
+    pub fn serve_pods(&self) -> Result<Process> {
+        self.site.sh("ip address add 10.96.0.1/32 dev lab; echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start")?;
+        let timeouts = "timeout connect 5s\n timeout client 1h\n timeout server 1h";
+        self.site.write("service.cfg", &format!("global\n maxconn 200\nlisten api\n {timeouts}\n bind 10.96.0.1:443\n server api {ADDRESS}:6443\n"))?;
+        self.site.serve("service", &["/usr/sbin/haproxy", "-db", "-f", "service.cfg"])
+    }
+
+    /// Starts kubelet with its own server, for logs and port-forwards, and routes its pods to the
+    /// site and back. It leaves node-watcher alone.
+    pub fn join_for_pods(&self, guest: &mut Guest, name: &str) -> Result<()> {
+        let config = include_str!("../kubernetes/kubelet.yaml").replace(
+            "enableServer: false",
+            "authentication: {x509: {clientCAFile: /etc/kubernetes/ca.crt}}",
+        );
+        guest.sh(&format!(
+            "echo 'ExecStart=ip route add 10.96.0.0/24 via {ADDRESS}' >>/etc/systemd/system/lab-network.service
+             ip route add 10.96.0.0/24 via {ADDRESS}"
+        ))?;
+        self.route_to_pods(guest)?;
+        self.start_kubelet(guest, name, &config)
+    }
+
+    pub fn route_to_pods(&self, guest: &Guest) -> Result<()> {
+        let address = guest.address();
+        self.site
+            .sh(&format!("ip route add {}.0/24 via {address}", address.replace("77.0", "88")))
+            .map(drop)
+    }
+
+    fn start_kubelet(&self, guest: &mut Guest, name: &str, config: &str) -> Result<()> {
         self.certify(name, &format!("/O=system:nodes/CN=system:node:{name}"))?;
         guest.sh("mkdir /etc/kubernetes")?;
         for (from, to) in [
@@ -126,16 +173,12 @@ impl<'a> Kubernetes<'a> {
         ] {
             guest.write(&format!("/etc/kubernetes/{to}"), &self.site.read(from)?)?;
         }
-        guest.write(
-            "/etc/lab/kubelet.yaml",
-            &[include_str!("../kubernetes/kubelet.yaml"), kubelet_config].concat(),
-        )?;
+        guest.write("/etc/lab/kubelet.yaml", config)?;
         start_runtime(
             guest,
             "--kubeconfig /etc/kubernetes/kubelet.conf --config /etc/lab/kubelet.yaml --node-ip ${LAB_ADDRESS}",
         )?;
-        guest.sh("systemctl enable --now kubelet")?;
-        self.configure(guest, "")
+        guest.sh("systemctl enable --now kubelet").map(drop)
     }
 
     pub fn configure(&self, guest: &mut Guest, extra: &str) -> Result<()> {

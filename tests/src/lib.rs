@@ -36,6 +36,7 @@ pub use demo::demo;
 use guest::Guest;
 use image::{Debian, Image};
 use journal::Journal;
+pub use kubernetes::HELM;
 pub use scenarios::SCENARIOS;
 use site::Site;
 use tools::Tool;
@@ -68,7 +69,15 @@ pub struct Scenario {
     pub core: bool,
     /// Whether it may run beside another. One that judges by time or by traffic may not.
     shares_machine: bool,
+    pub artifact: Option<Artifact>,
     story: Story,
+}
+
+/// What has to be built for a scenario, beside the programs.
+#[derive(Clone, Copy)]
+pub enum Artifact {
+    Image,
+    Arm64Packages,
 }
 
 #[derive(Clone, Copy)]
@@ -109,9 +118,12 @@ impl Lab {
         Self { kernel: kernel.to_owned(), ..self }
     }
 
-    fn passes(&self, Scenario { name, story, .. }: &Scenario) -> bool {
+    fn passes(&self, Scenario { name, story, artifact, .. }: &Scenario) -> bool {
         let started = Instant::now();
-        let played = self.play(name, *story);
+        // A site has no route out, so this image is built before it.
+        let image = matches!(artifact, Some(Artifact::Arm64Packages))
+            .then(|| Image::cached(&self.checkout, &self.cache, Debian::Arm64));
+        let played = image.transpose().and_then(|_| self.play(name, *story));
         match &played {
             Ok(()) => println!("scenario {name} ... ok ({} s)", started.elapsed().as_secs()),
             Err(error) => println!("scenario {name} ... FAILED\n{error}"),

@@ -62,7 +62,10 @@ impl Machine {
             .to_owned();
         let mut arguments = Vec::new();
         let mut add = |words: &[&str]| arguments.extend(words.iter().map(|&it| it.to_owned()));
-        add(&accelerator());
+        match self.debian {
+            Debian::Arm64 => add(&["-machine", "virt", "-accel", "tcg", "-cpu", "cortex-a57"]),
+            _ => add(&accelerator()),
+        }
         add(&["-nodefaults", "-kernel", &self.kernel.to_string_lossy()]);
         let data = ["-device", "virtio-blk-pci,id=data-disk,drive=data,serial=data"];
         if let Some(port @ Port { name, number }) = &self.port {
@@ -87,6 +90,7 @@ impl Machine {
         add(&["-device", "virtserialport,chardev=journal,name=journal"]);
         match self.debian {
             Debian::Twelve => add(&["-smp", "2"]),
+            Debian::Arm64 => boot = boot.replace("ttyS0", "ttyAMA0") + " audit=0 nowatchdog",
             // These guests start many programs. One emulated processor does that faster than two,
             // and faster still without the kernel's accounting and hardening.
             Debian::Thirteen | Debian::ThirteenWithWorkloads => {
@@ -144,10 +148,15 @@ impl Qemu {
         let (socket, monitor) = (format!("node-watcher-lab-{name}"), Monitor::of_guest(&name));
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&socket)?)?;
         listener.set_nonblocking(true)?;
+        let program = if machine.debian == Debian::Arm64 {
+            "qemu-system-aarch64"
+        } else {
+            "qemu-system-x86_64"
+        };
         // setpriv ends QEMU with the lab, however the lab ends.
         let child = Command::new("setpriv")
             .current_dir(dir)
-            .args(["--pdeathsig", "KILL", "qemu-system-x86_64", "-no-reboot", "-display", "none"])
+            .args(["--pdeathsig", "KILL", program, "-no-reboot", "-display", "none"])
             .args(machine.hardware())
             .args(state.iter().flat_map(|_| ["-incoming", "fd:0"]))
             .args([

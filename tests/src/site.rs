@@ -12,6 +12,7 @@ use nix::sched::{CloneFlags, unshare};
 use crate::Lab;
 use crate::disk::Disk;
 use crate::guest::Guest;
+use crate::image::Debian;
 use crate::qemu::Port;
 use crate::shell::{Process, output, sbin};
 
@@ -51,14 +52,23 @@ impl<'a> Site<'a> {
 
     /// Starts a guest that has the lab's own programs and `programs`.
     pub fn guest(&self, name: &str, programs: &[PathBuf]) -> Result<Guest> {
+        let programs =
+            [programs, &["lab-csi", "lab-web"].map(|it| self.lab.programs.join(it))].concat();
+        self.start_guest(Debian::Twelve, name, &programs)
+    }
+
+    /// It has `files` in /usr/local/bin, and no node-watcher.
+    pub fn arm64_guest(&self, name: &str, files: &[PathBuf]) -> Result<Guest> {
+        self.start_guest(Debian::Arm64, name, files)
+    }
+
+    fn start_guest(&self, debian: Debian, name: &str, files: &[PathBuf]) -> Result<Guest> {
         self.guests.update(|count| count + 1);
         self.sh(&format!(
             "ip tuntap add dev {name} mode tap; ip link set dev {name} master lab up"
         ))?;
         let port = Port { name: name.to_owned(), number: 10 + self.guests.get() };
-        let programs =
-            [programs, &["lab-csi", "lab-web"].map(|it| self.lab.programs.join(it))].concat();
-        Guest::create(self.lab, &self.dir.join(name), Some(port), &programs)
+        Guest::create(self.lab, debian, &self.dir.join(name), Some(port), files)
     }
 
     /// An empty ext4 disk that the test CSI plugin can attach by this name.

@@ -69,7 +69,9 @@ fn take(blueprint: &Blueprint, dir: &Path) -> Result<()> {
 /// What the guest runs before it is saved, so that no scenario has to wait for it.
 fn warm_up(debian: Debian) -> &'static str {
     match debian {
-        Debian::Twelve => "systemctl is-system-running --wait || true; udevadm settle; sync",
+        Debian::Twelve | Debian::Arm64 => {
+            "systemctl is-system-running --wait || true; udevadm settle; sync"
+        }
         Debian::Thirteen | Debian::ThirteenWithWorkloads => {
             "modprobe -a loop fuse xfs btrfs vfat nls_cp437 nls_ascii nls_utf8 dm-crypt xts \
                  dm-thin-pool dm-multipath dm-service-time raid1 bcache virtio_scsi sd_mod sg \

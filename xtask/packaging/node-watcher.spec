@@ -2,6 +2,7 @@ Name: node-watcher
 Version: @VERSION@
 Release: 1
 Summary: Holds a shutdown until the node is drained and its volumes are free
+Packager: node-watcher
 License: MIT OR Apache-2.0
 Requires: systemd, dbus
 

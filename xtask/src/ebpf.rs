@@ -99,7 +99,7 @@ fn linker() -> Result<PathBuf> {
     Ok(linker)
 }
 
-fn library_source() -> Result<Option<PathBuf>> {
+pub fn library_source() -> Result<Option<PathBuf>> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let sysroot = output(Command::new("rustc").args(["--print", "sysroot"]))?;
     if Path::new(&sysroot).join(LIBRARY).exists() {

@@ -3,7 +3,10 @@
 mod bench;
 mod dist;
 mod ebpf;
+mod image;
+mod manifests;
 mod planted_bugs;
+mod program;
 mod release;
 mod setup;
 
@@ -13,6 +16,7 @@ use std::process::{Command, ExitCode};
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use lab::shell::run;
+use program::Architecture;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -55,6 +59,20 @@ enum Task {
         /// Package this program, and build none.
         #[arg(long, value_name = "FILE")]
         program: Option<PathBuf>,
+        /// [default: this machine's]
+        #[arg(long, conflicts_with = "program")]
+        arch: Option<Architecture>,
+    },
+    /// Build the container image, as an OCI archive in target/dist.
+    Image {
+        #[arg(long, value_delimiter = ',', default_value = "amd64,arm64")]
+        arch: Vec<Architecture>,
+    },
+    /// Make the manifests in deploy/kubernetes from the chart.
+    Manifests {
+        /// Lint the chart, and fail if they are stale. Changes nothing.
+        #[arg(long)]
+        check: bool,
     },
     /// Plant bugs in a copy of the model, one at a time, and check that its tests catch each.
     PlantedBugs,
@@ -98,9 +116,26 @@ fn perform(task: Task) -> Result<()> {
         Task::Bench { parts } if parts.is_empty() => benchmark(bench::Part::value_variants()),
         Task::Bench { parts } => benchmark(&parts),
         Task::Measure { program, parts } => bench::on_this_kernel(&program, &parts),
-        Task::Dist { program } => {
-            dist::all(&program.map_or_else(release, Ok)?, &target_dir().join("dist"))
+        Task::Dist { program, arch } => {
+            let (native, architecture) =
+                (program.map_or_else(release, Ok)?, arch.unwrap_or(Architecture::NATIVE));
+            let program = match architecture {
+                Architecture::NATIVE => native.clone(),
+                other => program::build("node-watcher", other, "release")?,
+            };
+            dist::all(
+                &dist::Build { native: &native, program: &program, architecture },
+                &target_dir().join("dist"),
+            )
         }
+        Task::Image { arch } => {
+            let build = |it: Architecture| Ok((it, program::build("node-watcher", it, "release")?));
+            let programs = arch.into_iter().map(build).collect::<Result<Vec<_>>>()?;
+            let archive = target_dir().join("dist/node-watcher-image.tar");
+            std::fs::create_dir_all(target_dir().join("dist"))?;
+            image::build(&programs, &archive).map(|()| println!("wrote {}", archive.display()))
+        }
+        Task::Manifests { check } => manifests::generate(check),
         Task::PlantedBugs => planted_bugs::run(),
         Task::Ebpf { check } => ebpf::build(check),
     }
@@ -132,8 +167,7 @@ fn benchmark(parts: &[bench::Part]) -> Result<()> {
 }
 
 fn release() -> Result<PathBuf> {
-    run(cargo().args(["build", "--release", "--locked", "-p", "node-watcher"]))?;
-    Ok(target_dir().join("release/node-watcher"))
+    program::build("node-watcher", Architecture::NATIVE, "release")
 }
 
 fn core() -> Vec<&'static lab::Scenario> {
@@ -141,6 +175,7 @@ fn core() -> Vec<&'static lab::Scenario> {
 }
 
 fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
+    scenarios.iter().filter_map(|it| it.artifact).try_for_each(prepare_artifact)?;
     if setup::is_root() || !scenarios.iter().any(|scenario| scenario.needs_root()) {
         return lab::run(lab, scenarios);
     }
@@ -157,14 +192,32 @@ fn play(lab: &lab::Lab, scenarios: Vec<&lab::Scenario>) -> Result<()> {
 fn prepare_lab() -> Result<lab::Lab> {
     setup::packages(lab::HOST_PACKAGES)?;
     release::build(&setup::cache_dir()?)?;
-    for program in ["node-watcher", "lab-csi", "lab-web"] {
-        // Static, because this machine's C library may be newer than the guest's.
-        run(cargo()
-            .args(["rustc", "--locked", "--profile", "lab", "-p", program, "--bin", program])
-            .args(["--", "-Ctarget-feature=+crt-static"]))?;
+    for package in ["node-watcher", "lab-csi", "lab-web"] {
+        program::build(package, Architecture::NATIVE, "lab")?;
     }
     dist::for_the_lab(&target_dir().join("lab"))?;
     lab::Lab::prepare(checkout(), &target_dir().join("lab"), &setup::cache_dir()?)
+}
+
+fn prepare_artifact(artifact: lab::Artifact) -> Result<()> {
+    let (dir, native) = (target_dir().join("lab"), target_dir().join("lab/node-watcher"));
+    match artifact {
+        lab::Artifact::Image => {
+            image::build(&[(Architecture::NATIVE, native)], &dir.join("node-watcher-image.tar"))
+        }
+        lab::Artifact::Arm64Packages => {
+            setup::packages(&["qemu-system-arm", "kmod", "rpm"])?;
+            let program = program::build("node-watcher", Architecture::Arm64, "lab")?;
+            dist::for_another_lab(
+                &dist::Build {
+                    native: &native,
+                    program: &program,
+                    architecture: Architecture::Arm64,
+                },
+                &dir,
+            )
+        }
+    }
 }
 
 fn cargo() -> Command {

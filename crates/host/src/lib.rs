@@ -21,7 +21,7 @@ pub mod memory;
 pub mod mountinfo;
 pub mod mounting;
 pub mod mounts;
-mod namespaces;
+pub mod namespaces;
 pub mod network;
 mod nfs_exports;
 mod pinned;

@@ -5,6 +5,7 @@
 //! `adapter.rs`. These items are no public interface.
 
 mod adapter;
+pub mod agents;
 mod annotation;
 mod attachments;
 mod client;

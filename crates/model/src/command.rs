@@ -27,6 +27,8 @@ pub enum Command {
     ResumeVolumes(Text),
     /// The machine will be taken away after this long. It may be said again and again.
     Notice(Duration),
+    /// The same from a cloud, which can also say that no notice stands.
+    CloudNotice(Option<Duration>),
     /// The stop unit is holding this shutdown, or with None, has found it called off.
     StopPhase(Option<ShutdownKind>),
     Resume,
@@ -42,19 +44,15 @@ impl Model {
     pub fn command(&mut self, command: Command, now: BootTime) -> Result<String, Refusal> {
         self.begin_change(now);
         match command {
-            Command::Drain(request) => self.start_drain(request),
+            Command::Drain(request) => {
+                self.drain.iter_mut().for_each(|it| it.rules.is_for_notice = false);
+                self.start_drain(request)
+            }
             Command::DrainVolumes(request) => self.drain_volumes(request),
             Command::ResumeVolumes(target) => self.resume_volumes(&target),
-            Command::Notice(left) => {
-                let is_terminating = |it: &Drain| {
-                    it.is_in_force() && it.drain_mode() == Some(DrainMode::Terminating)
-                };
-                if self.drain.as_ref().is_some_and(|it| is_terminating(it) && !it.is_draining()) {
-                    return Ok("The node is drained for its termination already".to_owned());
-                }
-                let drain_mode = Some(DrainMode::Terminating);
-                self.start_drain(Request { deadline: Some(left), drain_mode, ..Request::default() })
-            }
+            Command::Notice(left) => self.take_notice(left, false),
+            Command::CloudNotice(Some(left)) => self.take_notice(left, true),
+            Command::CloudNotice(None) => Ok(self.withdraw_notice()),
             Command::StopPhase(None) => {
                 self.no_shutdown();
                 Ok("The shutdown is off".to_owned())
@@ -80,6 +78,39 @@ impl Model {
 
     pub(crate) fn ensure_enforcing(&self) -> Result<(), Refusal> {
         if self.world.settings.mode == Mode::Observe { Err(Refusal::Observing) } else { Ok(()) }
+    }
+
+    fn take_notice(&mut self, left: Duration, may_be_withdrawn: bool) -> Result<String, Refusal> {
+        let standing = self.drain.as_ref().filter(|it| it.is_in_force());
+        let is_its_own = may_be_withdrawn && standing.is_none_or(|it| it.rules.is_for_notice);
+        let message = match standing {
+            Some(it) if it.drain_mode() >= Some(DrainMode::Terminating) && !it.is_draining() => {
+                "The node is drained for its termination already".to_owned()
+            }
+            _ => {
+                let drain_mode = Some(DrainMode::Terminating);
+                self.start_drain(Request {
+                    deadline: Some(left),
+                    drain_mode,
+                    ..Request::default()
+                })?
+            }
+        };
+        self.drain.iter_mut().for_each(|it| it.rules.is_for_notice = is_its_own);
+        Ok(message)
+    }
+
+    /// A drain that someone else wants too stays in force, and so does a shutdown.
+    fn withdraw_notice(&mut self) -> String {
+        let is_its =
+            |it: &&mut Drain| it.rules.is_for_notice && it.is_in_force() && !it.is_shutdown();
+        let Some(drain) = self.drain.as_mut().filter(is_its) else {
+            return "Nothing to undo".to_owned();
+        };
+        let message = "The cloud has withdrawn its notice, so the drain is undone";
+        self.world.report(Event::new(EventKind::CloudNotice, message));
+        drain.begin_resume(&mut self.world);
+        message.to_owned()
     }
 
     fn start_drain(&mut self, request: Request) -> Result<String, Refusal> {

@@ -37,6 +37,8 @@ words! {
         /// The count of a job or a Deployment is back, or is left to someone who has changed it.
         SurgeEnded = "surge-ended",
         Roll = "roll",
+        /// A cloud has given notice, has withdrawn it, or has been told that it need not wait.
+        CloudNotice = "cloud-notice",
         Signalled = "holder-signalled",
         Forced = "forced",
         CopyUnmounted = "copy-unmounted",

@@ -51,6 +51,12 @@ struct Name {
     handle: Option<OsString>,
 }
 
+impl Options {
+    pub fn reads_a_file(&self) -> bool {
+        self.file.is_some()
+    }
+}
+
 pub fn run(client: &Client, options: &Options, out: Output) -> Result<ExitCode> {
     let Name { serial, wwid, uuid, handle } = &options.name;
     let names = [("serial", serial), ("wwid", wwid), ("uuid", uuid), ("handle", handle)];

@@ -12,6 +12,7 @@ mod events;
 mod fact_log;
 mod finding;
 mod install;
+mod kubectl;
 mod may_detach;
 mod output;
 mod plan;
@@ -28,7 +29,7 @@ mod unfence;
 mod verify;
 mod volumes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -155,6 +156,16 @@ enum Verb {
     Uninstall,
     #[command(hide = true, subcommand)]
     Package(install::Step),
+    /// The chart's DaemonSet.
+    #[command(hide = true)]
+    Agent {
+        settings: PathBuf,
+        #[arg(long = "program-dir", required = true)]
+        program_dirs: Vec<PathBuf>,
+    },
+    /// The kubectl plugin, for an image that has no link of that name.
+    #[command(hide = true)]
+    Kubectl(kubectl::Options),
     #[command(hide = true)]
     StopHold,
     #[command(hide = true)]
@@ -176,10 +187,17 @@ enum FactsAction {
 }
 
 pub fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|it| Path::new(&it).ends_with(kubectl::PROGRAM_NAME))
+    {
+        let kubectl::Plugin { options, json } = kubectl::Plugin::parse();
+        return kubectl::run(options, Output { json });
+    }
     let Cli { verb, config, json } = Cli::parse();
     let out = Output { json };
     let config = match (&verb, config) {
-        (Verb::Worker | Verb::Fence { .. }, _) => Ok(Config::default()),
+        (Verb::Worker | Verb::Fence { .. } | Verb::Agent { .. } | Verb::Kubectl(_), _) => {
+            Ok(Config::default())
+        }
         (Verb::Doctor { strict }, file) => {
             let done = doctor::run(Config::load(file.as_deref()), *strict, out);
             return done.unwrap_or_else(|error| out.fail(error, 1));
@@ -237,6 +255,10 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Fence { devices } => host::fence::stand(&devices),
         Verb::Run => crate::daemon::run(config),
         Verb::Controller { dry_run } => controller::run(config, dry_run),
+        Verb::Agent { settings, program_dirs } => {
+            crate::agent::run(&settings, program_dirs, kubectl::permit)
+        }
+        Verb::Kubectl(options) => return Ok(kubectl::run(options, out)),
         Verb::StopHold => stop_hold::run(&client, &config),
         Verb::Worker => host::worker::serve(),
         Verb::Doctor { strict } => return doctor::run(Ok(config), strict, out),

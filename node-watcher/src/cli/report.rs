@@ -25,6 +25,12 @@ pub struct Options {
     html: Option<PathBuf>,
 }
 
+impl Options {
+    pub fn writes_a_file(&self) -> bool {
+        self.html.is_some()
+    }
+}
+
 pub fn run(config: &Config, options: &Options, out: Output) -> Result<()> {
     let numbers = archive::numbers(&config.daemon.state_dir)?;
     if options.list {

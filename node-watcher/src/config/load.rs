@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 
+use cloud::config::ProviderKind;
 use confique::{Config as _, Layer};
 use facts::text::Text;
 use model::settings::OrchestratorKind;
@@ -122,6 +123,14 @@ impl Config {
         ] {
             if is_on && !in_cluster {
                 refuse(key, "needs a cluster as orchestrator.kind".to_owned())?;
+            }
+        }
+        if self.cloud.provider.is_none() {
+            refuse("cloud.endpoint", "has no effect unless cloud.provider is set".to_owned())?;
+        }
+        if self.cloud.provider != Some(ProviderKind::Aws) {
+            for key in ["cloud.lifecycle_hook", "cloud.autoscaling_endpoint"] {
+                refuse(key, "has no effect unless cloud.provider is \"aws\"".to_owned())?;
             }
         }
         if !self.roll.reboot_when_required {

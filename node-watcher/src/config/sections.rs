@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use cloud::config::CloudConfig;
 use facts::text::Text;
 use fleet::config::ControllerConfig;
 use kubernetes::config::KubernetesConfig;
@@ -46,6 +47,8 @@ pub struct Sections {
     pub roll: RollConfig,
     #[config(nested)]
     pub controller: ControllerConfig,
+    #[config(nested)]
+    pub cloud: CloudConfig,
     #[config(nested)]
     pub hooks: HooksConfig,
     #[config(nested)]

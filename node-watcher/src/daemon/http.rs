@@ -20,6 +20,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::handle::Handle;
+use crate::agent::Agent;
 use crate::report::metrics;
 
 const MOST_CONNECTIONS: usize = 64;
@@ -35,6 +36,8 @@ pub enum Site {
     Daemon(Handle),
     /// It has only /metrics and /healthz.
     Controller(Registry),
+    /// Likewise. Its /healthz says whether the node is protected.
+    Agent(Arc<Agent>),
 }
 
 pub async fn serve(listener: TcpListener, site: Site) {
@@ -79,7 +82,20 @@ async fn route(
                 TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default();
             return Ok(page(StatusCode::OK, prometheus::TEXT_FORMAT, metrics));
         }
-        (Site::Controller(_), _) => {
+        (Site::Agent(agent), "/healthz") => {
+            return Ok(agent.unready().map_or(text(StatusCode::OK, "ok"), |why| {
+                text(StatusCode::SERVICE_UNAVAILABLE, &why)
+            }));
+        }
+        (Site::Agent(agent), "/metrics") => {
+            let agent = agent.clone();
+            let metrics = tokio::task::spawn_blocking(move || agent.metrics()).await;
+            return Ok(match metrics.unwrap_or_else(|it| Err(it.into())) {
+                Ok(metrics) => page(StatusCode::OK, prometheus::TEXT_FORMAT, metrics),
+                Err(error) => text(StatusCode::SERVICE_UNAVAILABLE, &error.to_string()),
+            });
+        }
+        (Site::Controller(_) | Site::Agent(_), _) => {
             return Ok(text(StatusCode::NOT_FOUND, "try /metrics or /healthz"));
         }
     };

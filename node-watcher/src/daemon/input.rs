@@ -67,6 +67,7 @@ pub enum Topic {
     Bus,
     Cluster,
     Notice,
+    Cloud,
     Traffic,
     Surge,
     Roll,

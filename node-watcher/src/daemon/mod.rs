@@ -12,6 +12,7 @@ mod hold;
 mod holder_exits;
 pub mod http;
 mod input;
+mod notices;
 mod observers;
 mod perform;
 mod problems;

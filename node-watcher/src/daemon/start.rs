@@ -167,6 +167,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     daemon.take_over();
     daemon.join_cluster();
     daemon.await_notice();
+    daemon.await_cloud_notices();
     daemon.restore_traffic();
     daemon.end_surges();
     daemon.obey_rolls();

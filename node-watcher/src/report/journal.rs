@@ -80,6 +80,7 @@ pub fn message_id(kind: EventKind) -> Option<&'static str> {
         EventKind::EventsLost => "8011fe5860eb4c5c9ccd57a97c87172d",
         EventKind::TrafficLeft => "91c4e7a25b8d4f03a6e1d0f37c52b849",
         EventKind::SurgeEnded => "5e2a8c71d94b4f6ab07c3e19f8d6a254",
+        EventKind::CloudNotice => "c37b19f5e8a04d62b4f1a6d02e97c853",
         EventKind::TrafficCut => "6d0f5b2c83a94e17b4c8a1f79e3d2b60",
         EventKind::TrafficRestored => "b39e7a4410c24d5f9a62c8e5d07f1b83",
         EventKind::Roll => "0c84d1e6f2b7493a85d3b9c6a47e20f5",

@@ -1,7 +1,9 @@
 //! Each scenario gets a fresh guest in which the daemon runs with no configuration, and tells
 //! what an operator did there and what they saw.
 
+mod arm64;
 mod cancelled;
+mod cloud;
 mod command;
 mod compatibility;
 mod crashes;
@@ -32,7 +34,7 @@ use crate::guest::Guest;
 use crate::image::Debian;
 use crate::site::Site;
 use crate::tools::Tool;
-use crate::{Scenario, Story};
+use crate::{Artifact, Scenario, Story};
 
 const fn scenario(
     name: &'static str,
@@ -44,6 +46,7 @@ const fn scenario(
         shows,
         core: true,
         shares_machine: true,
+        artifact: None,
         story: Story::Alone(Debian::Twelve, story),
     }
 }
@@ -58,6 +61,7 @@ const fn on_debian_13(
         shows,
         core: true,
         shares_machine: true,
+        artifact: None,
         story: Story::Alone(Debian::Thirteen, story),
     }
 }
@@ -80,15 +84,27 @@ const fn cluster(
     story: fn(&Site) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario { name, shows, core: true, shares_machine: true, story: Story::Cluster(tools, story) }
+    Scenario {
+        name,
+        shows,
+        core: true,
+        shares_machine: true,
+        artifact: None,
+        story: Story::Cluster(tools, story),
+    }
 }
 
 const NOMAD: &[Tool] = &[crate::nomad::TOOL];
 const KUBERNETES: &[Tool] = &crate::kubernetes::TOOLS;
+const HELM: &[Tool] = &crate::kubernetes::TOOLS_WITH_HELM;
 
 /// Left to `cargo xtask lab`, to keep `cargo xtask test` short.
 const fn longer(scenario: Scenario) -> Scenario {
     Scenario { core: false, ..exclusive(scenario) }
+}
+
+const fn needing(artifact: Artifact, scenario: Scenario) -> Scenario {
+    Scenario { artifact: Some(artifact), ..longer(scenario) }
 }
 
 const fn exclusive(scenario: Scenario) -> Scenario {
@@ -194,7 +210,8 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(&[], "traffic", traffic::story, "no request fails in a power-off behind HAProxy; the last healthy server stays")),
     longer(cluster(NOMAD, "traffic-nomad", nomad::traffic::story, "the same for a job, whose shutdown_delay is cut short")),
     longer(cluster(KUBERNETES, "traffic-kubernetes", kubernetes::traffic::story, "the same with the readiness gate, and two of three replicas here")),
-    longer(cluster(KUBERNETES, "traffic-any-stop", kubernetes::any_stop::story, "no request fails in rollouts, kubectl drain or delete; a budget holds; it fails open")),
+    longer(cluster(KUBERNETES, "traffic-any-stop", kubernetes::any_stop::story, "no request fails in rollouts, kubectl drain or delete; it fails open")),
+    longer(cluster(KUBERNETES, "traffic-holds", kubernetes::holds::story, "two drains under one budget, a caller that gives up, and a pod's own terms and preStop")),
     longer(cluster(NOMAD, "traffic-any-stop-nomad", nomad::any_stop::story, "nor in a Nomad deployment, or in nomad node drain")),
     longer(cluster(KUBERNETES, "surge-kubernetes", kubernetes::surge::story, "one replica moves with no failed request; no room, two nodes, a crash, a power cut")),
     longer(cluster(NOMAD, "surge-nomad", nomad::surge::story, "the same for a group of one")),
@@ -205,6 +222,9 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(NOMAD, "roll-asked", nomad::roll::asked_and_retired, "a node asks for a reboot in its window; another is retired")),
     longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
     longer(cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`")),
+    needing(Artifact::Image, cluster(HELM, "helm", kubernetes::helm::story, "one command protects a cluster; the plugin, upgrades, the controller in its pod, and uninstalling")),
+    needing(Artifact::Arm64Packages, cluster(&[], "arm64", arm64::story, "the tarball and the .rpm protect an arm64 guest, with every probe")),
+    longer(scenario("cloud-notices", cloud::story, "AWS's, GCE's and Azure's notices end in a final fact in time; withdrawal and acknowledgement")),
     cluster(&[], "upgrade", compatibility::upgrade::story, "the release's package is upgraded during a held power-off, with a fence standing"),
     cluster(&[], "pinned-offline", compatibility::offline::story, "the release's verbs, flags, config keys and events remain, and its log and timelines are read"),
     longer(cluster(&[], "pinned-node", compatibility::node::story, "a node's JSON, exit codes, routes, metrics, journal and hooks keep all that the release's had")),

@@ -36,6 +36,8 @@ use crate::publish::{FACT, ROTATIONS};
 use crate::surge::{self, controller::NodeRequests};
 use crate::watch::{Mirror, follow};
 
+pub(crate) use taints::has_ours as has_our_taints;
+
 const NODE_RECORD: &str = "node-watcher/dossier";
 /// Changes gather for this long.
 const PASS: Duration = Duration::from_secs(1);

@@ -60,7 +60,7 @@ impl Drain {
         let is_wanted = |it: &&ClusterWorkload| {
             it.surges
                 && it.life == Life::Running
-                && !states.surges.get(&it.id).is_some_and(SurgeState::is_impossible)
+                && states.surges.get(&it.id).is_none_or(SurgeState::is_wanted)
         };
         let running =
             scope.workloads.values().filter(|_| self.is_draining() && scope.takeover.is_none());

@@ -37,6 +37,8 @@ pub struct Rules {
     pub keeps_workloads: bool,
     /// An operator asked for this drain, so it outlasts a cancelled shutdown.
     pub is_commanded: bool,
+    /// A cloud's notice has begun this drain, and nobody else has asked for it.
+    pub is_for_notice: bool,
     /// These four are as in [`Request`].
     pub force: bool,
     pub kill_holders: bool,
@@ -60,6 +62,7 @@ impl Rules {
             keeps_workloads: false,
             is_commanded: trigger == Trigger::Command
                 || earlier.is_some_and(|(it, _)| it.is_commanded),
+            is_for_notice: false,
             force: false,
             kill_holders: false,
             leave: false,

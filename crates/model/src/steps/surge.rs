@@ -34,7 +34,14 @@ impl SurgeState {
         matches!(self.ending, Some(SurgeReason::Healthy(_)))
     }
 
-    pub fn is_impossible(&self) -> bool {
+    /// A new instance that will not come is not wanted: a raised count would have the budget of a
+    /// Nomad group wait for it.
+    pub fn is_wanted(&self) -> bool {
+        let is_coming = matches!(self.answer, Some(Surge::UnderWay(Replacement::Starting(_))));
+        self.ending.is_none() || self.has_new_instance() || is_coming
+    }
+
+    fn is_impossible(&self) -> bool {
         matches!(self.ending, Some(SurgeReason::Impossible(_)))
     }
 
@@ -109,7 +116,7 @@ pub fn gate(workload: &ClusterWorkload, cx: &mut Context<'_>) -> Option<GateStat
     let error = cx.error(&Key::Surge(workload.id.clone()));
     let state = cx.states.surges.get(&workload.id).cloned();
     let reason = match state {
-        _ if !workload.surges => return None,
+        None if !workload.surges => return None,
         Some(state) if state.is_impossible() || cx.scope.takeover.is_some() => state.ending?,
         _ if cx.scope.takeover.is_some() => return None,
         state if cx.states.is_stopping(workload) => {

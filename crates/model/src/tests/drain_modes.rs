@@ -80,3 +80,26 @@ fn only_a_power_off_that_has_drained_leaves_the_cluster() {
         );
     }
 }
+
+#[test]
+fn a_withdrawn_notice_undoes_its_own_drain_and_nobody_elses() {
+    let notice = || Command::CloudNotice(Some(Duration::from_secs(30)));
+    let operator = || Command::Drain(Request::default());
+    let cases = [
+        (vec![notice(), notice()], true),
+        (vec![operator(), notice()], false),
+        (vec![notice(), operator(), notice()], false),
+        (vec![Command::Notice(Duration::from_secs(30))], false),
+    ];
+    for (commands, is_undone) in cases {
+        let mut node = Node::with(&[("/data", 1)], Selection::default());
+        commands.iter().for_each(|it| node.command(it.clone()));
+        node.restart();
+        node.command(Command::CloudNotice(None));
+        assert_eq!(
+            node.model.drain().is_some_and(|it| it.is_in_force()),
+            !is_undone,
+            "{commands:?}"
+        );
+    }
+}

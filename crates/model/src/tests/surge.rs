@@ -98,6 +98,15 @@ fn a_new_instance_that_fails_before_the_old_is_stopped_is_waited_for_again() {
 }
 
 #[test]
+fn a_shutdown_with_no_room_ends_the_surge_before_it_stops_the_old_instance() {
+    let mut node = Node::surging(Node::power_off);
+    node.hear(|view| view.workloads[0].blocked = Some("1 of 2 are healthy".into()));
+    node.tell_surge(new(Replacement::Unplaceable));
+    node.wait(20);
+    assert!(!node.keeps_surge() && !node.evicts(WEB));
+}
+
+#[test]
 fn what_cannot_surge_is_drained_as_usual() {
     let mut node = Node::surging(commanded);
     node.tell_surge(Surge::Impossible("it must not run twice".into()));

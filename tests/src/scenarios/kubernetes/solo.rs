@@ -17,8 +17,7 @@ pub fn routed_cluster<'a>(site: &'a Site<'a>) -> Result<(Kubernetes<'a>, Guest, 
     let cluster = Kubernetes::start(site)?;
     for (guest, name) in [(&mut one, "one"), (&mut two, "two")] {
         cluster.join(guest, name, "")?;
-        let address = guest.address();
-        site.sh(&format!("ip route add {}.0/24 via {address}", address.replace("77.0", "88")))?;
+        cluster.route_to_pods(guest)?;
     }
     cluster.until_ready("csi", "one", 1)?;
     cluster.until_ready("csi", "two", 1)?;

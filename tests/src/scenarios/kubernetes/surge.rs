@@ -16,7 +16,6 @@ const NO_BUDGET: &str = "s/minAvailable: 1/minAvailable: 0/";
 
 pub fn story(site: &Site) -> Result<()> {
     let (cluster, mut one, mut two) = solo::routed_cluster(site)?;
-    cluster.configure(&mut one, "orchestrator.placement_timeout = '20s'")?;
     cluster.apply("deploy/kubernetes/replacements.yaml")?;
     solo::start_on_one(&cluster, "", 1)?;
     says(

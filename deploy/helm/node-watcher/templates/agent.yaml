@@ -1,0 +1,88 @@
+# The agent installs the daemon on each host, where systemd runs it. Put your name for the image below.
+# Deleting these objects changes nothing on the hosts. docs/helm.md says how to uninstall.
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: daemon, namespace: {{ .Release.Namespace }} }
+data:
+  config.toml: |
+    {{- include "node-watcher.daemonConfig" . | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: agent, namespace: {{ .Release.Namespace }} }
+spec:
+  selector:
+    matchLabels: {app: node-watcher-agent}
+  # A host that refuses the change has a pod that is not Ready, which stops the rollout.
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      # A mesh's proxy would pass other pods' connections on to the port for `kubectl node-watcher`.
+      labels: {app: node-watcher-agent, sidecar.istio.io/inject: "false", istio.io/dataplane-mode: none}
+      annotations:
+        linkerd.io/inject: disabled
+        checksum/config: {{ include "node-watcher.daemonConfig" . | sha256sum | quote }}
+    spec:
+      {{- include "node-watcher.pullSecrets" . | nindent 6 }}
+      # Never hostNetwork: that port is safe only in a network namespace of its own.
+      hostPID: true
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      terminationGracePeriodSeconds: 5
+      nodeSelector: {{ toJson .Values.agent.nodeSelector }}
+      tolerations: [{operator: Exists}]
+      containers:
+        - name: agent
+          image: {{ include "node-watcher.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          resources: {{ toJson .Values.agent.resources }}
+          args:
+            - agent
+            - /settings/config.toml
+            {{- range .Values.agent.programDirs }}
+            - {{ print "--program-dir=" . | quote }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9916}
+          readinessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 5
+            failureThreshold: 2
+            timeoutSeconds: 5
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: settings, mountPath: /settings, readOnly: true}
+      volumes:
+        - {name: settings, configMap: {name: daemon}}
+---
+# What `kubectl node-watcher` needs. Whoever has it can drain any node. It gives no shell.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: operator, namespace: {{ .Release.Namespace }} }
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: operator, namespace: {{ .Release.Namespace }} }
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: operator}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "node-watcher:operators"}
+  - {kind: ServiceAccount, name: uninstall, namespace: {{ .Release.Namespace }} }
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: node-watcher-operator}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: node-watcher-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: node-watcher-operator}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "node-watcher:operators"}
+  - {kind: ServiceAccount, name: uninstall, namespace: {{ .Release.Namespace }} }
