@@ -1,14 +1,4 @@
 # Made from the chart by `cargo xtask manifests`. Change the chart, not this file.
-# The agent installs the daemon on each host, where systemd runs it. Put your name for the image below.
-# Deleting these objects changes nothing on the hosts. docs/helm.md says how to uninstall.
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: daemon, namespace: node-watcher }
-data:
-  config.toml: |
-    # Written by node-watcher's chart. A later file in this directory overrides it.
-    orchestrator.kind = "kubernetes"
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: node-watcher-operator}
@@ -39,6 +29,8 @@ subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "node-watcher:operators"}
   - {kind: ServiceAccount, name: uninstall, namespace: node-watcher }
 ---
+# The agent installs the daemon on each host, where systemd runs it. Put your name for the image below.
+# Deleting these objects changes nothing on the hosts. docs/helm.md says how to uninstall.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: agent, namespace: node-watcher }
@@ -54,7 +46,6 @@ spec:
       labels: {app: node-watcher-agent, sidecar.istio.io/inject: "false", istio.io/dataplane-mode: none}
       annotations:
         linkerd.io/inject: disabled
-        checksum/config: "0ee66de25bf9f05d063518622d90a72c315ac11f32277317e7b9496b4726e903"
     spec:
       imagePullSecrets: []
       # Never hostNetwork: that port is safe only in a network namespace of its own.
@@ -72,7 +63,10 @@ spec:
           resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
           args:
             - agent
-            - /settings/config.toml
+            # Not in a ConfigMap: the controller can write those, and hooks run as root.
+            - |
+              # Written by node-watcher's chart. A later file in this directory overrides it.
+              orchestrator.kind = "kubernetes"
             - "--program-dir=/usr/local/bin"
             - "--program-dir=/opt/bin"
             - "--program-dir=/home/kubernetes/bin"
@@ -84,7 +78,3 @@ spec:
             failureThreshold: 2
             timeoutSeconds: 5
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
-          volumeMounts:
-            - {name: settings, mountPath: /settings, readOnly: true}
-      volumes:
-        - {name: settings, configMap: {name: daemon}}

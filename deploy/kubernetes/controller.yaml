@@ -130,6 +130,7 @@ spec:
       nodeSelector: {"kubernetes.io/os":"linux"}
       tolerations: [{"effect":"NoSchedule","key":"node-role.kubernetes.io/control-plane","operator":"Exists"}]
       serviceAccountName: controller
+      terminationGracePeriodSeconds: 5
       priorityClassName: system-cluster-critical
       # One of the two has to outlive any one node.
       affinity:

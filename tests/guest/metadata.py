@@ -46,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(8 if number == 0 else 0)
         provider = {"aws": self.aws, "gce": self.gce, "azure": self.azure}[PROVIDER]
         self.etag = ""
-        status, text = {5: (429, ""), 12: (503, "")}.get(number % 19) or provider(url.path, parse_qs(url.query), body)
+        status, text = {5: (429, ""), 12: (503, "")}.get(number % 23) or provider(url.path, parse_qs(url.query), body)
         self.send_response(status)
         if PROVIDER == "gce":
             self.send_header("Metadata-Flavor", "Google")

@@ -1,6 +1,6 @@
 //! EC2's instance metadata service, version 2, and Auto Scaling's lifecycle hooks.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use facts::text::Text;
@@ -56,8 +56,13 @@ impl Aws {
         ask(&self.metadata, self.token.insert(token.text()?.to_owned()))
     }
 
+    /// An acknowledgement takes nine requests, and one that is throttled is not to undo the others.
     fn text(&mut self, path: &str) -> Result<String> {
-        Ok(self.get(path)?.text()?.to_owned())
+        let mut read = || Ok(self.get(path)?.text()?.to_owned());
+        read().or_else(|_| {
+            std::thread::sleep(Duration::from_millis(500));
+            read()
+        })
     }
 
     fn spot(&mut self) -> Result<Vec<Notice>> {
@@ -120,7 +125,9 @@ impl Aws {
         let role =
             self.text("iam/security-credentials/").context("the instance needs an IAM role")?;
         let credentials: Credentials =
-            self.get(&format!("iam/security-credentials/{role}"))?.json()?;
+            serde_json::from_str(&self.text(&format!("iam/security-credentials/{role}"))?)
+                .ok()
+                .context("the role's credentials cannot be read")?;
         let api = Server::new(match &self.config.autoscaling_endpoint {
             Some(endpoint) => endpoint.0.clone(),
             None => format!(

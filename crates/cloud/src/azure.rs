@@ -75,10 +75,15 @@ impl Provider for Azure {
         for event in events.into_iter().filter(stops_us) {
             let timing = match event.event_status.as_str() {
                 "Scheduled" => Timing::At(mail_time(&event.not_before)?),
+                // No machine comes back from these.
+                _ if matches!(event.event_type.as_str(), "Preempt" | "Terminate") => {
+                    Timing::Within(Duration::ZERO)
+                }
                 _ => Timing::Begun,
             };
             // An acknowledgement starts the event for every machine that it names.
-            let is_ours_alone = event.resources.iter().all(is_ours) && timing != Timing::Begun;
+            let is_ours_alone =
+                event.resources.iter().all(is_ours) && matches!(timing, Timing::At(_));
             if !matches!(timing, Timing::At(at) if !is_near(at)) {
                 let what = format!("a scheduled {}", event.event_type);
                 notices.push(Notice {

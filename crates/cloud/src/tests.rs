@@ -110,8 +110,11 @@ fn on_gce_a_live_migration_is_no_notice_and_an_error_page_is_an_error() {
         ],
     );
     assert_eq!(gce.notices().unwrap(), []);
+    let before_outage = SystemTime::now();
     assert!(gce.notices().is_err());
-    assert_eq!(gce.notices().unwrap()[0].timing, Timing::Within(Duration::from_secs(30)));
+    // Its 30 seconds count from the last "no", not from the end of the outage.
+    let latest = before_outage + Duration::from_secs(30);
+    assert!(matches!(gce.notices().unwrap()[0].timing, Timing::At(at) if at <= latest));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The chart's agents, as an operator's machine finds and reaches them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -28,11 +28,17 @@ pub struct NodeAgent {
     pub is_agent_ready: bool,
     pub has_our_taints: bool,
     is_up: bool,
+    has_agent: bool,
     /// The name of its agent's pod, if that is running.
     pod: Option<String>,
 }
 
 impl NodeAgent {
+    /// The node is up, and its agent's pod is there but does not run.
+    pub fn is_agent_down(&self) -> bool {
+        self.is_up && self.has_agent && self.pod.is_none()
+    }
+
     pub fn is_reachable(&self) -> bool {
         self.is_up && self.pod.is_some()
     }
@@ -79,12 +85,15 @@ impl Agents {
             .filter_map(|it| Some((it.spec.as_ref()?.node_name.as_ref()?, it)))
             .collect();
         let nodes = ask(Api::<Node>::all(self.client.clone()).list(&ListParams::default())).await?;
+        let with_agent: BTreeSet<&String> =
+            pods.iter().filter_map(|it| it.spec.as_ref()?.node_name.as_ref()).collect();
         let agent = |node: Node| {
             let pod = by_node.get(&node.name_any());
             NodeAgent {
                 name: Text::new(node.name_any()),
                 is_agent_ready: pod.is_some_and(|it| has_condition(it, "Ready")),
                 has_our_taints: has_our_taints(&node),
+                has_agent: with_agent.contains(&node.name_any()),
                 is_up: cordon::is_ready(&node),
                 pod: pod.map(|it| it.name_any()),
             }

@@ -129,7 +129,7 @@ impl Installation {
             self.try_settings(theirs.as_deref().unwrap_or(Path::new("/proc/self/exe")))
                 .context("the chart's settings are refused, so the host stays as it was")?;
             fs::create_dir_all(settings.parent().unwrap_or(&settings))?;
-            record.checksum = None;
+            let was_unfinished = record.checksum.take().is_none();
             match &theirs {
                 Some(program) => {
                     record.store()?;
@@ -144,6 +144,14 @@ impl Installation {
                     let program = self.place_program(&image, &mut record)?;
                     replace(&settings, self.settings.as_bytes(), 0o644)?;
                     host::run(host::command(&program).arg("install"))?;
+                    // `install` takes whatever it finds stopped for an operator's choice.
+                    let systemctl = |words: &[&str]| {
+                        host::run(host::command("systemctl").args(words).arg(UNIT))
+                    };
+                    if was_unfinished || systemctl(&["is-failed"]).is_ok() {
+                        let _ = systemctl(&["reset-failed"]);
+                        systemctl(&["enable", "--now"])?;
+                    }
                     say(&format!(
                         "Installed version {} as {}",
                         env!("CARGO_PKG_VERSION"),
@@ -254,6 +262,15 @@ impl Installation {
         *is_removed = true;
         Ok(done)
     }
+}
+
+/// After `uninstall`, a later chart must not take the same path for its own.
+pub fn forget_chart() -> Result<()> {
+    if Record::read().is_ok_and(|it| it.program.is_some()) {
+        let _ = fs::remove_file(Path::new(CONFIG_DIR).join(SETTINGS));
+        fs::remove_file(RECORD)?;
+    }
+    Ok(())
 }
 
 /// A power cut leaves the old file or the new one, and never a part of either.

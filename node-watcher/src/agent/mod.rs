@@ -10,12 +10,12 @@ pub mod protocol;
 mod remote;
 
 use std::net::{SocketAddr, TcpListener};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use facts::text::{Text, listed, one_line};
+use facts::text::{listed, one_line};
 use fleet::finding::{Finding, Level};
 use model::settings::Mode;
 use serde::Deserialize;
@@ -23,10 +23,12 @@ use serde::Deserialize;
 use crate::daemon::http;
 use crate::report::status::{HoldState, Status};
 use installation::Installation;
+pub use installation::forget_chart;
 
 const HEALTH: &str = "0.0.0.0:9916";
 const PAUSE: Duration = Duration::from_secs(5);
-/// `doctor` tries evictions, so a node that has passed is not asked again for this long.
+/// `doctor` tries evictions, so a node that has passed is asked again only after this long, or
+/// when its daemon's problems change.
 const DOCTOR: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(15);
 
@@ -50,9 +52,7 @@ struct Diagnosis {
     findings: Vec<Finding>,
 }
 
-pub fn run(settings: &Path, program_dirs: Vec<PathBuf>, permit: Permit) -> Result<()> {
-    let settings = std::fs::read_to_string(settings)
-        .with_context(|| format!("reading {}", Text::from(settings)))?;
+pub fn run(settings: String, program_dirs: Vec<PathBuf>, permit: Permit) -> Result<()> {
     let state = Mutex::new(State { unready: Some("it is starting".to_owned()), listen: None });
     let agent = Arc::new(Agent { installation: Installation::new(settings, program_dirs), state });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -67,13 +67,12 @@ pub fn run(settings: &Path, program_dirs: Vec<PathBuf>, permit: Permit) -> Resul
         agent.set_unready(Some(one_line(error)));
         std::thread::sleep(RETRY);
     }
-    let mut passed: Option<Instant> = None;
+    let mut passed = None;
     loop {
-        let is_due = passed.is_none_or(|at| at.elapsed() > DOCTOR);
-        let checked = agent.check(is_due);
-        passed = if is_due { Some(Instant::now()) } else { passed }.filter(|_| checked.is_ok());
-        agent.set_unready(checked.err().map(one_line));
-        std::thread::sleep(if passed.is_some() { PAUSE } else { RETRY });
+        let checked = agent.check(&mut passed);
+        agent.set_unready(checked.as_ref().err().map(one_line));
+        passed = passed.filter(|_| checked.is_ok());
+        std::thread::sleep(if checked.is_ok() { PAUSE } else { RETRY });
     }
 }
 
@@ -102,7 +101,8 @@ impl Agent {
     }
 
     /// In observe mode, which protects nothing on purpose, it is enough that the daemon observes.
-    fn check(&self, with_doctor: bool) -> Result<()> {
+    /// `passed` is when `doctor` last found the node protected, and the daemon's problems then.
+    fn check(&self, passed: &mut Option<(Instant, Vec<String>)>) -> Result<()> {
         let status: Status = self.installation.ask("status")?;
         self.state().listen = status.listen;
         match status.hold.state {
@@ -115,13 +115,17 @@ impl Agent {
             HoldState::Armed => {}
             other => bail!("the hold is {other}, so a shutdown would not wait"),
         }
-        if with_doctor {
+        if passed
+            .as_ref()
+            .is_none_or(|(at, problems)| at.elapsed() > DOCTOR || *problems != status.problems)
+        {
             let Diagnosis { findings } = self.installation.ask("doctor")?;
             let failures = findings.iter().filter(|it| it.level == Level::Failure);
             let failures = listed(failures.map(|it| {
                 format!("{} (fix: {})", it.message, it.fix.as_deref().unwrap_or_default())
             }));
             ensure!(failures.is_empty(), "this node is not protected: {failures}");
+            *passed = Some((Instant::now(), status.problems));
         }
         Ok(())
     }

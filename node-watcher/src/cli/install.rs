@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Command, Subcommand};
 use facts::text::{Text, one_line};
-use model::drain::Phase;
 
 use super::client::{Client, ClientError};
 use super::output::Output;
@@ -62,6 +61,7 @@ pub fn uninstall(verbs: Command, client: &Client, out: Output) -> Result<()> {
         retire(client)?;
     }
     local_files(Path::new(install::PACKAGED), verbs)?.iter().try_for_each(install::File::remove)?;
+    crate::agent::forget_chart()?;
     service::reload_managers()?;
     out.done("Uninstalled. The program, the configuration and the facts are kept")
 }
@@ -105,11 +105,8 @@ fn may_change() -> Result<()> {
 fn retire(client: &Client) -> Result<()> {
     match client.status() {
         Ok(status) => {
-            let is_busy = |it: &DrainStatus| {
-                !matches!(it.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
-            };
             ensure!(
-                !status.drain.as_ref().is_some_and(is_busy),
+                !status.drain.as_ref().is_some_and(DrainStatus::is_under_way),
                 "a drain is under way; let it end, or run `node-watcher resume`"
             );
             for volume in status.volumes.iter().filter(|it| it.fenced) {

@@ -159,7 +159,8 @@ enum Verb {
     /// The chart's DaemonSet.
     #[command(hide = true)]
     Agent {
-        settings: PathBuf,
+        /// The daemon's configuration, as TOML
+        settings: String,
         #[arg(long = "program-dir", required = true)]
         program_dirs: Vec<PathBuf>,
     },
@@ -256,7 +257,7 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         Verb::Run => crate::daemon::run(config),
         Verb::Controller { dry_run } => controller::run(config, dry_run),
         Verb::Agent { settings, program_dirs } => {
-            crate::agent::run(&settings, program_dirs, kubectl::permit)
+            crate::agent::run(settings, program_dirs, kubectl::permit)
         }
         Verb::Kubectl(options) => return Ok(kubectl::run(options, out)),
         Verb::StopHold => stop_hold::run(&client, &config),

@@ -106,7 +106,7 @@ fn finding(topic: Topic, problem: &str) -> Option<Finding> {
         NewKey => Check::Facts.warning(problem, "enrol the line that `node-watcher facts key` prints"),
         Delivery => Check::Facts.warning(problem, "bring the receiver back; the facts then follow by themselves"),
         Reload | Units => Check::Config.warning(problem, "mend that, then `systemctl reload node-watcher`"),
-        Cloud => Check::Config.warning(problem, "see that cloud.provider is this machine's, and that its metadata service can be reached"),
+        Cloud => Check::Config.failure(problem, "see that cloud.provider is this machine's, and that its metadata service can be reached"),
         Cluster => Check::Orchestrator.warning(problem, JOURNAL),
         MountTable | ProcessTree => Check::Daemon.failure(problem, JOURNAL),
         Notice | Traffic | Surge | Roll | Network | Disks | Recall | Remember | Http | Wall | Timeline => {

@@ -108,6 +108,11 @@ pub struct Processes {
 }
 
 impl DrainStatus {
+    /// It is being carried out, or undone.
+    pub fn is_under_way(&self) -> bool {
+        !matches!(self.phase, Phase::Ended { .. } | Phase::ResumeFailed { .. })
+    }
+
     pub fn of(drain: &Drain, now: BootTime) -> Self {
         let left = if drain.is_draining() { drain.schedule().deadline } else { now };
         Self {

@@ -62,7 +62,7 @@ impl Rules {
             keeps_workloads: false,
             is_commanded: trigger == Trigger::Command
                 || earlier.is_some_and(|(it, _)| it.is_commanded),
-            is_for_notice: false,
+            is_for_notice: earlier.is_some_and(|(it, _)| it.is_for_notice),
             force: false,
             kill_holders: false,
             leave: false,

@@ -110,7 +110,8 @@ fn withdraw(
     let mut failures: Vec<String> =
         traffic.failures.iter().cloned().chain(cx.error(&key)).collect();
     // One that only waits to be asked again, or for its budget's next answer, has not been tried yet.
-    let is_refused = options.budget && matches!(cx.states.eviction(&target.id), EvictState::Refused(_));
+    let is_refused =
+        options.budget && matches!(cx.states.eviction(&target.id), EvictState::Refused(_));
     let is_tried = traffic.is_out && !is_refused || !failures.is_empty();
     if is_tried && is_too_late(began, cx)
         || !failures.is_empty() && has_timed_out(began, target, cx)

@@ -1,12 +1,5 @@
 # The agent installs the daemon on each host, where systemd runs it. Put your name for the image below.
 # Deleting these objects changes nothing on the hosts. docs/helm.md says how to uninstall.
-apiVersion: v1
-kind: ConfigMap
-metadata: {name: daemon, namespace: {{ .Release.Namespace }} }
-data:
-  config.toml: |
-    {{- include "node-watcher.daemonConfig" . | nindent 4 }}
----
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {name: agent, namespace: {{ .Release.Namespace }} }
@@ -22,7 +15,6 @@ spec:
       labels: {app: node-watcher-agent, sidecar.istio.io/inject: "false", istio.io/dataplane-mode: none}
       annotations:
         linkerd.io/inject: disabled
-        checksum/config: {{ include "node-watcher.daemonConfig" . | sha256sum | quote }}
     spec:
       {{- include "node-watcher.pullSecrets" . | nindent 6 }}
       # Never hostNetwork: that port is safe only in a network namespace of its own.
@@ -40,7 +32,9 @@ spec:
           resources: {{ toJson .Values.agent.resources }}
           args:
             - agent
-            - /settings/config.toml
+            # Not in a ConfigMap: the controller can write those, and hooks run as root.
+            - |
+              {{- include "node-watcher.daemonConfig" . | replace "$" "$$" | nindent 14 }}
             {{- range .Values.agent.programDirs }}
             - {{ print "--program-dir=" . | quote }}
             {{- end }}
@@ -52,10 +46,6 @@ spec:
             failureThreshold: 2
             timeoutSeconds: 5
           securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
-          volumeMounts:
-            - {name: settings, mountPath: /settings, readOnly: true}
-      volumes:
-        - {name: settings, configMap: {name: daemon}}
 ---
 # What `kubectl node-watcher` needs. Whoever has it can drain any node. It gives no shell.
 apiVersion: rbac.authorization.k8s.io/v1

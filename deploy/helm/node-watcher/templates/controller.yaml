@@ -123,6 +123,7 @@ spec:
       nodeSelector: {{ toJson .Values.controller.nodeSelector }}
       tolerations: {{ toJson .Values.controller.tolerations }}
       serviceAccountName: controller
+      terminationGracePeriodSeconds: 5
       priorityClassName: system-cluster-critical
       # One of the two has to outlive any one node.
       affinity:

@@ -3,16 +3,35 @@
 
 use std::process::ExitCode;
 
-use anyhow::Result;
-use facts::text::one_line;
+use anyhow::{Result, ensure};
+use facts::text::{listed, one_line};
 use kubernetes::agents::Agents;
 
-use super::remote::ask_all;
+use super::remote::{ask_all, parse};
 use crate::agent::protocol::Order;
+use crate::report::status::Status;
 
 /// It fails if a node that can be reached still has the daemon, so that the release stays.
 pub async fn run(agents: &Agents) -> Result<ExitCode> {
     let (nodes, mut has_failed) = (agents.list().await?, false);
+    // Nothing is removed anywhere while one node would refuse.
+    let mut obstacles = Vec::new();
+    for (node, answer) in
+        ask_all(agents, &nodes, &Order::Run(vec!["status".to_owned(), "--json".to_owned()])).await
+    {
+        if node.is_agent_down() {
+            obstacles.push(format!("the agent of {} is not running", node.name));
+        } else if parse::<Status>(answer)
+            .is_ok_and(|it| it.drain.is_some_and(|it| it.is_under_way()))
+        {
+            obstacles.push(format!("{} is in a drain", node.name));
+        }
+    }
+    ensure!(
+        obstacles.is_empty(),
+        "nothing was removed, because {}. `--no-hooks` leaves the hosts as they are",
+        listed(obstacles)
+    );
     for (node, answer) in ask_all(agents, &nodes, &Order::Uninstall).await {
         let name = &node.name;
         match answer.map_err(one_line) {

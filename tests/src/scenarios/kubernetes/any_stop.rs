@@ -86,4 +86,3 @@ fn other_stops(cluster: &Kubernetes) -> Result<()> {
     }
     Ok(())
 }
-

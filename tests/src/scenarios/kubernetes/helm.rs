@@ -26,7 +26,7 @@ pub fn story(site: &Site) -> Result<()> {
     let _proxy = it.cluster.serve_pods()?;
     one.sh("systemctl start node-watcher multi-user.target; node-watcher uninstall
             rm -r /usr/bin/node-watcher /var/lib/node-watcher /run/node-watcher /etc/node-watcher
-            echo '/usr /usr none bind,ro' >>/etc/fstab; mount /usr")?;
+            mount --bind /usr /usr; mount -o remount,bind,ro /usr")?;
     for (guest, name) in [(&mut one, "one"), (&mut two, "two")] {
         it.cluster.join_for_pods(guest, name)?;
         guest.sh(&format!(
@@ -139,6 +139,7 @@ impl Operator<'_> {
                 && short.ends_with("exit 1"),
             short
         );
+        ensure!(row(&short, "two").starts_with("two clean"), short);
         says(&short, "default/db-0 may take 30s to stop")?;
         ensure!(one.journal().events("drain-started").is_empty());
         says(&self.ask("doctor one")?, "This node is protected")?;

@@ -26,7 +26,11 @@ pub fn story(site: &Site) -> Result<()> {
             &|| given_up(&cluster),
             &|| own_terms(&cluster, &mut one.borrow_mut()),
         ],
-        || cluster.sh("kubectl label --overwrite pod -l app=solo node-watcher/drain-traffic=false").map(drop),
+        || {
+            cluster
+                .sh("kubectl label --overwrite pod -l app=solo node-watcher/drain-traffic=false")
+                .map(drop)
+        },
     )
 }
 

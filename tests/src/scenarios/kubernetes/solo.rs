@@ -8,7 +8,7 @@ use super::guest;
 use crate::guest::Guest;
 use crate::kubernetes::{Kubernetes, condition};
 use crate::shell::Process;
-use crate::site::Site;
+use crate::site::{ADDRESS, Site};
 use crate::wait_for;
 
 /// Pods can be reached from the site.
@@ -24,15 +24,16 @@ pub fn routed_cluster<'a>(site: &'a Site<'a>) -> Result<(Kubernetes<'a>, Guest, 
     Ok((cluster, one, two))
 }
 
-/// It runs beside the API server, which finds it by the Service's external name.
+/// It runs beside the API server, so its Service has no selector, and endpoints of our making.
 pub fn controller(cluster: &Kubernetes) -> Result<Process> {
     let site = cluster.site;
     let before = site.read("controller.log").map_or(0, |it| it.len());
     let process =
-        cluster.controller("controller", "controller.webhook_listen = '127.0.0.1:9919'", &[])?;
+        cluster.controller("controller", "controller.webhook_listen = '0.0.0.0:9919'", &[])?;
     cluster.sh(&format!(
-        "sed 's/^  selector: {{app: node-watcher-controller}}/  type: ExternalName\\n  externalName: localhost/' \
-         '{}/deploy/kubernetes/zero-downtime.yaml' | kubectl apply -f -",
+        "sed '/^  selector: {{app: node-watcher-controller}}/d' '{}/deploy/kubernetes/zero-downtime.yaml' | kubectl apply -f -
+         echo '{{apiVersion: v1, kind: Endpoints, metadata: {{name: webhook, namespace: node-watcher}},
+                subsets: [{{addresses: [{{ip: {ADDRESS}}}], ports: [{{port: 9919}}]}}]}}' | sed '1i---' | kubectl apply -f -",
         site.lab.checkout.display()
     ))?;
     site.until_logged("controller", before, "The webhook is registered")?;

@@ -48,7 +48,8 @@ pub fn story(site: &Site) -> Result<()> {
     )?;
     solo::until_back_with(&nomad, &old)?;
     one.sh("node-watcher resume")?;
-    let journal = ingress::during(site, SOLO, "A power-off with no room", || power_off(&mut one))?.value;
+    let journal =
+        ingress::during(site, SOLO, "A power-off with no room", || power_off(&mut one))?.value;
     ensure!(journal.events("forced").is_empty());
     says(&journal.as_text(), "one more allocation, and this drain waits no longer")?;
     journal.event("drain-finished")?;
