@@ -80,9 +80,9 @@ impl Model {
         if self.world.settings.mode == Mode::Observe { Err(Refusal::Observing) } else { Ok(()) }
     }
 
-    fn take_notice(&mut self, left: Duration, may_be_withdrawn: bool) -> Result<String, Refusal> {
+    fn take_notice(&mut self, left: Duration, is_clouds: bool) -> Result<String, Refusal> {
         let standing = self.drain.as_ref().filter(|it| it.is_in_force());
-        let is_its_own = may_be_withdrawn && standing.is_none_or(|it| it.rules.is_for_notice);
+        let is_its_own = is_clouds && standing.is_none_or(|it| it.rules.is_for_notice);
         let message = match standing {
             Some(it) if it.drain_mode() >= Some(DrainMode::Terminating) && !it.is_draining() => {
                 "The node is drained for its termination already".to_owned()
@@ -96,7 +96,9 @@ impl Model {
                 })?
             }
         };
-        self.drain.iter_mut().for_each(|it| it.rules.is_for_notice = is_its_own);
+        if let Some(Drain { rules, .. }) = &mut self.drain {
+            (rules.is_for_notice, rules.kills_units) = (is_its_own, rules.kills_units || is_clouds);
+        }
         Ok(message)
     }
 

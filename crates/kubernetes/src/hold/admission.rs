@@ -46,6 +46,10 @@ pub struct Request {
     old_object: Option<Pod>,
     options: Value,
     user_info: Value,
+    /// How long the API server will wait. It asks again within one deletion if the pod has changed,
+    /// even after a refusal, and then has only what is left of its 34 seconds.
+    #[serde(skip)]
+    pub timeout: Option<Duration>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -109,12 +113,14 @@ impl Request {
     }
 
     fn longest_wait(&self, is_held: bool) -> Duration {
-        match self.is_from_controller_manager() {
+        let usual = match self.is_from_controller_manager() {
             _ if self.is_eviction() => EVICTION,
             false => DELETION,
             true if is_held => CONTROLLER_MANAGER.1,
             true => CONTROLLER_MANAGER.0,
-        }
+        };
+        self.timeout
+            .map_or(usual, |it| usual.min(it.saturating_sub(SLACK + Duration::from_secs(1))))
     }
 
     fn delete_options(&self) -> &Value {

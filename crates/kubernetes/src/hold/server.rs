@@ -143,11 +143,16 @@ async fn answer(
         return Ok(Response::builder().status(StatusCode::NOT_FOUND).body(Full::default())?);
     }
     proven.notify_one();
+    let allowed = request
+        .uri()
+        .query()
+        .and_then(|it| humantime::parse_duration(it.strip_prefix("timeout=")?).ok());
     let body =
         timeout(HANDSHAKE, Limited::new(request.into_body(), LARGEST_REQUEST).collect()).await?;
     let mut review: Value = serde_json::from_slice(&body.map_err(|it| anyhow!(it))?.to_bytes())?;
-    let request: Request =
+    let mut request: Request =
         serde_json::from_value(review.get_mut("request").map(Value::take).unwrap_or_default())?;
+    request.timeout = allowed;
     let status = refusal(admission::decide(client, &request).await);
     let response = json!({ "uid": request.uid, "allowed": status.is_none(), "status": status });
     let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response });

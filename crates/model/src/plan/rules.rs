@@ -39,6 +39,8 @@ pub struct Rules {
     pub is_commanded: bool,
     /// A cloud's notice has begun this drain, and nobody else has asked for it.
     pub is_for_notice: bool,
+    /// A cloud has given notice, so nothing will stop the units after us.
+    pub kills_units: bool,
     /// These four are as in [`Request`].
     pub force: bool,
     pub kill_holders: bool,
@@ -63,6 +65,7 @@ impl Rules {
             is_commanded: trigger == Trigger::Command
                 || earlier.is_some_and(|(it, _)| it.is_commanded),
             is_for_notice: earlier.is_some_and(|(it, _)| it.is_for_notice),
+            kills_units: earlier.is_some_and(|(it, _)| it.kills_units),
             force: false,
             kill_holders: false,
             leave: false,

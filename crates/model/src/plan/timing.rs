@@ -53,7 +53,9 @@ impl HostGraph<'_> {
             let longest = by_rank.entry(later.rank).or_default();
             *longest = self.allowance(later).max(*longest);
         }
-        self.stop_by(workload) - self.allowance(workload) - by_rank.into_values().sum::<Duration>()
+        let needed = self.allowance(workload) + by_rank.into_values().sum::<Duration>();
+        let most = if workload.stage.is_late() { self.time_for(workload) / 2 } else { needed };
+        self.stop_by(workload) - needed.min(most)
     }
 
     /// When its budget gives way, if it ever does. In a drain that has to finish, that is soon enough

@@ -49,7 +49,8 @@ fn stop(unit: &Text, waits: &Waits<'_>, cx: &mut Context<'_>) -> UnitReason {
     let known = cx.scope.units.get(unit).cloned();
     let Unit { owner, sockets, .. } = known.clone().unwrap_or_default();
     let stop = Task::StopUnit { unit: unit.clone(), owner: owner.clone(), sockets };
-    let is_out_of_time = cx.rules.schedule.kill.is_some_and(|at| at <= cx.world.now);
+    let is_out_of_time = cx.rules.schedule.kill.is_some_and(|at| at <= cx.world.now)
+        || cx.rules.kills_units && cx.is_last_resort();
     // An unmount may be writing back through it.
     let still_serves = waits.0.iter().any(|it| matches!(it, Dependency::Unmounted(_)));
     if is_out_of_time && !still_serves && !alive.is_empty() && state != UnitState::Found {

@@ -47,6 +47,8 @@ pub struct DrainV1 {
     commanded: bool,
     #[serde(default)]
     for_notice: bool,
+    #[serde(default)]
+    kills_units: bool,
     announced: bool,
     surveyed: bool,
     survey_again: bool,
@@ -235,6 +237,7 @@ impl Stored for DrainV1 {
             warned: states.terminated.clone(),
             commanded: rules.is_commanded,
             for_notice: rules.is_for_notice,
+            kills_units: rules.kills_units,
             announced: is_cordon_done && undo.announced,
             surveyed: scope.is_surveyed(),
             survey_again: scope.survey == SurveyState::Stale,
@@ -302,6 +305,7 @@ impl Stored for DrainV1 {
             keeps_workloads: self.keeps,
             is_commanded: self.commanded,
             is_for_notice: self.for_notice,
+            kills_units: self.kills_units,
             force: cluster.forced,
             kill_holders: self.kill_holders,
             leave: post_drain.leave,

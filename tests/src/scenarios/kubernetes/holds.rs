@@ -43,8 +43,8 @@ fn two_nodes_one_budget(cluster: &Kubernetes, one: &mut Guest, two: &mut Guest) 
     cluster.sh("kubectl cordon two")?;
     let drains = || {
         std::thread::scope(|scope| {
-            let other = scope.spawn(|| one.sh("node-watcher drain --deadline 40s || true"));
-            two.sh("node-watcher drain --deadline 40s || true")
+            let other = scope.spawn(|| one.sh("node-watcher drain --deadline 70s || true"));
+            two.sh("node-watcher drain --deadline 70s || true")
                 .and(other.join().unwrap_or_else(|_| anyhow::bail!("it panicked")))
         })
     };

@@ -66,7 +66,8 @@ pub fn story(site: &Site) -> Result<()> {
     start_again(&cluster, &mut one)?;
 
     solo::start_on_one(&cluster, "s/periodSeconds: 1/initialDelaySeconds: 10, &/", 1)?;
-    one.sh("node-watcher drain --detach")?;
+    // Without the sync, containerd's own record of the pod's network is lost, and the pod can never end.
+    one.sh("sync; node-watcher drain --detach")?;
     until_surging(&cluster)?;
     one.qemu.cut_power()?;
     cluster.until_ready("solo", "two", 1)?;
