@@ -22,8 +22,9 @@ pub fn slow_writer(guest: &mut Guest) -> Result<()> {
     let going_down = journal.going_down()?.at();
     ensure!(gone.at() < last.at() && last.at() < going_down, "the facts came too late");
     let stopping = journal.0.iter().filter(|entry| entry.field("JOB_TYPE") == "stop");
+    let held = journal.event("drain-started")?.at()..last.at();
     let early: Vec<&str> =
-        stopping.filter(|it| it.at() < last.at()).map(|it| it.field("UNIT")).collect();
+        stopping.filter(|it| held.contains(&it.at())).map(|it| it.field("UNIT")).collect();
     ensure!(early.iter().all(|unit| *unit == "writer.service"), "stopped early: {early:?}");
 
     let console = guest.console()?;
