@@ -73,7 +73,9 @@ impl Lab {
 
     fn tell(&self, command: &str) {
         let mut stream = TcpStream::connect("192.0.2.2:9").unwrap();
-        writeln!(stream, "set server {command}").unwrap();
+        // In one write: HAProxy 2.6 can leave the last piece of a command unread for ever.
+        stream.write_all(format!("set server {command}\n").as_bytes()).unwrap();
+        stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
         stream.read_to_end(&mut Vec::new()).unwrap();
     }
 
