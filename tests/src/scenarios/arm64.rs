@@ -29,7 +29,7 @@ pub fn story(site: &Site) -> Result<()> {
     ensure!(!is_locked(guest)?);
     guest.sh(&format!("{RPM} --install; {RPM} --upgrade --replacepkgs"))?;
     is_protected(guest)?;
-    hold::slow_writer(guest)
+    hold::held_poweroff(guest)
 }
 
 fn is_protected(guest: &mut Guest) -> Result<()> {

@@ -7,6 +7,12 @@ use crate::guest::Guest;
 use crate::wait_for;
 
 pub fn slow_writer(guest: &mut Guest) -> Result<()> {
+    held_poweroff(guest)?;
+    // The notice lists what waits a moment after the drain begins. A slower guest is still at its cordon.
+    says(&guest.console()?, "stop:writer.service")
+}
+
+pub fn held_poweroff(guest: &mut Guest) -> Result<()> {
     guest.mount_data()?;
     guest.start_writer("15", "90s")?;
     guest.sh("systemctl poweroff")?;
@@ -28,7 +34,7 @@ pub fn slow_writer(guest: &mut Guest) -> Result<()> {
     ensure!(early.iter().all(|unit| *unit == "writer.service"), "stopped early: {early:?}");
 
     let console = guest.console()?;
-    for notice in ["holding the poweroff, for 4m", "stop:writer.service", "node-watcher hurry"] {
+    for notice in ["holding the poweroff, for 4m", "node-watcher hurry"] {
         says(&console, notice)?;
     }
     has_last_write(&guest.disk)
