@@ -14,8 +14,8 @@ use crate::{checkout, setup};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAINTAINER: &str = "node-watcher";
 /// What lintian objects to on purpose: the program is static, and the project has no mail address.
-const INTENDED: &str =
-    "statically-linked-binary,shared-library-lacks-prerequisites,malformed-contact";
+const INTENDED: &str = "statically-linked-binary,shared-library-lacks-prerequisites,\
+                        malformed-contact,bogus-mail-host-in-debian-changelog";
 
 #[derive(Clone, Copy)]
 pub struct Build<'a> {
