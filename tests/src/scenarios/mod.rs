@@ -36,19 +36,16 @@ use crate::site::Site;
 use crate::tools::Tool;
 use crate::{Artifact, Scenario, Story};
 
+const fn core_scenario(name: &'static str, story: Story, shows: &'static str) -> Scenario {
+    Scenario { name, shows, core: true, shares_machine: true, artifact: None, story }
+}
+
 const fn scenario(
     name: &'static str,
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario {
-        name,
-        shows,
-        core: true,
-        shares_machine: true,
-        artifact: None,
-        story: Story::Alone(Debian::Twelve, story),
-    }
+    core_scenario(name, Story::Alone(Debian::Twelve, story), shows)
 }
 
 const fn on_debian_13(
@@ -56,14 +53,7 @@ const fn on_debian_13(
     story: fn(&mut Guest) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario {
-        name,
-        shows,
-        core: true,
-        shares_machine: true,
-        artifact: None,
-        story: Story::Alone(Debian::Thirteen, story),
-    }
+    core_scenario(name, Story::Alone(Debian::Thirteen, story), shows)
 }
 
 /// Its image takes minutes to build, so it is never a core scenario.
@@ -84,14 +74,7 @@ const fn cluster(
     story: fn(&Site) -> Result<()>,
     shows: &'static str,
 ) -> Scenario {
-    Scenario {
-        name,
-        shows,
-        core: true,
-        shares_machine: true,
-        artifact: None,
-        story: Story::Cluster(tools, story),
-    }
+    core_scenario(name, Story::Cluster(tools, story), shows)
 }
 
 const NOMAD: &[Tool] = &[crate::nomad::TOOL];
