@@ -57,6 +57,9 @@ pub struct Summary {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "manner")]
     pub drain_mode: Option<DrainMode>,
+    /// The controller has asked for this drain, because the node's agent had fallen silent.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evacuation: bool,
     pub outcome: Outcome,
     /// Whether the devices of `volumes` may be detached.
     pub detach: bool,

@@ -6,6 +6,8 @@ use std::time::Duration;
 use serde::{Deserializer, Serialize};
 use support::value::{self, Listen};
 
+use crate::fence::config::FenceConfig;
+
 /// docs/configuration.md describes each key.
 #[derive(Clone, Debug, PartialEq, Serialize, confique::Config)]
 pub struct ControllerConfig {
@@ -28,6 +30,8 @@ pub struct ControllerConfig {
     pub max_dead_nodes: usize,
     #[config(default = true, deserialize_with = value::flag)]
     pub reboots: bool,
+    #[config(nested)]
+    pub fence: FenceConfig,
 }
 
 fn node_count<'de, D: Deserializer<'de>>(from: D) -> Result<usize, D::Error> {

@@ -71,7 +71,7 @@ pub fn judge(
     }
 }
 
-fn is_clean(summary: &Summary) -> bool {
+pub fn is_clean(summary: &Summary) -> bool {
     matches!(summary.outcome, Outcome::Drained | Outcome::Incomplete)
         && summary.volumes.iter().all(|volume| volume.verdict.is_gone())
         && summary.exceptions.iter().all(|volume| volume.claims.is_empty())

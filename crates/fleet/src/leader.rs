@@ -8,6 +8,8 @@ use facts::text::one_line;
 use tokio::time::{sleep, timeout};
 
 use crate::controller::Controller;
+use crate::fence::fencer::Fencer;
+use crate::fence::platform::FencePlatform;
 use crate::platform::Platform;
 use crate::reconciler::Reconciler;
 use crate::roll::fleet::Fleet;
@@ -18,7 +20,7 @@ const RENEW: Duration = Duration::from_secs(3);
 const RENEW_TIMEOUT: Duration = Duration::from_secs(7);
 
 impl Controller {
-    pub async fn run<P: Platform, F: Fleet>(
+    pub async fn run<P: FencePlatform, F: Fleet>(
         &self,
         open: impl AsyncFn() -> Result<P>,
         open_fleet: impl AsyncFn() -> Result<F>,
@@ -28,6 +30,7 @@ impl Controller {
             let Err(error) = async { self.serve(&open().await?, &open_fleet).await }.await;
             self.metrics.leader.set(0);
             self.metrics.roll_problems.set(0);
+            self.metrics.fence.clear();
             self.metrics.errors.inc();
             let error = one_line(error);
             if std::mem::replace(&mut last, error.clone()) != error {
@@ -39,7 +42,7 @@ impl Controller {
 
     async fn serve<F: Fleet>(
         &self,
-        platform: &impl Platform,
+        platform: &impl FencePlatform,
         open_fleet: impl AsyncFn() -> Result<F>,
     ) -> Result<Infallible> {
         // A dry run takes no lead, so that it can run beside the real one.
@@ -57,18 +60,30 @@ impl Controller {
                 );
             }
         };
-        let work = async {
-            let mut reconciler = Reconciler::begin(self, platform).await?;
+        let answers_requests = self.config.reboots && !self.dry_run;
+        tokio::select! {
+            lost = renew, if !self.dry_run => lost,
+            failed = self.reconcile(platform) => failed,
+            never = self.tend_surges(platform), if !self.dry_run => Ok(never),
+            never = self.answer_requests(platform, open_fleet), if answers_requests => Ok(never),
+        }
+    }
+
+    async fn reconcile(&self, platform: &impl FencePlatform) -> Result<Infallible> {
+        let mut reconciler = Reconciler::begin(self, platform).await?;
+        let Some(mut fencer) = Fencer::open(self, platform).await? else {
             loop {
                 reconciler.pass().await?;
             }
         };
-        tokio::select! {
-                    lost = renew, if !self.dry_run => lost,
-                    failed = work => failed,
-        never = self.tend_surges(platform), if !self.dry_run => Ok(never),
-                    never = self.answer_requests(platform, open_fleet), if self.config.reboots && !self.dry_run => Ok(never),
-                }
+        loop {
+            let mut listed = platform.members().await?;
+            fencer.mark_down(&mut listed);
+            let members = reconciler.file(listed).await;
+            // First, so that no node is unmarked on a list from before its fence marked it.
+            reconciler.reconcile(&members, |id| fencer.is_fencing(id)).await;
+            fencer.pass(&mut reconciler, &members).await?;
+        }
     }
 
     async fn tend_surges(&self, platform: &impl Platform) -> Infallible {

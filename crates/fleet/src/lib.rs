@@ -3,6 +3,7 @@
 //!
 //! - [`node::NodeAdapter`] is what the daemon asks of its cluster in a drain.
 //! - [`platform::Platform`] is what the [`controller`] asks, to free the volumes of nodes that are down.
+//!   [`fence::platform::FencePlatform`] adds what it needs to fence a silent one.
 //! - [`roll::fleet::Fleet`] is what a [`roll`] asks, to reboot or retire nodes a few at a time.
 //!
 //! It depends on `facts`, `model` and `support`, and has no client of its own. Begin with the trait
@@ -11,6 +12,7 @@
 pub mod config;
 pub mod controller;
 mod decision;
+pub mod fence;
 pub mod finding;
 mod leader;
 mod marking;

@@ -4,6 +4,7 @@ use anyhow::Result;
 use facts::text::Text;
 
 use crate::decision::{Decision, is_outlived, judge};
+use crate::fence::record::Machine;
 use crate::member::{LeftoverAttachments, Level, Member};
 use crate::node_record::{NodeRecord, Order};
 use crate::platform::Platform;
@@ -26,7 +27,7 @@ impl<P: Platform> Reconciler<'_, P> {
         let mut by_power = false;
         if decision.if_off > decision.level.max(member.level) && !config.power_command.is_empty() {
             let (power, answer) =
-                power::ask(&config.power_command, member, node_record.suspended).await;
+                power::ask(&config.power_command, &Machine::of(member), node_record.suspended).await;
             self.controller.metrics.power.with_label_values(&[power.word()]).inc();
             decision.why += &format!(", and {answer}");
             if power == Power::Off {
@@ -140,7 +141,7 @@ impl<P: Platform> Reconciler<'_, P> {
         }
     }
 
-    async fn set_level(&mut self, member: &Member, level: Level, why: &str) -> Result<()> {
+    pub async fn set_level(&mut self, member: &Member, level: Level, why: &str) -> Result<()> {
         let dry_run = self.controller.dry_run;
         if !dry_run {
             self.platform.set_level(member, level, why).await?;

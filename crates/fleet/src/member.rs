@@ -1,6 +1,6 @@
 //! A node as the controller sees it in its cluster.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use facts::claim::Claim;
 use facts::words;
@@ -29,6 +29,22 @@ pub struct Member {
     pub deleted: bool,
     /// Lets a change be refused if the node has changed since.
     pub version: String,
+    /// None where the cluster itself says that it hears the node, and while fencing is off.
+    pub heartbeat: Option<Heartbeat>,
+    /// Its failure domain, or nothing.
+    pub zone: String,
+    pub is_control_plane: bool,
+    pub is_excluded_from_fencing: bool,
+    /// Its daemon has said that it is holding a shutdown.
+    pub is_shutting_down: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Heartbeat {
+    /// It changes whenever the node is heard from. It is compared, and never read as a time.
+    pub last: String,
+    /// How often it changes while the node is well. Zero means that one has been missed already.
+    pub period: Duration,
 }
 
 words! {

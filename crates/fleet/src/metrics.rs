@@ -2,6 +2,7 @@
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, Result};
 
+use crate::fence::metrics::FenceMetrics;
 use crate::member::Level;
 use crate::power::Power;
 
@@ -17,14 +18,17 @@ pub struct Metrics {
     pub changes: IntCounterVec,
     pub power: IntCounterVec,
     pub errors: IntCounter,
+    pub(crate) fence: FenceMetrics,
 }
 
 impl Metrics {
     pub fn new() -> Result<Self> {
         let opts =
             |name: &str, help: &str| Opts::new(name, help).namespace("node_watcher_controller");
+        let registry = Registry::new();
         let metrics = Self {
-            registry: Registry::new(),
+            fence: FenceMetrics::register(&registry)?,
+            registry,
             leader: IntGauge::with_opts(opts("leader", "1 if this process is the one that acts."))?,
             down: IntGaugeVec::new(
                 opts("down_nodes", "Nodes that are down, by how they are marked."),
@@ -77,6 +81,7 @@ impl Metrics {
             changes,
             power,
             errors,
+            fence: _,
         } = metrics.clone();
         for gauge in [leader, distrusted, held_back, up_and_marked, roll_problems] {
             registry.register(Box::new(gauge))?;

@@ -16,6 +16,7 @@ use model::surge::Surge;
 use model::traffic::{Target, Withdrawal, WithdrawalOptions};
 use tokio::sync::{broadcast, mpsc, watch};
 
+use crate::fence::messages::{Answer, Request};
 use crate::finding::Finding;
 use crate::surge::{Ending, Withdrawer};
 
@@ -81,6 +82,12 @@ pub trait NodeAdapter: Send + Sync {
     ) -> Result<Infallible>;
 
     async fn report(&self, report: &Report) -> Result<()>;
+
+    /// Waits for a request of the controller's that is about this boot, has no answer yet, and is
+    /// not void. `answered` is the id of the last one.
+    async fn next_fence_request(&self, answered: &str) -> Result<Request>;
+
+    async fn answer_fence_request(&self, answer: &Answer) -> Result<()>;
 
     /// Whether facts get to the cluster only through the agent on this node.
     fn needs_agent(&self) -> bool {

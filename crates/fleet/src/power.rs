@@ -6,7 +6,7 @@ use facts::text::{Text, one_line};
 use facts::words;
 use support::hook::Call;
 
-use crate::member::Member;
+use crate::fence::record::Machine;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const OFF: [&str; 4] = ["stopped", "terminated", "shelved", "deleted"];
@@ -21,17 +21,17 @@ words! {
 }
 
 /// The answer, and a clause that tells it.
-pub async fn ask(command: &[String], member: &Member, suspended: bool) -> (Power, String) {
-    if member.instance.is_empty() {
+pub async fn ask(command: &[String], machine: &Machine, suspended: bool) -> (Power, String) {
+    if machine.instance.is_empty() {
         return (Power::Failed, "it has no instance id to ask about".to_owned());
     }
     let variables =
-        vec![("NODE", member.name.clone().into()), ("INSTANCE", member.instance.clone().into())];
+        vec![("NODE", machine.name.clone().into()), ("INSTANCE", machine.instance.clone().into())];
     match (Call { command, variables, input: String::new(), timeout: Some(TIMEOUT), quiet: false })
         .ask()
         .await
     {
-        Ok((status, answer)) if status.success() => read(&answer, &member.instance, suspended),
+        Ok((status, answer)) if status.success() => read(&answer, &machine.instance, suspended),
         Ok((status, _)) => (Power::Failed, format!("the power command ended with {status}")),
         Err(error) => (Power::Failed, one_line(error)),
     }

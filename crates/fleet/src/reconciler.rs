@@ -2,12 +2,13 @@
 //! One node's trouble keeps no other waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use facts::text::{Text, one_line};
 use facts::verify::Enrolled;
 use futures_util::StreamExt;
+use tokio::time::Instant;
 
 use crate::controller::Controller;
 use crate::member::{Level, Member};
@@ -60,10 +61,17 @@ impl<'a, P: Platform> Reconciler<'a, P> {
     pub async fn pass(&mut self) -> Result<()> {
         let listed = self.platform.members().await?;
         let members = self.file(listed).await;
-        let is_down = |id: &String| members.iter().any(|it| it.id == *id && !it.up);
+        self.reconcile(&members, |_| false).await;
+        Ok(())
+    }
+
+    /// A node that `is_fencing` names is left to its fence.
+    pub async fn reconcile(&mut self, members: &[Member], is_fencing: impl Fn(&str) -> bool) {
+        let down: BTreeSet<&String> = members.iter().filter(|it| !it.up).map(|it| &it.id).collect();
+        let is_down = |id: &String| down.contains(id);
         self.looked.retain(|id, at| at.elapsed() < AGAIN && is_down(id));
         self.held_back.retain(is_down);
-        for member in &members {
+        for member in members {
             // Its next outage is news, even if it is just like the last.
             if member.up && !member.has_our_mark && self.node_records[&member.id].order.is_none() {
                 self.said.remove(&member.id);
@@ -71,8 +79,8 @@ impl<'a, P: Platform> Reconciler<'a, P> {
             let lifted = self.lift(member).await;
             self.note(&member.id, &member.name, lifted);
         }
-        let due: Vec<&Member> =
-            members.iter().filter(|it| !it.up && !self.looked.contains_key(&it.id)).collect();
+        let is_due = |it: &&Member| !it.up && !self.looked.contains_key(&it.id) && !is_fencing(&it.id);
+        let due: Vec<&Member> = members.iter().filter(is_due).collect();
         self.looked.extend(due.iter().map(|it| (it.id.clone(), Instant::now())));
         let examine = async |member| (member, self.examine(member).await);
         let findings: Vec<_> =
@@ -81,12 +89,11 @@ impl<'a, P: Platform> Reconciler<'a, P> {
             let acted = async { self.act(member, finding?).await }.await;
             self.note(&member.id, &member.name, acted);
         }
-        self.count(&members);
-        Ok(())
+        self.count(members);
     }
 
     /// Returns the nodes whose node records are stored, with the deleted ones that are not settled.
-    async fn file(&mut self, listed: Vec<Member>) -> Vec<Member> {
+    pub async fn file(&mut self, listed: Vec<Member>) -> Vec<Member> {
         let (config, now) = (&self.controller.config, SystemTime::now());
         let read = node_record::enrolled(config).map(|enrolled| self.enrolled = enrolled);
         self.note("", "The keys stay as they were", read);

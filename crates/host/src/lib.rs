@@ -4,6 +4,7 @@
 //! can block runs in a child process: begin with [`worker`], whose jobs lead to the rest.
 //! `inspect/proof.rs` is the only source of the verdict `gone`. These items are no public interface.
 
+mod agent_hold;
 pub mod clock;
 pub mod connections;
 pub mod containers;

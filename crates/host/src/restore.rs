@@ -17,7 +17,7 @@ use crate::standalone::Standalone;
 use crate::systemd::mount_unit;
 use crate::units::manager::UserManager;
 use crate::worker::Job;
-use crate::{containers, tool};
+use crate::{agent_hold, containers, tool};
 
 /// How long a provider that has been started gets to mount its volume, or to connect its device.
 const PROVIDER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,6 +36,7 @@ impl Standalone {
             let place = || format!("mounting {} in {}", copy.mount.point, copy.file);
             errors.extend(restored.with_context(place).err().map(one_line));
         }
+        undo.agent.iter().try_for_each(agent_hold::allow)?;
         for wave in start_order(undo) {
             let starts: Vec<_> = wave.into_iter().map(|name| self.start(name, undo)).collect();
             errors.extend(join_all(starts).await.into_iter().filter_map(Result::err).map(one_line));

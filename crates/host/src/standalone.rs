@@ -80,6 +80,10 @@ impl Standalone {
     }
 
     /// An agent may try to drain as it stops, or wait for servers that are gone.
+    pub async fn keep_agent_stopped(&self, unit: &Text) -> Result<()> {
+        crate::agent_hold::keep_stopped(self.systemd()?, unit).await
+    }
+
     pub async fn stop_agent(&self, unit: &Text, timeout: Duration) -> Result<Done> {
         let systemd = self.systemd()?;
         let mut stopped = std::pin::pin!(async {

@@ -31,6 +31,7 @@ type Exec = (String, Vec<String>, bool, u64, u64, u64, u64, u32, i32, i32);
 )]
 pub trait Manager {
     fn subscribe(&self) -> zbus::Result<()>;
+    fn reload(&self) -> zbus::Result<()>;
     fn load_unit(&self, name: &str) -> zbus::Result<OwnedObjectPath>;
     fn start_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
     fn stop_unit(&self, name: &str, mode: &str) -> zbus::Result<OwnedObjectPath>;
@@ -167,6 +168,11 @@ impl Systemd {
         let micros =
             self.unit(&"sysinit.target".into()).await?.active_enter_timestamp_monotonic().await?;
         Ok(clock::from_monotonic(Duration::from_micros(micros)))
+    }
+
+    /// Has systemd read its unit files again.
+    pub async fn reload(&self) -> Result<()> {
+        Ok(self.0.reload().await?)
     }
 
     pub async fn exists(&self, name: &Text) -> Result<bool> {

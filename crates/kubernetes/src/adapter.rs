@@ -8,6 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use facts::Record;
 use facts::text::Text;
+use fleet::fence::messages::{Answer, Request};
 use fleet::finding::Finding;
 use fleet::node::{NodeAdapter, Reporter};
 use fleet::surge::{Ending, Withdrawer};
@@ -68,6 +69,14 @@ impl NodeAdapter for Kubernetes {
         deliver: &(dyn Fn(RollMessages) + Sync),
     ) -> Result<Infallible> {
         self.follow_roll_messages(deliver).await
+    }
+
+    async fn next_fence_request(&self, answered: &str) -> Result<Request> {
+        self.next_fence_request(answered).await
+    }
+
+    async fn answer_fence_request(&self, answer: &Answer) -> Result<()> {
+        self.answer_fence_request(answer).await
     }
 
     async fn report(&self, report: &Report) -> Result<()> {

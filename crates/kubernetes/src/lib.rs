@@ -14,6 +14,7 @@ pub mod controller;
 mod cordon;
 mod events;
 mod evict;
+mod fence_messages;
 mod forecast;
 pub mod hold;
 pub mod kubelet;

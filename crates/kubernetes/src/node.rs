@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use facts::log::files;
-
-use tokio::sync::Mutex;
+use fleet::fence::messages::Request;
+use tokio::sync::{Mutex, watch};
 
 use crate::client::Session;
 use crate::config::KubernetesConfig;
@@ -26,6 +26,8 @@ pub struct Kubernetes {
     pub(crate) shutting: Mutex<()>,
     /// Held while the requests for surges are changed.
     pub(crate) surge_requests: Mutex<()>,
+    /// The controller's request to this node, while it has no answer.
+    pub(crate) fence_request: watch::Sender<Option<Request>>,
 }
 
 impl Kubernetes {
@@ -42,6 +44,7 @@ impl Kubernetes {
             announced: Mutex::default(),
             shutting: Mutex::default(),
             surge_requests: Mutex::default(),
+            fence_request: watch::Sender::default(),
         }
     }
 }

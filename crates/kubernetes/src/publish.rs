@@ -15,6 +15,7 @@ use crate::node::Kubernetes;
 
 pub const FACT: &str = "node-watcher/fact";
 pub const ROTATIONS: &str = "node-watcher/key-rotations";
+pub const SHUTTING_DOWN: &str = "GracefulNodeShutdownInProgress";
 /// The reason on each of our conditions, by which they are told from other people's.
 const REASON: &str = "NodeWatcher";
 /// All of an object's annotations may have 256 KiB.
@@ -59,7 +60,7 @@ pub(crate) fn conditions(node: &Node, node_conditions: &NodeConditions) -> Vec<V
     };
     let wanted = [
         (
-            "GracefulNodeShutdownInProgress",
+            SHUTTING_DOWN,
             said(&node_conditions.shutting_down, "No shutdown is under way"),
         ),
         ("DrainInProgress", said(&node_conditions.draining, "No drain is under way")),

@@ -25,7 +25,7 @@ use tokio::time::MissedTickBehavior;
 use crate::client::{Session, plain};
 use crate::node::Kubernetes;
 use crate::replacements::{OwnedPods, owned_pods};
-use crate::{attachments, cordon, placement, pods, surge, traffic};
+use crate::{attachments, cordon, fence_messages, placement, pods, surge, traffic};
 
 /// The objects of a watch, by uid. They are None until the first listing is whole.
 pub struct Mirror<K> {
@@ -138,6 +138,10 @@ impl Kubernetes {
                 .values()
                 .next()
                 .with_context(|| format!("there is no node {}", Text::new(name)))?;
+            let request = fence_messages::unanswered(node);
+            if *self.fence_request.borrow() != request {
+                self.fence_request.send_replace(request);
+            }
             let mut view = View {
                 round: watch_scope.round,
                 schedulable: cordon::is_schedulable(node),

@@ -143,6 +143,9 @@ impl Model {
             self.drain = Some(drain);
             let why = match request.drain_mode {
                 Some(DrainMode::Terminating) => "for its termination",
+                Some(DrainMode::InPlace) if request.evacuate => {
+                    "for the controller, which no longer hears from its agent"
+                }
                 Some(DrainMode::InPlace) => "in place",
                 None => "on request",
             };

@@ -132,6 +132,8 @@ pub enum Task {
     StopAgent {
         unit: Text,
         timeout: Duration,
+        /// Nobody may start it again before `resume` or the next boot.
+        keep_stopped: bool,
     },
     /// Look for a volume's holders without opening its device.
     Audit {

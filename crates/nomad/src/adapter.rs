@@ -7,6 +7,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use facts::Record;
 use facts::text::Text;
+use fleet::fence::messages::{Answer, Request};
 use fleet::finding::Finding;
 use fleet::node::{NodeAdapter, Reporter};
 use fleet::surge::{Ending, Withdrawer};
@@ -21,7 +22,9 @@ use crate::node::Nomad;
 #[async_trait]
 impl NodeAdapter for Nomad {
     async fn watch(&self, scope: &WatchScope, reporter: &mut Reporter) -> Result<Infallible> {
-        self.watch(scope, reporter).await
+        let Err(error) = self.watch(scope, reporter).await;
+        self.watch_has_failed.send_replace(true);
+        Err(error)
     }
 
     async fn cordon(&self) -> Result<()> {
@@ -65,6 +68,14 @@ impl NodeAdapter for Nomad {
         deliver: &(dyn Fn(RollMessages) + Sync),
     ) -> Result<Infallible> {
         self.follow_roll_messages(deliver).await
+    }
+
+    async fn next_fence_request(&self, answered: &str) -> Result<Request> {
+        self.next_fence_request(answered).await
+    }
+
+    async fn answer_fence_request(&self, answer: &Answer) -> Result<()> {
+        self.answer_fence_request(answer).await
     }
 
     async fn report(&self, report: &Report) -> Result<()> {

@@ -19,6 +19,7 @@ mod disk_copy;
 mod eligibility;
 mod endpoint;
 mod evict;
+mod fence_messages;
 mod forecast;
 mod group_lock;
 mod identity;

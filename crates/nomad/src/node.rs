@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use model::cluster::Data;
 use serde_json::Value;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use crate::api::{Api, Route};
 use crate::config::NomadConfig;
@@ -16,6 +16,9 @@ use crate::identity::{Identity, work_out};
 pub struct Nomad {
     pub(crate) config: NomadConfig,
     pub(crate) marks: Marks,
+    pub(crate) boot_id: String,
+    /// The agent may be dead, so the controller may have a request.
+    pub(crate) watch_has_failed: watch::Sender<bool>,
     /// As it was last found out. It has to outlast the agent.
     pub(crate) identity: Mutex<Option<Identity>>,
     /// Allocations are stopped one request at a time, so that each check sees the last one's effect.
@@ -48,6 +51,8 @@ impl Nomad {
         Self {
             config,
             marks,
+            boot_id: boot_id.to_owned(),
+            watch_has_failed: watch::Sender::default(),
             identity: Mutex::default(),
             evicting: Mutex::default(),
             group_locks: Mutex::default(),

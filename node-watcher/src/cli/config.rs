@@ -45,7 +45,7 @@ fn as_toml(config: &Config) -> String {
                 .origins
                 .get(key.name.as_str())
                 .map_or("default".to_owned(), ToString::to_string);
-            lines.push(match &values[key.section][key.field] {
+            lines.push(match key.value_in(&values) {
                 Value::Null => format!("# {} is not set", key.field),
                 value => format!("{} = {}  # {origin}", key.field, inline(value)),
             });

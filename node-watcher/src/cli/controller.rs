@@ -45,6 +45,7 @@ async fn control(config: Config, dry_run: bool) -> Result<()> {
         ));
     }
     let controller = Controller::new(config.controller.clone(), metrics, dry_run)?;
+    let is_fencing = config.controller.fence.agent.is_some();
     match config.orchestrator.kind.unwrap_or(OrchestratorKind::Kubernetes) {
         OrchestratorKind::Kubernetes => {
             let namespace = config.controller.namespace.as_deref();
@@ -56,7 +57,7 @@ async fn control(config: Config, dry_run: bool) -> Result<()> {
             }
             controller
                 .run(
-                    async || KubernetesController::open(&config.kubernetes, namespace).await,
+                    async || KubernetesController::open(&config.kubernetes, namespace, is_fencing).await,
                     async || KubernetesFleet::open(&config.kubernetes).await,
                 )
                 .await
@@ -64,7 +65,7 @@ async fn control(config: Config, dry_run: bool) -> Result<()> {
         OrchestratorKind::Nomad => {
             controller
                 .run(
-                    async || Ok(NomadController::new(&config.nomad)),
+                    async || Ok(NomadController::new(&config.nomad, is_fencing)),
                     async || NomadFleet::open(&config.nomad).await,
                 )
                 .await

@@ -10,6 +10,7 @@ mod drain;
 mod drain_volume;
 mod events;
 mod fact_log;
+mod failovers;
 mod finding;
 mod install;
 mod kubectl;
@@ -143,6 +144,8 @@ enum Verb {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Off the node: show the timeline of each node that the controller has fenced
+    Failovers(failovers::Options),
     /// Off the node: reboot or retire the nodes of a cluster, a few at a time
     Roll(roll::Options),
     /// Check or show the configuration
@@ -245,6 +248,7 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         }
         Verb::Leave(options) => return drain::run(&client, &options, true, out),
         Verb::Roll(options) => return roll::run(options, &config, out),
+        Verb::Failovers(options) => return failovers::run(&options, &config, out),
         Verb::Release(options) => return release::run(&client, &config, &options, out),
         Verb::Facts { action: Some(FactsAction::Verify(options)), .. } => {
             return verify::run(&config, &options, out);

@@ -70,33 +70,39 @@ pub fn settings(file: &Path) -> Result<Vec<Setting>, ConfigError> {
     };
     // Only the first knows where each key is.
     let document = DeTable::parse(&text).map_err(syntax)?;
-    let (values, mut settings): (toml::Table, _) = (text.parse().map_err(syntax)?, Vec::new());
-    for (section, content) in document.get_ref() {
-        let refuse = |offset: usize, key: &str, problem: String| ConfigError::Key {
-            at: origin(offset),
-            key: key.into(),
-            problem,
-        };
-        let (at, section) = (section.span().start, section.get_ref().as_ref());
-        let known = KEYS.iter().any(|key| key.section == section);
-        let table = match content.get_ref() {
-            DeValue::Table(table) if known => table,
-            _ if known => {
-                return Err(refuse(at, section, format!("must be a section: [{section}]")));
+    let values: toml::Table = text.parse().map_err(syntax)?;
+    settings_of("", document.get_ref(), &values, &origin)
+}
+
+/// `section` is empty for the whole file.
+fn settings_of(
+    section: &str,
+    table: &DeTable<'_>,
+    values: &toml::Table,
+    origin: &dyn Fn(usize) -> Origin,
+) -> Result<Vec<Setting>, ConfigError> {
+    let mut settings = Vec::new();
+    for (name, content) in table {
+        let (at, name) = (origin(name.span().start), name.get_ref().as_ref());
+        let full = if section.is_empty() { name.to_owned() } else { format!("{section}.{name}") };
+        let refuse = |problem: String| ConfigError::Key { at: at.clone(), key: full.as_str().into(), problem };
+        let is_section = !name.contains('.') && KEYS.iter().any(|key| key.section == full);
+        let key = KEYS.iter().find(|key| key.section == section && key.field == name);
+        match (key, content.get_ref(), &values[name]) {
+            (Some(key), _, value) => {
+                let nest = |inner: toml::Value, name: &str| {
+                    toml::Table::from_iter([(name.to_owned(), inner)]).into()
+                };
+                let layer = key.name.rsplit('.').fold(value.clone(), nest).try_into();
+                let layer = layer.map_err(|error| refuse(one_line(error.message())))?;
+                settings.push(Setting { key, origin: at, layer });
             }
-            DeValue::Table(_) => return Err(refuse(at, section, unknown_section(section))),
-            _ => return Err(refuse(at, section, unknown_key("", section))),
-        };
-        for name in table.keys() {
-            let (at, full) = (name.span().start, format!("{section}.{}", name.get_ref()));
-            let Some(key) = KEYS.iter().find(|key| key.name == full) else {
-                return Err(refuse(at, &full, unknown_key(section, name.get_ref())));
-            };
-            let alone =
-                toml::Table::from_iter([(key.field.into(), values[section][key.field].clone())]);
-            let layer = toml::Table::from_iter([(section.into(), alone.into())]).try_into();
-            let layer = layer.map_err(|error| refuse(at, &full, one_line(error.message())))?;
-            settings.push(Setting { key, origin: origin(at), layer });
+            (_, DeValue::Table(table), toml::Value::Table(values)) if is_section => {
+                settings.extend(settings_of(&full, table, values, origin)?);
+            }
+            _ if is_section => return Err(refuse(format!("must be a section: [{full}]"))),
+            (_, DeValue::Table(_), _) if section.is_empty() => return Err(refuse(unknown_section(name))),
+            _ => return Err(refuse(unknown_key(section, name))),
         }
     }
     Ok(settings)
@@ -120,7 +126,7 @@ fn origin(file: &Path, text: &[u8], offset: usize) -> Origin {
 }
 
 fn unknown_section(section: &str) -> String {
-    let mut sections: Vec<&str> = KEYS.iter().map(|key| key.section).collect();
+    let mut sections: Vec<&str> = KEYS.iter().map(|key| key.section.as_str()).collect();
     sections.dedup();
     match nearest(section, sections.iter().copied()) {
         Some(near) => format!("unknown section; did you mean [{near}]?"),

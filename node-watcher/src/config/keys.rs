@@ -3,12 +3,14 @@
 use std::sync::LazyLock;
 
 use confique::Config;
-use confique::meta::{Field, FieldKind, LeafKind};
+use confique::meta::{FieldKind, LeafKind, Meta};
+use serde_json::Value;
 
 use super::sections::Sections;
 
 pub struct Key {
-    pub section: &'static str,
+    /// As between the brackets: that of a section within another has a dot.
+    pub section: String,
     pub field: &'static str,
     /// `SECTION.FIELD`
     pub name: String,
@@ -16,18 +18,28 @@ pub struct Key {
     pub is_optional: bool,
 }
 
-pub static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
-    let keys_of = |section: &'static Field| {
-        let fields = match section.kind {
-            FieldKind::Nested { meta } => meta.fields,
-            FieldKind::Leaf { .. } => &[],
-        };
-        fields.iter().map(|field| Key {
-            section: section.name,
-            field: field.name,
-            name: format!("{}.{}", section.name, field.name),
-            is_optional: matches!(field.kind, FieldKind::Leaf { kind: LeafKind::Optional, .. }),
-        })
-    };
-    Sections::META.fields.iter().flat_map(keys_of).collect()
-});
+pub static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| keys_of("", &Sections::META));
+
+fn keys_of(section: &str, meta: &'static Meta) -> Vec<Key> {
+    let mut keys = Vec::new();
+    for field in meta.fields {
+        let name = format!("{section}.{}", field.name).trim_start_matches('.').to_owned();
+        match field.kind {
+            FieldKind::Nested { meta } => keys.extend(keys_of(&name, meta)),
+            FieldKind::Leaf { kind, .. } => keys.push(Key {
+                section: section.to_owned(),
+                field: field.name,
+                name,
+                is_optional: matches!(kind, LeafKind::Optional),
+            }),
+        }
+    }
+    keys
+}
+
+impl Key {
+    /// `config` is what `Config::to_json` gives.
+    pub fn value_in<'a>(&self, config: &'a Value) -> &'a Value {
+        self.name.split('.').fold(config, |within, name| &within[name])
+    }
+}

@@ -115,6 +115,16 @@ impl Config {
                 "would leave no key to trust; set controller.keys_file".to_owned(),
             )?;
         }
+        let fence = &self.controller.fence;
+        if fence.agent.is_none() {
+            for key in self.origins.keys().filter(|it| it.starts_with("controller.fence.")) {
+                refuse(key, "has no effect unless controller.fence.agent is set".to_owned())?;
+            }
+        } else if !fence.is_off_trusted() && self.controller.power_command.is_empty() {
+            let problem = "may call a suspended or saved machine off; have controller.power_command \
+                           confirm it, or set controller.fence.trust_off";
+            refuse("controller.fence.agent", problem.to_owned())?;
+        }
         let in_cluster = self.orchestrator.kind.is_some_and(OrchestratorKind::is_cluster);
         for (key, is_on) in [
             ("shutdown.leave_on_poweroff", self.shutdown.leave_on_poweroff),

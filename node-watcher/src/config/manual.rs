@@ -42,7 +42,7 @@ pub fn example() -> String {
         text += &format!("\n[{}]\n", section[0].section);
         for key in section {
             let (default, meaning) = key.described().unwrap_or_default();
-            let (meaning, value) = match &defaults[key.section][key.field] {
+            let (meaning, value) = match key.value_in(&defaults) {
                 _ if key.is_optional && default == "unset" => (meaning, "\"\"".to_owned()),
                 _ if key.is_optional => {
                     (format!("{meaning} If unset: {default}."), "\"\"".to_owned())

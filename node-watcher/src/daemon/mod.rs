@@ -5,6 +5,7 @@ mod boot_starts;
 mod bus;
 mod cluster;
 mod control;
+mod evacuation;
 mod event_loop;
 mod examination;
 mod handle;

@@ -180,9 +180,13 @@ impl Performer {
                 async move { Ok(sent.into_iter().collect::<Result<(), _>>().map(finished)?) }
                     .boxed()
             }
-            Task::StopAgent { unit, timeout } => {
-                async move { host.stop_agent(&unit, timeout).await }.boxed()
+            Task::StopAgent { unit, timeout, keep_stopped } => async move {
+                if keep_stopped {
+                    host.keep_agent_stopped(&unit).await?;
+                }
+                host.stop_agent(&unit, timeout).await
             }
+            .boxed(),
             Task::ReadClaims { csi_metadata, .. } => {
                 self.job(Job::Claims(csi_metadata), Done::Claims)
             }

@@ -171,6 +171,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     daemon.restore_traffic();
     daemon.end_surges();
     daemon.obey_rolls();
+    daemon.answer_fence_requests();
     let outbox = daemon.performer.outbox.clone();
     tokio::spawn(
         Sleeper {

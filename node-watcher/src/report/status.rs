@@ -74,6 +74,9 @@ pub struct DrainStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[serde(rename = "manner")]
     pub drain_mode: Option<DrainMode>,
+    /// The controller has asked for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub evacuation: bool,
     #[serde(flatten)]
     pub phase: Phase,
     pub seconds_elapsed: f64,
@@ -118,6 +121,7 @@ impl DrainStatus {
         Self {
             trigger: drain.trigger(),
             drain_mode: drain.drain_mode(),
+            evacuation: drain.is_evacuation(),
             phase: drain.phase().clone(),
             seconds_elapsed: seconds(now.since(drain.schedule().started)),
             seconds_left: seconds(left.since(now)),

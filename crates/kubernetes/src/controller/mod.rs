@@ -1,5 +1,6 @@
 //! The controller on Kubernetes: taints on nodes, and a ConfigMap on each.
 
+mod fence;
 mod lease;
 mod stand_in;
 mod taints;
@@ -15,7 +16,7 @@ use fleet::node_record::NodeRecord;
 use fleet::platform::Platform;
 use fleet::surge::Ending;
 use futures_util::StreamExt;
-use futures_util::stream::LocalBoxStream;
+use futures_util::stream::{self, LocalBoxStream};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
@@ -31,14 +32,20 @@ use crate::client::{MANAGER, ask, connect, pods_on};
 use crate::config::KubernetesConfig;
 use crate::cordon;
 use crate::events::{Reason, post};
+use crate::fence_messages::node_leases;
 use crate::pods::{belongs_to_node, is_finished};
-use crate::publish::{FACT, ROTATIONS};
+use crate::publish::{FACT, ROTATIONS, SHUTTING_DOWN};
 use crate::surge::{self, controller::NodeRequests};
 use crate::watch::{Mirror, follow};
 
 pub(crate) use taints::has_ours as has_our_taints;
 
 const NODE_RECORD: &str = "node-watcher/dossier";
+const CONTROL_PLANE: [&str; 3] = [
+    "node-role.kubernetes.io/control-plane",
+    "node-role.kubernetes.io/master",
+    "node-role.kubernetes.io/etcd",
+];
 /// Changes gather for this long.
 const PASS: Duration = Duration::from_secs(1);
 /// How often pods are listed while no node asks for a surge.
@@ -47,6 +54,8 @@ const LOOK_FOR_SURGES: Duration = Duration::from_secs(300);
 pub struct KubernetesController {
     client: Client,
     namespace: String,
+    /// Only then are the nodes' Leases watched.
+    is_fencing: bool,
     election: Mutex<lease::Election>,
     watches: Mutex<Watches>,
     no_surge_since: Mutex<Option<Instant>>,
@@ -57,20 +66,23 @@ struct Watches {
     changes: Option<LocalBoxStream<'static, Result<Change>>>,
     nodes: Mirror<Node>,
     attachments: Mirror<VolumeAttachment>,
+    leases: Mirror<Lease>,
 }
 
 enum Change {
     Node(Box<Event<Node>>),
     Attachment(Box<Event<VolumeAttachment>>),
+    Lease(Box<Event<Lease>>),
 }
 
 impl KubernetesController {
-    pub async fn open(config: &KubernetesConfig, namespace: Option<&str>) -> Result<Self> {
+    pub async fn open(config: &KubernetesConfig, namespace: Option<&str>, is_fencing: bool) -> Result<Self> {
         let client = connect(config.kubeconfig.clone()).await?;
         let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
         Ok(Self {
             client,
             namespace,
+            is_fencing,
             election: Mutex::default(),
             watches: Mutex::default(),
             no_surge_since: Mutex::default(),
@@ -115,6 +127,12 @@ fn member(node: &Node, deleted: bool) -> Member {
         has_our_mark: taints::has_ours(node),
         deleted,
         version: node.resource_version().unwrap_or_default(),
+        heartbeat: None,
+        zone: node.labels().get("topology.kubernetes.io/zone").cloned().unwrap_or_default(),
+        is_control_plane: CONTROL_PLANE.iter().any(|it| node.labels().contains_key(*it)),
+        is_excluded_from_fencing: node.labels().contains_key("node-watcher/no-fence"),
+        is_shutting_down: (status.conditions.iter().flatten())
+            .any(|it| it.type_ == SHUTTING_DOWN && it.status == "True"),
     }
 }
 
@@ -158,23 +176,27 @@ impl Platform for KubernetesController {
 
     async fn members(&self) -> Result<Vec<Member>> {
         let (members, stand_ins) = {
-            let Watches { changes, nodes, attachments } = &mut *self.watches.lock().await;
+            let Watches { changes, nodes, attachments, leases } = &mut *self.watches.lock().await;
             let changes = changes.get_or_insert_with(|| {
                 let nodes =
                     follow(self.nodes(), "", 30).map(|it| it.map(|it| Change::Node(it.into())));
                 let attachments = follow(Api::all(self.client.clone()), "", 30);
                 let attachments = attachments.map(|it| it.map(|it| Change::Attachment(it.into())));
-                futures_util::stream::select(nodes, attachments).boxed_local()
+                let leases = self.is_fencing.then(|| follow(node_leases(&self.client), "", 30));
+                let leases = stream::iter(leases).flatten().map(|it| it.map(|it| Change::Lease(it.into())));
+                stream::select(stream::select(nodes, attachments), leases).boxed_local()
             });
             let mut deleted = Vec::new();
             let end = Instant::now() + PASS;
             loop {
-                let is_whole = nodes.objects.is_some() && attachments.objects.is_some();
+                let is_whole = nodes.objects.is_some() && attachments.objects.is_some()
+                    && (leases.objects.is_some() || !self.is_fencing);
                 tokio::select! {
                     biased;
                     change = changes.next() => match change.context("the watch has ended")?? {
                         Change::Node(event) => deleted.extend(nodes.take(*event)),
                         Change::Attachment(event) => drop(attachments.take(*event)),
+                        Change::Lease(event) => drop(leases.take(*event)),
                     },
                     () = tokio::time::sleep_until(end), if is_whole => break,
                 }
@@ -184,8 +206,13 @@ impl Platform for KubernetesController {
                 listed.partition(|it| taints::is_stand_in(it));
             let deleted =
                 deleted.iter().filter(|it| !taints::is_stand_in(it)).map(|it| member(it, true));
-            let members: Vec<Member> =
-                real.into_iter().map(|it| member(it, false)).chain(deleted).collect();
+            let leases = leases.objects.iter().flat_map(BTreeMap::values);
+            let leases: BTreeMap<&Option<String>, &Lease> = leases.map(|it| (&it.metadata.name, it)).collect();
+            let listed = |node: &Node| {
+                let heartbeat = fence::heartbeat(node, leases.get(&node.metadata.name).copied());
+                Member { heartbeat: heartbeat.filter(|_| self.is_fencing), ..member(node, false) }
+            };
+            let members: Vec<Member> = real.into_iter().map(listed).chain(deleted).collect();
             (members, stand_ins.into_iter().cloned().collect::<Vec<Node>>())
         };
         if self.election.lock().await.is_won() {
@@ -207,7 +234,7 @@ impl Platform for KubernetesController {
         let moves = |pod: &Pod| !belongs_to_node(pod) && !is_finished(pod);
         let pods = pods_on(&self.client, &member.name).await?;
         let has_work = !attachments.is_empty() || !member.deleted && pods.iter().any(moves);
-        let leases: Api<Lease> = Api::namespaced(self.client.clone(), "kube-node-lease");
+        let leases = node_leases(&self.client);
         let renewed = ask(leases.get_opt(&member.name)).await?.and_then(|it| it.spec?.renew_time);
         Ok(LeftoverAttachments {
             has_work,

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use fleet::member::{Level, Member};
-use k8s_openapi::api::core::v1::{Node, Taint};
+use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
@@ -32,6 +32,18 @@ pub fn level(node: &Node) -> Level {
     let taints = of(node);
     let present = TAINTS.iter().filter(|(_, key, _)| taints.iter().any(|it| it.key == *key));
     present.map(|(level, ..)| *level).max().unwrap_or_default()
+}
+
+/// Whether a pod stays on a node that has our out-of-service taint, for some time or for ever.
+pub fn is_tolerated_by(pod: &Pod) -> bool {
+    let (_, key, effect) = TAINTS[1];
+    let is_unset_or =
+        |given: &Option<String>, ours: &str| given.as_ref().is_none_or(|it| it.is_empty() || it == ours);
+    pod.spec.iter().flat_map(|it| &it.tolerations).flatten().any(|it| {
+        is_unset_or(&it.key, key)
+            && is_unset_or(&it.effect, effect)
+            && (it.operator.as_deref() == Some("Exists") || it.value.as_deref() == Some(MANAGER))
+    })
 }
 
 pub fn at(level: Level, mut taints: Vec<Taint>) -> Vec<Taint> {

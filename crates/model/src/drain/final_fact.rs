@@ -94,6 +94,7 @@ impl Drain {
         world.record(Statement::Final(Summary {
             trigger: rules.trigger,
             drain_mode: rules.drain_mode.or(rules.keeps_workloads.then_some(DrainMode::InPlace)),
+            evacuation: rules.evacuates,
             outcome,
             detach,
             hurried: rules.is_hurried(),

@@ -33,6 +33,9 @@ impl Drain {
             // It is another drain's, and its result would be taken for this one's.
             world.abandon(|key| *key == Key::Restore);
         }
+        if self.rules.evacuates && self.authorisation.stands {
+            self.authorisation.retraction.get_or_insert("the node is being resumed".to_owned());
+        }
         self.phase = Phase::Resuming;
         if self.resume == ResumeState::Restored {
             self.resume = ResumeState::NotBegun;
@@ -74,7 +77,8 @@ impl Drain {
 
     /// Drops the fences of a shutdown that is off, once its final fact is retracted.
     pub(super) fn drop_fences_if_cancelled(&mut self, world: &mut World) {
-        let is_wanted = self.is_shutdown() || self.target().is_some() && self.is_in_force();
+        let keeps_fences = self.target().is_some() || self.rules.evacuates;
+        let is_wanted = self.is_shutdown() || keeps_fences && self.is_in_force();
         if is_wanted || self.authorisation.stands || self.execution.undo.fenced.is_empty() {
             return;
         }

@@ -11,6 +11,7 @@ use crate::gates::status::{GateStatus, Reason};
 use crate::plan::rules::{Request, Rules};
 use crate::plan::schedule::Schedule;
 use crate::steps::context::{Context, Execution};
+use crate::steps::state::AgentState;
 use crate::task::{Key, PostDrainAction};
 use crate::time::BootTime;
 use crate::world::state::World;
@@ -111,6 +112,10 @@ impl Drain {
             // A termination closes stacks that a plain drain has to leave open.
             self.execution.scope.left_in_use.clear();
         }
+        if request.evacuate && !self.rules.evacuates {
+            // An agent that an earlier step has stopped is not yet kept from starting.
+            self.execution.states.agent = AgentState::Running;
+        }
         self.rules.apply(request, world);
     }
 
@@ -167,6 +172,10 @@ impl Drain {
 
     pub fn drain_mode(&self) -> Option<DrainMode> {
         self.rules.drain_mode
+    }
+
+    pub fn is_evacuation(&self) -> bool {
+        self.rules.evacuates
     }
 
     pub fn schedule(&self) -> Schedule {

@@ -24,6 +24,9 @@ pub struct Request {
     /// It is a roll's drain. A service that its job cannot spare is left running, even at the
     /// deadline, and the loss of scratch data is accepted.
     pub gentle: bool,
+    /// It is the controller's drain in place, of a node whose agent has fallen silent. The agent is
+    /// kept stopped, the volumes are fenced, and the final fact authorises their detach.
+    pub evacuate: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +44,8 @@ pub struct Rules {
     pub is_for_notice: bool,
     /// A cloud has given notice, so nothing will stop the units after us.
     pub kills_units: bool,
+    /// As [`Request::evacuate`]. It lasts until the drain is undone.
+    pub evacuates: bool,
     /// These four are as in [`Request`].
     pub force: bool,
     pub kill_holders: bool,
@@ -56,10 +61,12 @@ impl Rules {
         earlier: Option<(&Self, bool)>,
         world: &World,
     ) -> Self {
+        let evacuates = earlier.is_some_and(|(it, _)| it.evacuates);
         let mut rules = Self {
             trigger,
             schedule,
-            drain_mode: None,
+            evacuates,
+            drain_mode: evacuates.then_some(DrainMode::InPlace),
             terminates_at: None,
             keeps_workloads: false,
             is_commanded: trigger == Trigger::Command
@@ -108,11 +115,12 @@ impl Rules {
 
     /// A request can make a drain shorter or more forceful, and never the reverse.
     pub fn apply(&mut self, request: Request, world: &World) {
-        let Request { deadline, force, kill_holders, drain_mode, leave, gentle } = request;
+        let Request { deadline, force, kill_holders, drain_mode, leave, gentle, evacuate } = request;
         let (now, settings) = (world.now, &world.settings);
         self.kill_holders |= kill_holders;
         self.force |= force;
         self.gentle |= gentle;
+        self.evacuates |= evacuate;
         self.leave |= leave;
         // Once work is being stopped in place, there is nothing left to move.
         self.drain_mode = self.drain_mode.max(drain_mode);
@@ -156,16 +164,21 @@ impl Rules {
         self.drain_mode == Some(DrainMode::InPlace) || self.keeps_workloads
     }
 
+    /// Whether a drain in a cluster leaves the machine's own volumes, and their services, alone.
+    pub fn spares_host_volumes(&self) -> bool {
+        !self.must_finish() || self.evacuates && !self.is_shutdown()
+    }
+
     pub fn is_last_resort(&self, now: BootTime) -> bool {
         self.schedule.last_resort.is_some_and(|at| at <= now)
     }
 
     /// Whether its final fact may authorise a detach.
     pub fn authorises_detach(&self) -> bool {
-        self.is_shutdown() && !self.is_in_place()
+        self.evacuates || self.is_shutdown() && !self.is_in_place()
     }
 
-    /// Whether the machine is not expected to go on after this drain.
+    /// Whether its volumes are not expected to be used on this machine again.
     pub fn is_for_good(&self) -> bool {
         self.authorises_detach() || self.drain_mode == Some(DrainMode::Terminating)
     }

@@ -40,7 +40,11 @@ pub fn run(cx: &mut Context<'_>) -> Option<GateStatus> {
         let timeout =
             Duration::from_secs(if cx.is_last_resort() || cx.rules.is_hurried() { 1 } else { 5 });
         let unit = unit_to_stop(cx.undo, cx.world);
-        cx.world.start(Task::StopAgent { unit: unit.clone(), timeout });
+        let keep_stopped = cx.rules.evacuates && !cx.rules.is_shutdown();
+        if keep_stopped {
+            cx.undo.agent = Some(unit.clone());
+        }
+        cx.world.start(Task::StopAgent { unit: unit.clone(), timeout, keep_stopped });
         AgentReason::Stopping(unit)
     } else {
         return None;

@@ -68,7 +68,7 @@ pub fn spare_volumes(cx: &mut Context<'_>) {
     };
     let is_spared = |it: &&Volume| {
         it.is_mounted() && scope.takeover.is_none() && is_used_by_one_that_stays(it)
-            || is_machines_own(it) && !cx.rules.must_finish()
+            || is_machines_own(it) && cx.rules.spares_host_volumes()
     };
     let spared: BTreeSet<VolumeId> = world.volumes.ids(is_spared).into_iter().collect();
     // The users of a volume that is no longer spared have yet to be found.

@@ -49,6 +49,8 @@ pub struct DrainV1 {
     for_notice: bool,
     #[serde(default)]
     kills_units: bool,
+    #[serde(default)]
+    evacuates: bool,
     announced: bool,
     surveyed: bool,
     survey_again: bool,
@@ -238,6 +240,7 @@ impl Stored for DrainV1 {
             commanded: rules.is_commanded,
             for_notice: rules.is_for_notice,
             kills_units: rules.kills_units,
+            evacuates: rules.evacuates,
             announced: is_cordon_done && undo.announced,
             surveyed: scope.is_surveyed(),
             survey_again: scope.survey == SurveyState::Stale,
@@ -306,6 +309,7 @@ impl Stored for DrainV1 {
             is_commanded: self.commanded,
             is_for_notice: self.for_notice,
             kills_units: self.kills_units,
+            evacuates: self.evacuates,
             force: cluster.forced,
             kill_holders: self.kill_holders,
             leave: post_drain.leave,

@@ -1,6 +1,8 @@
 //! The controller on Nomad: it detaches the CSI claims of nodes that are down.
 
-use std::collections::BTreeMap;
+mod fence;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,7 +20,7 @@ use crate::api::{Api, Route, has_status, optional};
 use crate::config::NomadConfig;
 use crate::records::Allocation;
 use crate::view::Records;
-use crate::{rpc, surge};
+use crate::{fence_messages, rpc, surge};
 
 /// The nodes' own policy reaches nothing below it.
 const OWN: &str = "node-watcher-controller";
@@ -31,6 +33,7 @@ const INSTANCE: [&str; 4] = [
 
 pub struct NomadController {
     config: NomadConfig,
+    is_fencing: bool,
     lock: Mutex<Option<Value>>,
     seen: Mutex<Seen>,
 }
@@ -44,8 +47,38 @@ struct Seen {
 }
 
 impl NomadController {
-    pub fn new(config: &NomadConfig) -> Self {
-        Self { config: config.clone(), lock: Mutex::default(), seen: Mutex::default() }
+    pub fn new(config: &NomadConfig, is_fencing: bool) -> Self {
+        Self { config: config.clone(), is_fencing, lock: Mutex::default(), seen: Mutex::default() }
+    }
+
+    async fn member(&self, api: &Api, id: &str) -> Result<Option<Member>> {
+        let Some(node) = optional(api.get::<Value>(Route::to(&["node", id])).await)? else {
+            return Ok(None);
+        };
+        let instance = INSTANCE.iter().find_map(|at| node.pointer(at)?.as_str());
+        let heartbeat = fence_messages::heartbeat(&node);
+        Ok(Some(Member {
+            id: id.to_owned(),
+            name: text(&node["Name"]).to_owned(),
+            instance: instance.unwrap_or(id).to_owned(),
+            machine: text(&node["Meta"]["system_uuid"]).trim().to_owned(),
+            up: heartbeat.is_none(),
+            facts: facts(api, id).await?,
+            version: node["ModifyIndex"].to_string(),
+            heartbeat,
+            zone: text(&node["Datacenter"]).to_owned(),
+            is_excluded_from_fencing: !node["Meta"]["node_watcher_no_fence"].is_null(),
+            ..Member::default()
+        }))
+    }
+
+    /// The host names of the servers. Each calls itself NAME.REGION.
+    async fn servers(api: &Api) -> Result<BTreeSet<String>> {
+        let gossip: Value = api.get(Route::to(&["agent", "members"])).await?;
+        let suffix = format!(".{}", text(&gossip["ServerRegion"]));
+        let listed = gossip["Members"].as_array().into_iter().flatten();
+        let staying = listed.filter(|it| it["Status"] != "left");
+        Ok(staying.filter_map(|it| Some(text(&it["Name"]).strip_suffix(&suffix)?.to_owned())).collect())
     }
 
     /// The node's allocations, and the volumes that they use.
@@ -138,7 +171,10 @@ impl Platform for NomadController {
     async fn members(&self) -> Result<Vec<Member>> {
         let (api, mut seen) = (Api::open(&self.config).await?, self.seen.lock().await);
         tokio::time::sleep(Duration::from_secs(1)).await;
-        let route = Route::to(&["nodes"]).after(seen.index, Duration::from_secs(4));
+        // A fence takes one step in each pass.
+        let has_silent = self.is_fencing && seen.members.values().any(|(_, it)| !it.up);
+        let wait = Duration::from_millis(if has_silent { 1 } else if self.is_fencing { 1500 } else { 4000 });
+        let route = Route::to(&["nodes"]).after(seen.index, wait);
         let (nodes, index): (Option<Vec<Value>>, u64) = api.watch(route).await?;
         let published = api.variables("node-watcher/facts/").await?;
         let mut members = BTreeMap::new();
@@ -150,23 +186,17 @@ impl Platform for NomadController {
                 members.insert(id, known.clone());
                 continue;
             }
-            let Some(node) = optional(api.get::<Value>(Route::to(&["node", &id])).await)? else {
-                continue;
-            };
-            let instance = INSTANCE.iter().find_map(|at| node.pointer(at)?.as_str());
-            let member = Member {
-                id: id.clone(),
-                name: text(&node["Name"]).to_owned(),
-                instance: instance.unwrap_or(&id).to_owned(),
-                up: !matches!(text(&node["Status"]), "down" | "disconnected"),
-                facts: facts(&api, &id).await?,
-                version: node["ModifyIndex"].to_string(),
-                ..Member::default()
-            };
-            members.insert(id, (indexes, member));
+            if let Some(member) = self.member(&api, &id).await? {
+                members.insert(id, (indexes, member));
+            }
         }
         *seen = Seen { index, members };
-        Ok(seen.members.values().map(|(_, member)| member.clone()).collect())
+        let mut members: Vec<Member> = seen.members.values().map(|(_, it)| it.clone()).collect();
+        if self.is_fencing && members.iter().any(|it| !it.up) {
+            let servers = Self::servers(&api).await?;
+            members.iter_mut().for_each(|it| it.is_control_plane = servers.contains(&it.name));
+        }
+        Ok(members)
     }
 
     async fn leftovers(&self, member: &Member) -> Result<LeftoverAttachments> {
