@@ -25,6 +25,11 @@ namespace "default" {
       capabilities = ["read", "list", "write", "destroy"]
     }
 
+    # To fence.
+    path "node-watcher/fence-answers/*" {
+      capabilities = ["read", "destroy"]
+    }
+
     # To reboot the nodes that ask.
     path "node-watcher-roll/*" {
       capabilities = ["read", "write"]

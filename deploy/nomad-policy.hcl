@@ -30,6 +30,14 @@ namespace "default" {
       capabilities = ["read", "write", "destroy"]
     }
 
+    # Only for [controller.fence]. Without these, a node whose agent dies is powered off.
+    path "node-watcher-controller/fence-requests/*" {
+      capabilities = ["read"]
+    }
+    path "node-watcher/fence-answers/*" {
+      capabilities = ["read", "write"]
+    }
+
     # Only for a node that takes part in rolls. It must never be able to write an order.
     path "node-watcher-roll/orders/*" {
       capabilities = ["read"]

@@ -139,3 +139,39 @@ tests:
             exp_annotations:
               summary: 'node-watcher on a reports a problem'
               runbook: docs/troubleshooting.md#nodewatcherdegraded
+  - interval: 1m
+    input_series:
+      - {series: 'node_watcher_controller_fence_storm{instance="a"}', values: '0 0 1x40'}
+    alert_rule_test:
+      - {alertname: NodeWatcherFenceStorm, eval_time: 2m}
+      - alertname: NodeWatcherFenceStorm
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: 'Too many nodes are silent for any to be fenced'
+              runbook: docs/troubleshooting.md#nodewatcherfencestorm
+  - interval: 1m
+    input_series:
+      - {series: 'node_watcher_controller_fence_refused_nodes{instance="a"}', values: '0 0 1x40'}
+    alert_rule_test:
+      - {alertname: NodeWatcherFenceRefused, eval_time: 2m}
+      - alertname: NodeWatcherFenceRefused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: 'A silent node has volumes to move, and cannot be fenced'
+              runbook: docs/troubleshooting.md#nodewatcherfencerefused
+  - interval: 1m
+    input_series:
+      - {series: 'node_watcher_controller_fence_failed_checks{instance="a"}', values: '0 0 1x40'}
+    alert_rule_test:
+      - {alertname: NodeWatcherFenceCheckFailed, eval_time: 2m}
+      - alertname: NodeWatcherFenceCheckFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 'The fence agent fails for some node'
+              runbook: docs/troubleshooting.md#nodewatcherfencecheckfailed

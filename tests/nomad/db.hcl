@@ -1,13 +1,17 @@
 # Appends to a CSI volume, and writes a last line when it is told to stop.
 variable "driver" { default = "exec" }
 variable "patient" { default = false }
+variable "syncs" { default = false }
 
 locals {
   script = <<-END
     trap 'echo last write on $NODE >>/data/log; exit' INT TERM
     exec 3>>/data/log
     echo started on $NODE >&3
-    while :; do /bin/busybox sleep 1; done
+    while :; do
+      /bin/busybox sleep 1
+      if ${var.syncs}; then echo record by $NODE >&3; /bin/busybox sync /data/log; fi
+    done
   END
 }
 

@@ -74,7 +74,7 @@ fn reconcile(dir: &std::path::Path, attachment: &Value) -> Result<Option<Move>> 
     let mut detached_clean = None;
     if !text("/metadata/deletionTimestamp").is_empty() {
         // A guest that is off has nothing plugged in.
-        let _ = Monitor::of_guest(node).unplug(&disk);
+        let _ = Monitor::of_guest(node).detach(&disk, &image);
         detached_clean = Some(Disk { image }.is_clean()?);
         finalizers(Value::Null)?;
     } else if attachment["status"]["attached"] != true {

@@ -140,6 +140,15 @@ impl Guest {
         self.machine.port.as_ref().map(Port::address).unwrap_or_default()
     }
 
+    pub fn uuid(&self) -> String {
+        self.machine.port.as_ref().map(Port::uuid).unwrap_or_default()
+    }
+
+    /// The last byte of its addresses.
+    pub fn number(&self) -> u8 {
+        self.machine.port.as_ref().map_or(0, |it| it.number)
+    }
+
     /// Runs a bash script, which must succeed.
     pub fn sh(&mut self, script: &str) -> Result<String> {
         self.sh_exits(0, script)

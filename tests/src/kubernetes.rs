@@ -78,11 +78,32 @@ impl<'a> Kubernetes<'a> {
         Ok(cluster)
     }
 
+    /// A silent node is called unready sooner than by default, to keep the scenarios short.
     pub fn start(site: &'a Site<'a>) -> Result<Self> {
+        Self::start_with(site, "--node-monitor-grace-period=30s")
+    }
+
+    pub fn start_with_default_timeouts(site: &'a Site<'a>) -> Result<Self> {
+        Self::start_with(site, "")
+    }
+
+    fn start_with(site: &'a Site<'a>, manager_flags: &str) -> Result<Self> {
         let mut cluster = Self::begin(site)?;
         cluster.certify("admin", "/O=system:masters/CN=admin")?;
         site.write("tokens.csv", &format!("{NODE_TOKEN},system:node:one,one,system:nodes"))?;
-        cluster.serve(
+        cluster.start_api_server()?;
+        let common = "--kubeconfig=admin.conf --leader-elect=false --secure-port=0";
+        cluster.serve(part("kube-scheduler", "kubernetes-server"), common)?;
+        cluster.certify("manager", "/O=system:masters/CN=system:kube-controller-manager")?;
+        let manager =
+            format!("{common} --kubeconfig=manager.conf --root-ca-file=ca.crt {manager_flags}");
+        cluster.serve(part("kube-controller-manager", "kubernetes-server"), &manager)?;
+        cluster.apply("tests/kubernetes/csi.yaml")?;
+        Ok(cluster)
+    }
+
+    fn start_api_server(&mut self) -> Result<()> {
+        self.serve(
             part("kube-apiserver", "kubernetes-server"),
             &format!(
                 "--etcd-servers=http://127.0.0.1:2379 --advertise-address={ADDRESS} --client-ca-file=ca.crt \
@@ -94,16 +115,14 @@ impl<'a> Kubernetes<'a> {
                  --kubelet-preferred-address-types=InternalIP --enable-aggregator-routing"
             ),
         )?;
-        wait_for("the API server", || Ok(cluster.get("api/v1/namespaces/default").ok()))?;
-        let common = "--kubeconfig=admin.conf --leader-elect=false --secure-port=0";
-        cluster.serve(part("kube-scheduler", "kubernetes-server"), common)?;
-        cluster.certify("manager", "/O=system:masters/CN=system:kube-controller-manager")?;
-        let manager = format!(
-            "{common} --kubeconfig=manager.conf --root-ca-file=ca.crt --node-monitor-grace-period=30s"
-        );
-        cluster.serve(part("kube-controller-manager", "kubernetes-server"), &manager)?;
-        cluster.apply("tests/kubernetes/csi.yaml")?;
-        Ok(cluster)
+        wait_for("the API server", || Ok(self.get("api/v1/namespaces/default").ok())).map(drop)
+    }
+
+    /// Ends the API server, which was started after etcd, and starts it again after `outage`.
+    pub fn without_api_server(&mut self, outage: impl FnOnce()) -> Result<()> {
+        drop(self._plane.remove(1));
+        outage();
+        self.start_api_server()
     }
 
     pub fn serve(&mut self, tool: Tool, flags: &str) -> Result<()> {
@@ -130,6 +149,12 @@ impl<'a> Kubernetes<'a> {
             name,
             &[include_str!("../kubernetes/kubelet.yaml"), kubelet_config].concat(),
         )?;
+        self.configure(guest, "")
+    }
+
+    pub fn join_with_default_lease(&self, guest: &mut Guest, name: &str) -> Result<()> {
+        let config = include_str!("../kubernetes/kubelet.yaml").replace("nodeLease", "#");
+        self.start_kubelet(guest, name, &config)?;
         self.configure(guest, "")
     }
 

@@ -1,6 +1,7 @@
 //! The guest lab: real kernels and a real systemd under QEMU, and the scenarios that run there.
 
 mod attacher;
+mod bmc;
 pub mod cost;
 mod demo;
 mod disk;
@@ -20,6 +21,7 @@ mod qemu;
 pub mod release;
 mod roll;
 mod scenarios;
+mod shared_disk;
 pub mod shell;
 mod site;
 mod snapshot;
@@ -73,11 +75,12 @@ pub struct Scenario {
     story: Story,
 }
 
-/// What has to be built for a scenario, beside the programs.
+/// What has to be built or installed for a scenario, beside the programs.
 #[derive(Clone, Copy)]
 pub enum Artifact {
     Image,
     Arm64Packages,
+    FenceAgents,
 }
 
 #[derive(Clone, Copy)]

@@ -8,6 +8,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
+/// An image that has a file with this extension beside it is a shared disk, served at this address.
+pub const SHARED: &str = "shared";
+pub const SHARED_ADDRESS: &str = "127.0.0.1:10809";
+
 /// Holds the name of an abstract socket, because a path in the cache may be too long for one.
 pub struct Monitor(pub String);
 
@@ -19,8 +23,16 @@ impl Monitor {
 
     /// QEMU locks an image, so this fails while another guest has it.
     pub fn plug(&self, serial: &str, image: &Path) -> Result<()> {
+        let mut file = image.display().to_string();
+        if image.with_extension(SHARED).exists() {
+            if self.ask("info block")?.contains(serial) {
+                return Ok(());
+            }
+            let guest = self.0.trim_start_matches("node-watcher-lab-").trim_end_matches("-qmp");
+            file = format!("nbd://{SHARED_ADDRESS}/{guest}");
+        }
         self.order(&[
-            &format!("drive_add 0 file={},format=raw,if=none,id={serial}", image.display()),
+            &format!("drive_add 0 file={file},format=raw,if=none,id={serial}"),
             &format!("device_add virtio-blk-pci,id={serial}-disk,drive={serial},serial={serial}"),
         ])
     }
@@ -28,6 +40,11 @@ impl Monitor {
     /// Takes the image away at once, as a storage system would, and only then tells the guest.
     pub fn unplug(&self, serial: &str) -> Result<()> {
         self.order(&[&format!("drive_del {serial}"), &format!("device_del {serial}-disk")])
+    }
+
+    /// The same, except that a shared disk stays within the guest's reach.
+    pub fn detach(&self, serial: &str, image: &Path) -> Result<()> {
+        if image.with_extension(SHARED).exists() { Ok(()) } else { self.unplug(serial) }
     }
 
     pub fn order(&self, commands: &[&str]) -> Result<()> {

@@ -40,6 +40,15 @@ impl<'a> Nomad<'a> {
     }
 
     pub fn start_version(site: &'a Site<'a>, tool: &Tool, tls: bool) -> Result<Self> {
+        // An emulated guest can be slow with its heartbeats.
+        Self::start_with(site, tool, tls, "1m")
+    }
+
+    pub fn start_with_default_heartbeats(site: &'a Site<'a>) -> Result<Self> {
+        Self::start_with(site, &TOOL, false, "10s")
+    }
+
+    fn start_with(site: &'a Site<'a>, tool: &Tool, tls: bool, grace: &str) -> Result<Self> {
         let program = tool.find(&site.lab.cache)?;
         let mut nomad =
             Self { site, program, tls, server: None, _spare: None, token: String::new() };
@@ -47,14 +56,15 @@ impl<'a> Nomad<'a> {
             "nomad tls ca create; nomad tls cert create -cli; nomad tls cert create -client
              nomad tls cert create -server -additional-ipaddress {ADDRESS}"
         ))?;
-        // An emulated guest can be slow with its heartbeats.
-        let server = "server {\nenabled = true\nbootstrap_expect = 1\nheartbeat_grace = \"1m\"\n\
-                      csi_volume_claim_gc_interval = \"10s\"\ncsi_volume_claim_gc_threshold = \"1s\"\n}\n";
+        let server = format!(
+            "server {{\nenabled = true\nbootstrap_expect = 1\nheartbeat_grace = \"{grace}\"\n\
+                      csi_volume_claim_gc_interval = \"10s\"\ncsi_volume_claim_gc_threshold = \"1s\"\n}}\n"
+        );
         let data = format!("data_dir = \"{}/server\"\n", site.dir.display());
         site.write("common.hcl", COMMON)?;
         site.write(
             "server.hcl",
-            &(place("server") + &data + server + &nomad.tls_block("server", ".")),
+            &(place("server") + &data + &server + &nomad.tls_block("server", ".")),
         )?;
         nomad.start_server()?;
         nomad.sh(&format!("echo {MANAGEMENT} | nomad acl bootstrap -"))?;

@@ -49,6 +49,11 @@ impl Port {
     pub fn address(&self) -> String {
         format!("10.77.0.{}", self.number)
     }
+
+    /// The firmware's.
+    pub fn uuid(&self) -> String {
+        format!("6c616221-0102-4304-8506-0000000000{:02x}", self.number)
+    }
 }
 
 impl Machine {
@@ -75,6 +80,7 @@ impl Machine {
                 "tap,ifname={name},script=no,downscript=no,model=virtio-net-pci,\
                  mac=52:54:00:00:00:{number:02x}"
             );
+            add(&["-uuid", &port.uuid()]);
             // Debian's cloud kernel can mount an NVMe disk without an initrd.
             add(&["-m", "2048", "-nic", &network, "-device", "nvme,drive=root,serial=root"]);
             add(&data);

@@ -1,5 +1,6 @@
 //! The container image, as an OCI archive. It holds the static program and nothing else, so it needs
-//! no base image and no container runtime to build.
+//! no base image and no container runtime to build. That for a controller that fences has a small
+//! Debian with ClusterLabs' fence agents as well.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,8 +17,17 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The same files give the same archive.
 const TAR: &str =
     "tar --owner=0 --group=0 --numeric-owner --mtime=@0 --sort=name --mode=u=rwX,go=rX";
+/// Its last hook takes out what mmdebstrap copies from the machine that builds it.
+const DEBIAN: &str = "mmdebstrap --quiet --variant=essential \
+    --include=fence-agents,ipmitool,openssh-client,python3-requests,ca-certificates \
+    --dpkgopt='path-exclude=/usr/share/man/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --customize-hook='rm -f \"$1/etc/hostname\" \"$1/etc/resolv.conf\"'";
 
-pub fn build(programs: &[(Architecture, PathBuf)], archive: &Path) -> Result<()> {
+pub fn build(
+    programs: &[(Architecture, PathBuf)],
+    fence_agents: bool,
+    archive: &Path,
+) -> Result<()> {
     let dir = tempfile::tempdir()?;
     let layout = dir.path().join("layout");
     fs::create_dir_all(layout.join("blobs/sha256"))?;
@@ -38,8 +48,13 @@ pub fn build(programs: &[(Architecture, PathBuf)], archive: &Path) -> Result<()>
     let mut manifests = Vec::new();
     for (architecture, program) in programs {
         fs::copy(program, dir.path().join("program"))?;
+        let base = match fence_agents {
+            true => format!("{DEBIAN} --architectures={} bookworm layer.tar", architecture.name()),
+            false => "tar -cf layer.tar -T /dev/null".to_owned(),
+        };
         sh(&format!(
-            "install -Ds --strip-program={} program root/usr/bin/node-watcher; {TAR} -C root -cf layer.tar usr; gzip -1nkf layer.tar",
+            "rm -f layer.tar; {base}; install -Ds --strip-program={} program root/usr/bin/node-watcher
+             {TAR} -C root -rf layer.tar usr; gzip -1nkf layer.tar",
             architecture.tool("strip")
         ))?;
         let unpacked =
@@ -57,7 +72,8 @@ pub fn build(programs: &[(Architecture, PathBuf)], archive: &Path) -> Result<()>
         manifests.push(manifest);
     }
     let mut index = document("index.v1+json", json!({ "manifests": manifests }))?;
-    index["annotations"] = json!({ "org.opencontainers.image.ref.name": VERSION });
+    let tag = format!("{VERSION}{}", if fence_agents { "-fence-agents" } else { "" });
+    index["annotations"] = json!({ "org.opencontainers.image.ref.name": tag });
     fs::write(
         layout.join("index.json"),
         json!({ "schemaVersion": 2, "manifests": [index] }).to_string(),

@@ -67,6 +67,12 @@ enum Task {
     Image {
         #[arg(long, value_delimiter = ',', default_value = "amd64,arm64")]
         arch: Vec<Architecture>,
+        /// Build the image of a controller that fences. Another architecture needs qemu-user-static.
+        #[arg(long)]
+        fence_agents: bool,
+        /// Put this program into it, and build none.
+        #[arg(long, value_name = "FILE", conflicts_with = "arch")]
+        program: Option<PathBuf>,
     },
     /// Make the manifests in deploy/kubernetes from the chart.
     Manifests {
@@ -128,12 +134,22 @@ fn perform(task: Task) -> Result<()> {
                 &target_dir().join("dist"),
             )
         }
-        Task::Image { arch } => {
+        Task::Image { arch, fence_agents, program } => {
             let build = |it: Architecture| Ok((it, program::build("node-watcher", it, "release")?));
-            let programs = arch.into_iter().map(build).collect::<Result<Vec<_>>>()?;
-            let archive = target_dir().join("dist/node-watcher-image.tar");
+            let programs = match program {
+                Some(program) => vec![(Architecture::NATIVE, program)],
+                None => arch.into_iter().map(build).collect::<Result<Vec<_>>>()?,
+            };
+            setup::packages(if fence_agents {
+                &["mmdebstrap", "debian-archive-keyring"]
+            } else {
+                &[]
+            })?;
+            let name = if fence_agents { "fence-agents-image" } else { "image" };
+            let archive = target_dir().join(format!("dist/node-watcher-{name}.tar"));
             std::fs::create_dir_all(target_dir().join("dist"))?;
-            image::build(&programs, &archive).map(|()| println!("wrote {}", archive.display()))
+            image::build(&programs, fence_agents, &archive)
+                .map(|()| println!("wrote {}", archive.display()))
         }
         Task::Manifests { check } => manifests::generate(check),
         Task::PlantedBugs => planted_bugs::run(),
@@ -202,9 +218,12 @@ fn prepare_lab() -> Result<lab::Lab> {
 fn prepare_artifact(artifact: lab::Artifact) -> Result<()> {
     let (dir, native) = (target_dir().join("lab"), target_dir().join("lab/node-watcher"));
     match artifact {
-        lab::Artifact::Image => {
-            image::build(&[(Architecture::NATIVE, native)], &dir.join("node-watcher-image.tar"))
-        }
+        lab::Artifact::Image => image::build(
+            &[(Architecture::NATIVE, native)],
+            false,
+            &dir.join("node-watcher-image.tar"),
+        ),
+        lab::Artifact::FenceAgents => setup::packages(&["fence-agents", "ipmitool", "openipmi"]),
         lab::Artifact::Arm64Packages => {
             setup::packages(&["qemu-system-arm", "kmod", "rpm"])?;
             let program = program::build("node-watcher", Architecture::Arm64, "lab")?;

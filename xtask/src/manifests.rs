@@ -9,7 +9,7 @@ use lab::shell::output;
 use crate::{checkout, setup};
 
 const CHART: &str = "deploy/helm/node-watcher";
-const FILES: [&str; 5] = ["agent", "controller", "replacements", "roll", "zero-downtime"];
+const FILES: [&str; 6] = ["agent", "controller", "fence", "replacements", "roll", "zero-downtime"];
 const HEADER: &str =
     "# Made from the chart by `cargo xtask manifests`. Change the chart, not this file.\n";
 

@@ -27,7 +27,8 @@ impl<P: Platform> Reconciler<'_, P> {
         let mut by_power = false;
         if decision.if_off > decision.level.max(member.level) && !config.power_command.is_empty() {
             let (power, answer) =
-                power::ask(&config.power_command, &Machine::of(member), node_record.suspended).await;
+                power::ask(&config.power_command, &Machine::of(member), node_record.suspended)
+                    .await;
             self.controller.metrics.power.with_label_values(&[power.word()]).inc();
             decision.why += &format!(", and {answer}");
             if power == Power::Off {

@@ -22,14 +22,14 @@ use crate::reconciler::Reconciler;
 
 const TIME: &str = "2030-01-01T00:00:00.000Z";
 
-fn signed(key: &Key, seq: u64, more: Value) -> Record {
+pub fn signed(key: &Key, seq: u64, more: Value) -> Record {
     let mut fact =
         json!({"seq": seq, "time": TIME, "node": "n", "boot_id": "now", "key": key.public()});
     fact.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     Record::sign(serde_json::from_value(fact).unwrap(), key).unwrap()
 }
 
-fn volume(verdict: &str) -> Value {
+pub fn volume(verdict: &str) -> Value {
     json!({
         "id": "v", "type": "block", "role": "managed", "source": "/dev/v", "devices": [], "mount_points": [],
         "fenced": false, "writeback": "unknown", "verdict": verdict, "proof": "exclusive-open", "claims": [{"handle": "disk"}],
@@ -37,7 +37,7 @@ fn volume(verdict: &str) -> Value {
 }
 
 /// The final fact of a clean power-off, but for `changes`.
-fn shutdown(changes: Value) -> Value {
+pub fn shutdown(changes: Value) -> Value {
     let mut fact = json!({
         "kind": "final", "trigger": "shutdown", "shutdown": "poweroff", "outcome": "drained", "detach": true,
         "hurried": false, "milliseconds": 1, "volumes": [volume("gone")], "exceptions": [], "unfinished": [],

@@ -12,7 +12,7 @@ use kube::{Api, Client, Config, ResourceExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::client::{ask, client, read_config};
-use crate::controller::has_our_taints;
+use crate::controller::{KubernetesController, has_our_taints};
 use crate::cordon;
 use crate::pods::has_condition;
 
@@ -45,6 +45,10 @@ impl NodeAgent {
 }
 
 impl Agents {
+    pub fn controller(&self) -> KubernetesController {
+        KubernetesController::new(self.client.clone(), &self.namespace, false)
+    }
+
     /// Without a file or a context, as kubectl or a pod would find its credential.
     pub async fn open(
         kubeconfig: Option<PathBuf>,

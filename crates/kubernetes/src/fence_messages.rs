@@ -39,7 +39,8 @@ impl Kubernetes {
         let mut requests = self.fence_request.subscribe();
         loop {
             let request = requests.borrow_and_update().clone();
-            if let Some(request) = request.filter(|it| it.id != answered && it.boot == self.boot_id) {
+            if let Some(request) = request.filter(|it| it.id != answered && it.boot == self.boot_id)
+            {
                 let session = self.session().await?;
                 let lease = ask(node_leases(&session.client).get(&session.node)).await?;
                 if last_heartbeat(&lease) == request.heartbeat {

@@ -59,10 +59,7 @@ pub(crate) fn conditions(node: &Node, node_conditions: &NodeConditions) -> Vec<V
         (text.is_some(), text.clone().unwrap_or(otherwise.into()))
     };
     let wanted = [
-        (
-            SHUTTING_DOWN,
-            said(&node_conditions.shutting_down, "No shutdown is under way"),
-        ),
+        (SHUTTING_DOWN, said(&node_conditions.shutting_down, "No shutdown is under way")),
         ("DrainInProgress", said(&node_conditions.draining, "No drain is under way")),
         ("Drained", said(&node_conditions.drained, "The node is not drained")),
         ("MountsGone", (node_conditions.mounts_gone, node_conditions.mounts.clone())),

@@ -25,11 +25,20 @@ pub fn heartbeat(node: &Value) -> Option<Heartbeat> {
         .then(|| Heartbeat { last: node["StatusUpdatedAt"].to_string(), period: Duration::ZERO })
 }
 
-pub async fn read<T: serde::de::DeserializeOwned>(api: &Api, below: &str, node: &str) -> Result<Option<T>> {
+pub async fn read<T: serde::de::DeserializeOwned>(
+    api: &Api,
+    below: &str,
+    node: &str,
+) -> Result<Option<T>> {
     Ok(api.read(&format!("{below}{node}")).await?["Items"]["message"].as_str().and_then(decode))
 }
 
-pub async fn write(api: &Api, below: &str, node: &str, message: &impl serde::Serialize) -> Result<()> {
+pub async fn write(
+    api: &Api,
+    below: &str,
+    node: &str,
+    message: &impl serde::Serialize,
+) -> Result<()> {
     let items = json!({ "Items": { "message": encode(message)? } });
     api.put::<Value>(api.variable(&format!("{below}{node}")), items).await.map(drop)
 }

@@ -36,10 +36,12 @@ pub struct Captured {
 impl Call<'_> {
     /// Succeeds if it exits 0. What it prints goes to the journal.
     pub async fn run(&self) -> Result<()> {
-        let ran = self.perform(Stdio::inherit(), self.errors()).await.and_then(|Captured { status, .. }| {
-            ensure!(status.success(), "{status}");
-            Ok(())
-        });
+        let ran = self.perform(Stdio::inherit(), self.errors()).await.and_then(
+            |Captured { status, .. }| {
+                ensure!(status.success(), "{status}");
+                Ok(())
+            },
+        );
         ran.with_context(|| self.name())
     }
 

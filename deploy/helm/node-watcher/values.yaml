@@ -23,9 +23,13 @@ agent:
 
 controller:
   replicas: 2
-  # The keys of the section [controller].
+  # The keys of the section [controller]. For example:
+  #   fence: {agent: fence_ipmilan}
   config: {}
-  # Another image, for a power command that needs tools. Empty means the one above.
+  # With fence.agent, the Secret whose key devices.toml has the agent's options.
+  fenceSecret: fence-devices
+  # Another image, for a power command that needs tools. Empty means the one above; with fence.agent,
+  # its tag gains "-fence-agents", which is what `cargo xtask image --fence-agents` builds.
   image: ""
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:

@@ -57,7 +57,9 @@ async fn control(config: Config, dry_run: bool) -> Result<()> {
             }
             controller
                 .run(
-                    async || KubernetesController::open(&config.kubernetes, namespace, is_fencing).await,
+                    async || {
+                        KubernetesController::open(&config.kubernetes, namespace, is_fencing).await
+                    },
                     async || KubernetesFleet::open(&config.kubernetes).await,
                 )
                 .await

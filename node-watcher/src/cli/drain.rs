@@ -66,7 +66,8 @@ pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) ->
     let DrainOptions { deadline, force, kill_holders, terminating, in_place, .. } = *options;
     let drain_mode =
         terminating.then_some(DrainMode::Terminating).or(in_place.then_some(DrainMode::InPlace));
-    let request = Request { deadline, force, kill_holders, drain_mode, leave, ..Request::default() };
+    let request =
+        Request { deadline, force, kill_holders, drain_mode, leave, ..Request::default() };
     let status = client.status()?;
     if options.dry_run || status.mode == Mode::Observe {
         let plan = plan::ask(client, request, None)?;

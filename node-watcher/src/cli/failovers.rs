@@ -34,7 +34,8 @@ pub fn run(options: &Options, config: &Config, out: Output) -> Result<ExitCode> 
         match config.orchestrator.kind.unwrap_or(OrchestratorKind::Kubernetes) {
             OrchestratorKind::Kubernetes => {
                 let namespace = config.controller.namespace.as_deref();
-                let platform = KubernetesController::open(&config.kubernetes, namespace, false).await?;
+                let platform =
+                    KubernetesController::open(&config.kubernetes, namespace, false).await?;
                 show(&platform, options, config, out).await
             }
             OrchestratorKind::Nomad => {
@@ -69,7 +70,8 @@ async fn show(
 ) -> Result<ExitCode> {
     let is_meant = |name: &str| options.node.as_ref().is_none_or(|it| it == name);
     if options.check {
-        let agent = FenceAgent::open(&config.controller)?.context("controller.fence.agent is not set")?;
+        let agent =
+            FenceAgent::open(&config.controller)?.context("controller.fence.agent is not set")?;
         let mut members = platform.members().await?;
         members.retain(|it| is_meant(&it.name) && !it.deleted);
         ensure!(!members.is_empty(), "the cluster has no such node");
@@ -90,9 +92,7 @@ fn seconds(fence: &Fence, entry: &Entry) -> f64 {
 }
 
 fn to_json(fence: &Fence) -> Value {
-    let step = |it: &Entry| {
-        json!({ "step": it.step, "time": time(it), "seconds": seconds(fence, it), "detail": it.detail })
-    };
+    let step = |it: &Entry| json!({ "step": it.step, "time": time(it), "seconds": seconds(fence, it), "detail": it.detail });
     let steps: Vec<Value> = fence.timeline.iter().map(step).collect();
     json!({ "node": fence.machine.name, "stage": fence.stage, "timeline": steps })
 }
@@ -103,7 +103,11 @@ fn timeline(fence: &Fence) -> String {
     };
     let began = fence.timeline.first().map(time).unwrap_or_default();
     let name = Text::new(&fence.machine.name);
-    format!("Node {name}, silent from {began}: {}\n{}", fence.stage, table(fence.timeline.iter().map(row)))
+    format!(
+        "Node {name}, silent from {began}: {}\n{}",
+        fence.stage,
+        table(fence.timeline.iter().map(row))
+    )
 }
 
 async fn check_all(agent: &FenceAgent, members: &[Member], out: Output) -> Result<ExitCode> {
@@ -118,7 +122,9 @@ async fn check_all(agent: &FenceAgent, members: &[Member], out: Output) -> Resul
             None => ("excluded", "it is never fenced"),
             Some(Ok(Identity::Guid)) => ("ok", "the BMC's GUID is the node's system UUID"),
             Some(Ok(Identity::Instance)) => ("ok", "the agent finds the machine by its id"),
-            Some(Ok(Identity::Unchecked)) => ("unchecked", "the device answers, but may be another machine's"),
+            Some(Ok(Identity::Unchecked)) => {
+                ("unchecked", "the device answers, but may be another machine's")
+            }
             Some(Err(error)) => ("failed", error.as_str()),
         };
         [Text::new(&member.name).to_string(), word.to_owned(), detail.to_owned()]
@@ -126,7 +132,11 @@ async fn check_all(agent: &FenceAgent, members: &[Member], out: Output) -> Resul
     let rows: Vec<[String; 3]> = members.iter().zip(&results).map(row).collect();
     let as_json = |[node, result, detail]: &[String; 3]| json!({ "node": node, "result": result, "detail": detail });
     out.show(&json!({ "checks": rows.iter().map(as_json).collect::<Vec<Value>>() }), || {
-        table([["NODE", "RESULT", "DETAIL"].map(str::to_owned)].into_iter().chain(rows.iter().cloned()))
+        table(
+            [["NODE", "RESULT", "DETAIL"].map(str::to_owned)]
+                .into_iter()
+                .chain(rows.iter().cloned()),
+        )
     })?;
     Ok(ExitCode::from(u8::from(results.iter().flatten().any(Result::is_err))))
 }

@@ -85,7 +85,11 @@ fn settings_of(
     for (name, content) in table {
         let (at, name) = (origin(name.span().start), name.get_ref().as_ref());
         let full = if section.is_empty() { name.to_owned() } else { format!("{section}.{name}") };
-        let refuse = |problem: String| ConfigError::Key { at: at.clone(), key: full.as_str().into(), problem };
+        let refuse = |problem: String| ConfigError::Key {
+            at: at.clone(),
+            key: full.as_str().into(),
+            problem,
+        };
         let is_section = !name.contains('.') && KEYS.iter().any(|key| key.section == full);
         let key = KEYS.iter().find(|key| key.section == section && key.field == name);
         match (key, content.get_ref(), &values[name]) {
@@ -101,7 +105,9 @@ fn settings_of(
                 settings.extend(settings_of(&full, table, values, origin)?);
             }
             _ if is_section => return Err(refuse(format!("must be a section: [{full}]"))),
-            (_, DeValue::Table(_), _) if section.is_empty() => return Err(refuse(unknown_section(name))),
+            (_, DeValue::Table(_), _) if section.is_empty() => {
+                return Err(refuse(unknown_section(name)));
+            }
             _ => return Err(refuse(unknown_key(section, name))),
         }
     }

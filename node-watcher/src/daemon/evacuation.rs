@@ -53,7 +53,8 @@ async fn answer(cluster: &Cluster, daemon: &Handle, answered: &str) -> Result<St
             evacuate: true,
             ..Request::default()
         };
-        if let Reply::Refused(reason) = daemon.ask(Question::Command(Command::Drain(drain))).await? {
+        if let Reply::Refused(reason) = daemon.ask(Question::Command(Command::Drain(drain))).await?
+        {
             bail!(reason);
         }
         state = DaemonState::Evacuating;
@@ -63,7 +64,8 @@ async fn answer(cluster: &Cluster, daemon: &Handle, answered: &str) -> Result<St
 }
 
 fn state_of(drain: Option<DrainStatus>) -> DaemonState {
-    let is_undone = |it: &DrainStatus| matches!(it.phase, Phase::Resuming | Phase::ResumeFailed { .. });
+    let is_undone =
+        |it: &DrainStatus| matches!(it.phase, Phase::Resuming | Phase::ResumeFailed { .. });
     match drain.filter(|it| !is_undone(it)) {
         Some(it) if it.trigger != Trigger::Command => DaemonState::ShuttingDown,
         Some(it) if it.evacuation => DaemonState::Evacuating,

@@ -65,7 +65,8 @@ fn answer(method: &str, request: &[u8], place: &str, socket: &str) -> Result<Vec
                 .create(true)
                 .open(Path::new(place).join("detaches.log"))?;
             writeln!(log, "ControllerUnpublishVolume {volume} {node}")?;
-            let unplugged = Monitor::of_guest(&node).unplug(&volume);
+            let unplugged = Monitor::of_guest(&node)
+                .detach(&volume, &Path::new(place).join(format!("{volume}.img")));
             unplugged.or_else(|it| unless(it, &["not found", "refused"])).map(done)?
         }
         "NodeStageVolume" => node::stage(&Message::decode(request)?).map(done)?,

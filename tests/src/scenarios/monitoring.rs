@@ -54,7 +54,9 @@ pub fn story(site: &Site) -> Result<()> {
     }
     // The rules' own tests make their series up, so each metric is looked for here.
     let words = rules.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
-    for metric in words.filter(|word| word.starts_with("node_watcher_")) {
+    // The scenario `failover-refused` looks for the controller's.
+    let is_daemons = |it: &&str| it.starts_with("node_watcher_") && !it.contains("_controller_");
+    for metric in words.filter(is_daemons) {
         until_answered(site, metric)?;
     }
     one.sh("node-watcher bypass --reason lab")?;

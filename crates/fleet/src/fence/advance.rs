@@ -8,7 +8,7 @@ use model::time::spoken;
 use tokio::time::Instant;
 
 use super::agent::Inspection;
-use super::begin::{ANSWER_TIMEOUT, Obstacle};
+use super::begin::{ANSWER_TIMEOUT, FRESH, Obstacle};
 use super::fencer::{Fencer, Job};
 use super::messages::DaemonState;
 use super::platform::FencePlatform;
@@ -77,7 +77,11 @@ impl<P: FencePlatform> Fencer<'_, P> {
         Ok(())
     }
 
-    pub(super) async fn order_evacuation(&mut self, member: &Member, nodes: &Reconciler<'_, P>) -> Result<()> {
+    pub(super) async fn order_evacuation(
+        &mut self,
+        member: &Member,
+        nodes: &Reconciler<'_, P>,
+    ) -> Result<()> {
         self.ensure_leading().await?;
         self.attempt(&member.id).asked = None;
         let asked = self.ask(member, nodes, Some(self.config.evacuation_timeout)).await;
@@ -108,7 +112,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
             None => return Ok(()),
             Some(Evacuation::Proven(seq)) => {
                 self.record.fences[at].proof = Some(seq);
-                let detail = format!("fact {seq} proves its volumes gone and fenced, and it stays on");
+                let detail =
+                    format!("fact {seq} proves its volumes gone and fenced, and it stays on");
                 self.reach(at, Stage::Freeing, vec![Entry::now(Step::Evacuated, &detail)]).await?;
                 return self.free(at, member, nodes).await;
             }
@@ -118,7 +123,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
                     return self.order_evacuation(member, nodes).await;
                 };
                 let answer = self.platform.daemons_answer(member).await;
-                let Some(answer) = self.note(&member.id, &member.name, answer) else { return Ok(()) };
+                let Some(answer) = self.note(&member.id, &member.name, answer) else {
+                    return Ok(());
+                };
                 match answer.filter(|it| it.id == id).map(|it| it.state) {
                     Some(DaemonState::ShuttingDown) => {
                         return self.abandon(at, "it has begun to shut down").await;
@@ -214,6 +221,10 @@ impl<P: FencePlatform> Fencer<'_, P> {
             return self.seen_off(at, "the platform says that it is off already").await;
         }
         self.ensure_leading().await?;
+        // The process may have been paused since it last looked at the node. The next pass looks again.
+        if self.passed_at.elapsed() > FRESH {
+            return Ok(());
+        }
         let (switch, machine) = (self.switch.clone(), self.record.fences[at].machine.clone());
         let job = Job::start(async move { switch.switch_off(&machine).await });
         self.attempt(&member.id).switching = Some(job);
@@ -226,7 +237,12 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     /// The mark is set only on the very version of the node that is judged here.
-    async fn free(&mut self, at: usize, member: &Member, nodes: &mut Reconciler<'_, P>) -> Result<()> {
+    async fn free(
+        &mut self,
+        at: usize,
+        member: &Member,
+        nodes: &mut Reconciler<'_, P>,
+    ) -> Result<()> {
         let fence = self.record.fences[at].clone();
         let Some(mut record) = nodes.node_records.get(&member.id).cloned() else { return Ok(()) };
         if record.suspended {
@@ -322,7 +338,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
         let found = self.platform.running_elsewhere(&fence).await;
         match self.note(&fence.machine.id, &fence.machine.name, found).flatten() {
             Some(nodes) => {
-                let detail = format!("its volumes are in use on {}", listed(nodes.iter().map(Text::new)));
+                let detail =
+                    format!("its volumes are in use on {}", listed(nodes.iter().map(Text::new)));
                 self.reach(at, Stage::Done, vec![Entry::now(Step::RunningElsewhere, &detail)]).await
             }
             None if in_stage > START_TIMEOUT => self.reach(at, Stage::Done, Vec::new()).await,

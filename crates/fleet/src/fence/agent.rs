@@ -120,7 +120,11 @@ impl FenceAgent {
     async fn switch(&self, device: &Device, action: &str) -> Result<()> {
         let (ran, name) =
             (self.run(device, action, self.config.off_timeout).await?, self.config.agent_name());
-        ensure!(ran.status.success(), "{name} cannot switch it {action}: {}", complaint(&ran, device));
+        ensure!(
+            ran.status.success(),
+            "{name} cannot switch it {action}: {}",
+            complaint(&ran, device)
+        );
         Ok(())
     }
 }
@@ -161,7 +165,7 @@ async fn capture(command: &[String], input: String, timeout: Duration) -> Result
     Call { command, input, timeout: Some(timeout), ..Call::default() }.capture().await
 }
 
-/// The last of what it has said on standard error, without the secrets.
+/// The last line that it has written on standard error, without the secrets.
 fn complaint(ran: &Captured, device: &Device) -> String {
     let errors = device.redact(&ran.errors);
     let mut lines: Vec<&str> = errors.lines().filter(|it| !it.trim().is_empty()).collect();
@@ -170,8 +174,8 @@ fn complaint(ran: &Captured, device: &Device) -> String {
         lines.pop();
     }
     // The agents' log lines begin with the time, which would make each failure look new.
-    let said = lines.iter().rev().take(2).rev().map(|it| it.split_once("ERROR: ").map_or(*it, |it| it.1));
-    match one_line(said.collect::<Vec<&str>>().join("; ")) {
+    let last = lines.last().map_or("", |it| it.split_once("ERROR: ").map_or(it, |it| it.1));
+    match one_line(last) {
         said if said.is_empty() => ran.status.to_string(),
         said => said,
     }

@@ -23,8 +23,8 @@ pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
 const ASK_AGAIN: Duration = Duration::from_secs(60);
 /// The pause after an attempt that has come to nothing.
 pub(super) const RETRY: Duration = Duration::from_secs(10);
-/// An inspection that is older than this says nothing of the machine now.
-const FRESH: Duration = Duration::from_secs(5);
+/// What was seen longer ago than this says nothing of the machine now.
+pub(super) const FRESH: Duration = Duration::from_secs(5);
 
 /// Why a node that has been silent for long enough is not being fenced.
 pub(super) enum Obstacle {
@@ -68,7 +68,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
                 return Ok(());
             }
         };
-        let names = listed(volumes.iter().map(|it| Text::new(format!("{}/{}", it.namespace, it.name))));
+        let names =
+            listed(volumes.iter().map(|it| Text::new(format!("{}/{}", it.namespace, it.name))));
         if self.controller.dry_run {
             let message = format!(
                 "Node {} would be fenced, to free {names}: evacuated if its daemon answers, and else powered off",
@@ -83,7 +84,10 @@ impl<P: FencePlatform> Fencer<'_, P> {
         let silent_for = self.silences.of(member).unwrap_or_default();
         let silent = Entry {
             time: SystemTime::now() - silent_for,
-            ..Entry::now(Step::Silent, &format!("no heartbeat for {}, with {names} in use", spoken(silent_for)))
+            ..Entry::now(
+                Step::Silent,
+                &format!("no heartbeat for {}, with {names} in use", spoken(silent_for)),
+            )
         };
         // What an earlier fence moved off this node is not waited for any longer.
         for earlier in self.record.fences.iter_mut().filter(|it| it.machine.id == member.id) {
@@ -136,7 +140,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
             return Err(Obstacle::Waiting);
         }
         match daemon {
-            Some(DaemonState::ShuttingDown) => return Err(Obstacle::Needless("it is in a held shutdown")),
+            Some(DaemonState::ShuttingDown) => {
+                return Err(Obstacle::Needless("it is in a held shutdown"));
+            }
             Some(DaemonState::DrainedInPlace) => {
                 return Err(Obstacle::Needless("it is drained in place, so nothing is to move"));
             }
@@ -172,7 +178,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
         members: &[Member],
     ) -> Option<Obstacle> {
         let refused = |why: &str| Some(Obstacle::Refused(why.to_owned()));
-        let Some(record) = nodes.node_records.get(&member.id) else { return Some(Obstacle::Waiting) };
+        let Some(record) = nodes.node_records.get(&member.id) else {
+            return Some(Obstacle::Waiting);
+        };
         let is_heard = |it: &Member| it.up && self.silences.of(it).is_none();
         if member.is_excluded_from_fencing {
             Some(Obstacle::Needless("it is excluded from fencing"))
@@ -191,7 +199,11 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     /// Asks the node's daemon whether it is there. None means that it has had its time to answer.
-    async fn daemon_state(&mut self, member: &Member, nodes: &Reconciler<'_, P>) -> Result<Option<DaemonState>, Obstacle> {
+    async fn daemon_state(
+        &mut self,
+        member: &Member,
+        nodes: &Reconciler<'_, P>,
+    ) -> Result<Option<DaemonState>, Obstacle> {
         if self.controller.dry_run {
             return Ok(None);
         }
@@ -206,7 +218,12 @@ impl<P: FencePlatform> Fencer<'_, P> {
         }
     }
 
-    pub(super) async fn ask(&mut self, member: &Member, nodes: &Reconciler<'_, P>, evacuate_within: Option<Duration>) -> Result<()> {
+    pub(super) async fn ask(
+        &mut self,
+        member: &Member,
+        nodes: &Reconciler<'_, P>,
+        evacuate_within: Option<Duration>,
+    ) -> Result<()> {
         let request = Request {
             id: self.controller.next_request_id(),
             boot: boot_of(member, nodes).cloned().unwrap_or_default(),
@@ -219,7 +236,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     fn ensure_within_limits(&self) -> Result<(), Obstacle> {
-        let count = |counts: fn(&Fence) -> bool| self.record.fences.iter().filter(|it| counts(it)).count();
+        let count =
+            |counts: fn(&Fence) -> bool| self.record.fences.iter().filter(|it| counts(it)).count();
         let most = self.config.max_per_hour;
         if count(|it| !it.counts_for.is_zero()) >= most {
             let why = format!("controller.fence.max_per_hour is {most}, and that many were fenced");
@@ -232,9 +250,17 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     /// Has the agent look at the machine, unless it may not be switched off anyway.
-    pub(super) fn inspect(&mut self, member: &Member, nodes: &Reconciler<'_, P>) -> Result<Inspection, Obstacle> {
-        let is_going_off = |it: &&Fence| it.stage == Stage::PoweringOff && it.machine.id != member.id;
-        let off = nodes.node_records.iter().filter(|(id, it)| **id != member.id && it.is_freed_by_power());
+    pub(super) fn inspect(
+        &mut self,
+        member: &Member,
+        nodes: &Reconciler<'_, P>,
+    ) -> Result<Inspection, Obstacle> {
+        let is_going_off =
+            |it: &&Fence| it.stage == Stage::PoweringOff && it.machine.id != member.id;
+        let off = nodes
+            .node_records
+            .iter()
+            .filter(|(id, it)| **id != member.id && it.is_freed_by_power());
         let dead = off.count() + self.record.fences.iter().filter(is_going_off).count();
         if dead >= self.controller.config.max_dead_nodes {
             return Err(Obstacle::Refused("controller.max_dead_nodes are off already".to_owned()));
@@ -247,7 +273,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
         match Job::finish(job) {
             Some((Err(error), _)) => return Err(Obstacle::Refused(one_line(error))),
             Some((Ok(inspection), age)) if age <= FRESH => return Ok(inspection),
-            _ => job.get_or_insert_with(|| Job::start(async move { switch.inspect(&machine).await })),
+            _ => {
+                job.get_or_insert_with(|| Job::start(async move { switch.inspect(&machine).await }))
+            }
         };
         Err(Obstacle::Waiting)
     }

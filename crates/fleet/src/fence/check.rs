@@ -68,7 +68,9 @@ impl Checks {
                 // It may have lost its power just now.
                 Err(error) if error.is::<OffWhileUp>() => checked.off_at = Some(heartbeat(member)),
                 Err(error) => news.extend(checked.fail(one_line(error)).map(|it| (machine.id, it))),
-                Ok(_) => (checked.failure, checked.off_at, checked.is_foreign) = (None, None, false),
+                Ok(_) => {
+                    (checked.failure, checked.off_at, checked.is_foreign) = (None, None, false)
+                }
             }
         }
         for (id, member) in heard {
@@ -77,7 +79,8 @@ impl Checks {
                 self.results.insert((*id).to_owned(), new);
             }
             let Some(checked) = self.results.get_mut(*id) else { continue };
-            if checked.off_at.take_if(|at| *at != heartbeat(member) || checked.due <= now).is_some() {
+            if checked.off_at.take_if(|at| *at != heartbeat(member) || checked.due <= now).is_some()
+            {
                 checked.is_foreign = true;
                 news.extend(checked.fail(OffWhileUp.to_string()).map(|it| (member.id.clone(), it)));
             }

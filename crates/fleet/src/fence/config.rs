@@ -25,7 +25,7 @@ const REDFISH: &str = "fence_redfish";
 pub struct FenceConfig {
     #[config(deserialize_with = value::name)]
     pub agent: Option<String>,
-    #[config(default = "/etc/node-watcher/fence/devices.toml", deserialize_with = value::path)]
+    #[config(default = "/etc/node-watcher-fence/devices.toml", deserialize_with = value::path)]
     pub devices_file: PathBuf,
     #[config(default = "30s", deserialize_with = silence)]
     #[serde(with = "value::as_text")]

@@ -118,8 +118,10 @@ impl Devices {
             .find_map(|key| options.get(*key))
             .is_some_and(|it| it.contains("{instance}") || it.contains("{uuid}"));
         let instance = machine.instance.rsplit('/').next().unwrap_or_default();
-        for (placeholder, word) in PLACEHOLDERS.iter().zip([&machine.name, instance, &machine.uuid]) {
-            for (_, value) in options.iter_mut().filter(|(key, _)| ADDRESS.contains(&key.as_str())) {
+        for (placeholder, word) in PLACEHOLDERS.iter().zip([&machine.name, instance, &machine.uuid])
+        {
+            for (_, value) in options.iter_mut().filter(|(key, _)| ADDRESS.contains(&key.as_str()))
+            {
                 // It is the node's own word, and some agents hand it to a shell.
                 ensure!(
                     !value.contains(placeholder) || is_plain(word),
@@ -146,9 +148,8 @@ impl Device {
 
     /// An agent repeats an option that it does not know, value and all.
     pub fn redact(&self, text: &str) -> String {
-        let is_secret = |(key, value): &(&String, &String)| {
-            !ADDRESS.contains(&key.as_str()) && value.len() > 2
-        };
+        let is_secret =
+            |(key, value): &(&String, &String)| !ADDRESS.contains(&key.as_str()) && value.len() > 2;
         let mut secrets: Vec<&String> =
             self.options.iter().filter(is_secret).map(|(_, value)| value).collect();
         secrets.sort_by_key(|it| std::cmp::Reverse(it.len()));

@@ -38,7 +38,8 @@ pub struct Fencer<'a, P> {
     pub(super) record: Fences,
     version: String,
     stored_at: Instant,
-    passed_at: Instant,
+    /// When the present pass began.
+    pub(super) passed_at: Instant,
     pub(super) silences: Silences,
     pub(super) checks: Checks,
     /// By node, for those that are silent or are being fenced.
@@ -148,14 +149,14 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
 
     async fn observe(&mut self, nodes: &Reconciler<'_, P>, members: &[Member], watched: Duration) {
         self.silences.observe(members, watched);
-        let is_expected = |member: &&Member| {
-            !member.deleted && self.explain(member, nodes).is_none()
-        };
+        let is_expected =
+            |member: &&Member| !member.deleted && self.explain(member, nodes).is_none();
         let expected: Vec<&Member> = members.iter().filter(is_expected).collect();
         let silent: Vec<&Member> =
             expected.iter().copied().filter(|it| self.silences.of(it).is_some()).collect();
         self.silences.count(expected.into_iter(), self.config.max_silent_percent, watched);
-        let (metrics, is_storm) = (&self.controller.metrics.fence, !self.silences.storms.is_empty());
+        let (metrics, is_storm) =
+            (&self.controller.metrics.fence, !self.silences.storms.is_empty());
         metrics.silent.set(silent.len() as i64);
         metrics.storm.set(is_storm.into());
         if std::mem::replace(&mut self.said_storm, is_storm) == is_storm {
@@ -183,7 +184,8 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
     async fn forget_the_heard(&mut self, members: &[Member]) {
         for id in self.attempts.keys().cloned().collect::<Vec<String>>() {
             let member = members.iter().find(|it| it.id == id && !it.deleted);
-            let has_fence = self.record.fences.iter().any(|it| it.machine.id == id && !it.has_ended());
+            let has_fence =
+                self.record.fences.iter().any(|it| it.machine.id == id && !it.has_ended());
             if has_fence || member.is_some_and(|it| self.silences.of(it).is_some()) {
                 continue;
             }
@@ -203,7 +205,8 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
         let is_silent = |id: &str| silent.contains_key(id);
         self.checks.retain(|id| is_silent(id) || heard.contains_key(id), is_silent);
         for (id, failure) in self.checks.pass(self.switch, &heard, self.config.check_interval) {
-            let (member, message) = (heard[id.as_str()], format!("it could not be fenced: {failure}"));
+            let (member, message) =
+                (heard[id.as_str()], format!("it could not be fenced: {failure}"));
             tracing::error!("Node {}: {message}", Text::new(&member.name));
             if !self.controller.dry_run {
                 self.platform.warn(member, "FenceCheckFailed", &message).await;
@@ -250,7 +253,9 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
         for Entry { step, detail, .. } in steps {
             self.controller.metrics.fence.steps.with_label_values(&[step.word()]).inc();
             match step {
-                Step::Abandoned => tracing::warn!("Node {}: {step}: {detail}", Text::new(&machine.name)),
+                Step::Abandoned => {
+                    tracing::warn!("Node {}: {step}: {detail}", Text::new(&machine.name))
+                }
                 _ => tracing::info!("Node {}: {step}: {detail}", Text::new(&machine.name)),
             }
             self.platform.announce(&machine.name, step, &detail).await;

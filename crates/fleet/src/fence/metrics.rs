@@ -30,9 +30,15 @@ impl FenceMetrics {
         Ok(Self {
             steps,
             silent: gauge("silent_nodes", "Nodes that are silent for no known reason.")?,
-            refused: gauge("refused_nodes", "Silent nodes that need a fence, and cannot have one.")?,
+            refused: gauge(
+                "refused_nodes",
+                "Silent nodes that need a fence, and cannot have one.",
+            )?,
             storm: gauge("storm", "1 while too many nodes are silent for any to be fenced.")?,
-            failed_checks: gauge("failed_checks", "Nodes whose fence agent failed its last check.")?,
+            failed_checks: gauge(
+                "failed_checks",
+                "Nodes whose fence agent failed its last check.",
+            )?,
         })
     }
 

@@ -87,7 +87,8 @@ pub fn evacuation(
     record: &NodeRecord,
     leftovers: &LeftoverAttachments,
 ) -> Evacuation {
-    let summary = final_fact(member, record).filter(|it| it.evacuation && it.trigger == Trigger::Command);
+    let summary =
+        final_fact(member, record).filter(|it| it.evacuation && it.trigger == Trigger::Command);
     let (Some(summary), Some(fact)) = (summary, &record.fact) else { return Evacuation::Pending };
     if !summary.detach || !is_clean(summary) || is_outlived(fact, leftovers) {
         return match fact.seq > fence.seq {
@@ -98,7 +99,8 @@ pub fn evacuation(
     let volumes = fence.volumes.iter().map(|it| &it.claim);
     for claim in member.in_use.iter().chain(&leftovers.in_use).chain(volumes) {
         let subject = detach::Subject::Claim(claim.clone());
-        let decision = detach::decide(std::slice::from_ref(fact), &subject, NodeState::MayBeRunning);
+        let decision =
+            detach::decide(std::slice::from_ref(fact), &subject, NodeState::MayBeRunning);
         if !decision.may_detach {
             return Evacuation::Failed(decision.reason);
         }

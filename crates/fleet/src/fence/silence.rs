@@ -67,7 +67,8 @@ impl Silences {
             let scope = scope.map(str::to_owned);
             let calm = before.get(&scope).map(|calm| *calm + watched).filter(|_| !is_storm);
             if is_storm {
-                let zone = scope.iter().map(|it| format!(" in zone {}", facts::text::Text::new(it)));
+                let zone =
+                    scope.iter().map(|it| format!(" in zone {}", facts::text::Text::new(it)));
                 self.storms.push(format!("{silent} of {all} nodes{}", zone.collect::<String>()));
             }
             self.calm.insert(scope, calm.unwrap_or_default());

@@ -12,4 +12,4 @@ pub(crate) mod requests;
 pub mod state;
 mod steps;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -1,7 +1,7 @@
 //! Real drivers and the nodes' real reasoning, against a simulated orchestrator.
 
 mod requests;
-mod simulation;
+pub mod simulation;
 
 use std::time::Duration;
 

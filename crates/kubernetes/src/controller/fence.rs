@@ -126,13 +126,16 @@ impl FencePlatform for KubernetesController {
         let mut pods = pods_on(&self.client, &fence.machine.name).await?;
         // One that has no grace left is kept only by a finalizer.
         pods.retain(|pod| is_moved(pod) && pod.metadata.deletion_grace_period_seconds != Some(0));
-        let Some(node) = ask(self.nodes().get_opt(&fence.machine.name)).await? else { return Ok(()) };
+        let Some(node) = ask(self.nodes().get_opt(&fence.machine.name)).await? else {
+            return Ok(());
+        };
         let now = member(&node, false);
         if now.id != fence.machine.id || now.boot != fence.boot || now.level != Level::Freed {
             return Ok(());
         }
         let delete = async |pod: &Pod| {
-            let api = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            let api =
+                Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
             let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
             let params = DeleteParams { preconditions, ..DeleteParams::default() }.grace_period(0);
             match ask(api.delete(&pod.name_any(), &params)).await {
@@ -158,7 +161,8 @@ impl FencePlatform for KubernetesController {
                 let api = Api::<Pod>::namespaced(self.client.clone(), namespace);
                 pods.insert(namespace, ask(api.list(&running)).await?.items);
             }
-            let uses_it = |pod: &&Pod| has_condition(pod, "Ready") && claim_names(pod).any(|it| it == name);
+            let uses_it =
+                |pod: &&Pod| has_condition(pod, "Ready") && claim_names(pod).any(|it| it == name);
             let users = pods[namespace.as_str()].iter().filter(uses_it);
             let mut places = users.filter_map(|pod| pod.spec.as_ref()?.node_name.clone());
             let Some(node) = places.find(|it| *it != fence.machine.name) else { return Ok(None) };

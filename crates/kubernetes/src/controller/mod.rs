@@ -76,17 +76,25 @@ enum Change {
 }
 
 impl KubernetesController {
-    pub async fn open(config: &KubernetesConfig, namespace: Option<&str>, is_fencing: bool) -> Result<Self> {
+    pub async fn open(
+        config: &KubernetesConfig,
+        namespace: Option<&str>,
+        is_fencing: bool,
+    ) -> Result<Self> {
         let client = connect(config.kubeconfig.clone()).await?;
         let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
-        Ok(Self {
+        Ok(Self::new(client, &namespace, is_fencing))
+    }
+
+    pub(crate) fn new(client: Client, namespace: &str, is_fencing: bool) -> Self {
+        Self {
             client,
-            namespace,
+            namespace: namespace.to_owned(),
             is_fencing,
             election: Mutex::default(),
             watches: Mutex::default(),
             no_surge_since: Mutex::default(),
-        })
+        }
     }
 
     fn maps(&self) -> Api<ConfigMap> {
@@ -183,13 +191,15 @@ impl Platform for KubernetesController {
                 let attachments = follow(Api::all(self.client.clone()), "", 30);
                 let attachments = attachments.map(|it| it.map(|it| Change::Attachment(it.into())));
                 let leases = self.is_fencing.then(|| follow(node_leases(&self.client), "", 30));
-                let leases = stream::iter(leases).flatten().map(|it| it.map(|it| Change::Lease(it.into())));
+                let leases =
+                    stream::iter(leases).flatten().map(|it| it.map(|it| Change::Lease(it.into())));
                 stream::select(stream::select(nodes, attachments), leases).boxed_local()
             });
             let mut deleted = Vec::new();
             let end = Instant::now() + PASS;
             loop {
-                let is_whole = nodes.objects.is_some() && attachments.objects.is_some()
+                let is_whole = nodes.objects.is_some()
+                    && attachments.objects.is_some()
                     && (leases.objects.is_some() || !self.is_fencing);
                 tokio::select! {
                     biased;
@@ -207,7 +217,8 @@ impl Platform for KubernetesController {
             let deleted =
                 deleted.iter().filter(|it| !taints::is_stand_in(it)).map(|it| member(it, true));
             let leases = leases.objects.iter().flat_map(BTreeMap::values);
-            let leases: BTreeMap<&Option<String>, &Lease> = leases.map(|it| (&it.metadata.name, it)).collect();
+            let leases: BTreeMap<&Option<String>, &Lease> =
+                leases.map(|it| (&it.metadata.name, it)).collect();
             let listed = |node: &Node| {
                 let heartbeat = fence::heartbeat(node, leases.get(&node.metadata.name).copied());
                 Member { heartbeat: heartbeat.filter(|_| self.is_fencing), ..member(node, false) }

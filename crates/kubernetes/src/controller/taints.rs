@@ -37,8 +37,9 @@ pub fn level(node: &Node) -> Level {
 /// Whether a pod stays on a node that has our out-of-service taint, for some time or for ever.
 pub fn is_tolerated_by(pod: &Pod) -> bool {
     let (_, key, effect) = TAINTS[1];
-    let is_unset_or =
-        |given: &Option<String>, ours: &str| given.as_ref().is_none_or(|it| it.is_empty() || it == ours);
+    let is_unset_or = |given: &Option<String>, ours: &str| {
+        given.as_ref().is_none_or(|it| it.is_empty() || it == ours)
+    };
     pod.spec.iter().flat_map(|it| &it.tolerations).flatten().any(|it| {
         is_unset_or(&it.key, key)
             && is_unset_or(&it.effect, effect)

@@ -115,7 +115,8 @@ impl Rules {
 
     /// A request can make a drain shorter or more forceful, and never the reverse.
     pub fn apply(&mut self, request: Request, world: &World) {
-        let Request { deadline, force, kill_holders, drain_mode, leave, gentle, evacuate } = request;
+        let Request { deadline, force, kill_holders, drain_mode, leave, gentle, evacuate } =
+            request;
         let (now, settings) = (world.now, &world.settings);
         self.kill_holders |= kill_holders;
         self.force |= force;

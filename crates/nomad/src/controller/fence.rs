@@ -63,7 +63,8 @@ impl FencePlatform for NomadController {
             records.allocations.iter().filter(|it| is_single_writer(it)).collect();
         let is_written = |id: &str| writers.iter().any(|it| it.id == id);
         let attachments = records.attachments().into_iter();
-        let written = attachments.filter(|it| it.workloads.iter().any(|id| is_written(id.as_str())));
+        let written =
+            attachments.filter(|it| it.workloads.iter().any(|id| is_written(id.as_str())));
         let volume = |claim: facts::claim::Claim| {
             let (namespace, name) = (claim.namespace.as_ref()?, claim.volume.as_ref()?);
             Some(Volume { namespace: namespace.as_str().into(), name: name.as_str().into(), claim })
@@ -100,7 +101,8 @@ impl FencePlatform for NomadController {
         let is_it = |it: &&Value| {
             it["ClientStatus"] == "running" && it["NodeID"] != fence.machine.id.as_str()
         };
-        let node = |writers: &Vec<Value>| Some(text(&writers.iter().find(is_it)?["NodeName"]).to_owned());
+        let node =
+            |writers: &Vec<Value>| Some(text(&writers.iter().find(is_it)?["NodeName"]).to_owned());
         let nodes: Option<BTreeSet<String>> = self.writers(fence).await?.iter().map(node).collect();
         Ok(nodes.map(Vec::from_iter))
     }

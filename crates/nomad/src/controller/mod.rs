@@ -22,7 +22,7 @@ use crate::records::Allocation;
 use crate::view::Records;
 use crate::{fence_messages, rpc, surge};
 
-/// The nodes' own policy reaches nothing below it.
+/// The nodes' own policy can write nothing below it.
 const OWN: &str = "node-watcher-controller";
 const INSTANCE: [&str; 4] = [
     "/Meta/instance_id",
@@ -78,7 +78,9 @@ impl NomadController {
         let suffix = format!(".{}", text(&gossip["ServerRegion"]));
         let listed = gossip["Members"].as_array().into_iter().flatten();
         let staying = listed.filter(|it| it["Status"] != "left");
-        Ok(staying.filter_map(|it| Some(text(&it["Name"]).strip_suffix(&suffix)?.to_owned())).collect())
+        Ok(staying
+            .filter_map(|it| Some(text(&it["Name"]).strip_suffix(&suffix)?.to_owned()))
+            .collect())
     }
 
     /// The node's allocations, and the volumes that they use.
@@ -173,7 +175,13 @@ impl Platform for NomadController {
         tokio::time::sleep(Duration::from_secs(1)).await;
         // A fence takes one step in each pass.
         let has_silent = self.is_fencing && seen.members.values().any(|(_, it)| !it.up);
-        let wait = Duration::from_millis(if has_silent { 1 } else if self.is_fencing { 1500 } else { 4000 });
+        let wait = Duration::from_millis(if has_silent {
+            1
+        } else if self.is_fencing {
+            1500
+        } else {
+            4000
+        });
         let route = Route::to(&["nodes"]).after(seen.index, wait);
         let (nodes, index): (Option<Vec<Value>>, u64) = api.watch(route).await?;
         let published = api.variables("node-watcher/facts/").await?;

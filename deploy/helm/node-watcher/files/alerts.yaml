@@ -86,3 +86,27 @@ groups:
         annotations:
           summary: 'node-watcher on {{ $labels.instance }} reports a problem'
           runbook: docs/troubleshooting.md#nodewatcherdegraded
+      - alert: NodeWatcherFenceStorm
+        expr: node_watcher_controller_fence_storm > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'Too many nodes are silent for any to be fenced'
+          runbook: docs/troubleshooting.md#nodewatcherfencestorm
+      - alert: NodeWatcherFenceRefused
+        expr: node_watcher_controller_fence_refused_nodes > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: 'A silent node has volumes to move, and cannot be fenced'
+          runbook: docs/troubleshooting.md#nodewatcherfencerefused
+      - alert: NodeWatcherFenceCheckFailed
+        expr: node_watcher_controller_fence_failed_checks > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'The fence agent fails for some node'
+          runbook: docs/troubleshooting.md#nodewatcherfencecheckfailed

@@ -2,6 +2,10 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{- define "node-watcher.controllerImage" -}}
+{{ include "node-watcher.image" . }}{{ if dig "fence" "agent" "" .Values.controller.config }}-fence-agents{{ end }}
+{{- end }}
+
 {{- define "node-watcher.pullSecrets" -}}
 imagePullSecrets: [{{ range $index, $name := .Values.image.pullSecrets }}{{ if $index }}, {{ end }}{name: {{ quote $name }}}{{ end }}]
 {{- end }}

@@ -134,7 +134,7 @@ spec:
                 matchLabels: {app: node-watcher-controller}
       containers:
         - name: controller
-          image: {{ .Values.controller.image | default (include "node-watcher.image" .) | quote }}
+          image: {{ .Values.controller.image | default (include "node-watcher.controllerImage" .) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           resources: {{ toJson .Values.controller.resources }}
           args: [controller]
@@ -146,12 +146,18 @@ spec:
           {{- include "node-watcher.unprivileged" . | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/node-watcher, readOnly: true}
+            {{- if dig "fence" "agent" "" .Values.controller.config }}
+            - {name: devices, mountPath: /etc/node-watcher-fence, readOnly: true}
+            {{- end }}
           # The providers' tools need somewhere to write. An emptyDir would make `node-watcher drain` refuse.
           env:
             - {name: HOME, value: /dev/shm}
             - {name: TMPDIR, value: /dev/shm}
       volumes:
         - {name: config, configMap: {name: config}}
+        {{- if dig "fence" "agent" "" .Values.controller.config }}
+        - {name: devices, secret: {secretName: {{ .Values.controller.fenceSecret | quote }} }}
+        {{- end }}
 ---
 # GKE admits the two critical priority classes outside kube-system only under a quota.
 apiVersion: v1

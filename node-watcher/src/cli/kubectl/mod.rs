@@ -68,6 +68,8 @@ enum Verb {
     Resume(OnNode),
     /// Draw a node's past shutdown or drain as a timeline
     Report(OnNode),
+    /// Show the timeline of each node that the controller has fenced
+    Failovers { node: Option<String> },
     /// Ask a node's fact log
     #[command(subcommand)]
     Facts(Facts),
@@ -103,6 +105,10 @@ async fn dispatch(options: Options, out: Output) -> Result<ExitCode> {
         Verb::Status { node: None } => return fleet::run(&agents, out).await,
         Verb::Rehearse { deadline, strict } => {
             return rehearse::run(&agents, deadline, strict, out).await;
+        }
+        Verb::Failovers { node } => {
+            return super::failovers::show_timelines(&agents.controller(), node.as_deref(), out)
+                .await;
         }
         Verb::Uninstall => return uninstall::run(&agents).await,
         Verb::Status { node: Some(node) } => ("status", OnNode { node, flags: Vec::new() }),

@@ -4,6 +4,8 @@ pub mod any_stop;
 pub mod command;
 pub mod controller;
 pub mod dead_node;
+pub mod failover;
+pub mod failover_refused;
 pub mod helm;
 pub mod holds;
 pub mod layouts;

@@ -4,6 +4,7 @@ pub mod any_stop;
 pub mod command;
 pub mod csi;
 pub mod dead_node;
+pub mod failover;
 pub mod in_place;
 pub mod moves;
 pub mod poweroff;
