@@ -8,6 +8,7 @@ use ring::rand::{SystemRandom, generate};
 
 use crate::config::ControllerConfig;
 use crate::fence::agent::{FenceAgent, PowerSwitch};
+use crate::member::Heartbeat;
 use crate::metrics::Metrics;
 
 pub struct Controller {
@@ -20,6 +21,8 @@ pub struct Controller {
     /// The machine that it runs on. A container has a name of its own, but its host's boot id.
     pub(crate) host_name: String,
     pub(crate) boot_id: String,
+    /// The last heartbeat of its own node, when it last left the lead to another for that.
+    pub(crate) stood_back_at: Cell<Option<Heartbeat>>,
     requests: Cell<u64>,
 }
 
@@ -40,6 +43,7 @@ impl Controller {
             switch,
             host_name,
             boot_id: boot_id.trim().replace('-', ""),
+            stood_back_at: Cell::new(None),
             requests: Cell::new(0),
         })
     }

@@ -58,7 +58,7 @@ pub fn judge(
         decision(Level::None, most, "it went on running after its final fact")
     } else if !leftovers.has_work {
         decision(ShutDown, ShutDown, "it has shut down, and left nothing to move")
-    } else if is_off && summary.drain_mode == Some(DrainMode::InPlace) {
+    } else if is_off && summary.drain_mode == Some(DrainMode::InPlace) && !summary.evacuation {
         decision(ShutDown, ShutDown, "it was powered down in place, so nothing is to move")
     } else if !summary.detach && !overdue {
         decision(ShutDown, ShutDown, "it has shut down, and asks for no detach")

@@ -8,6 +8,7 @@ use facts::text::one_line;
 use tokio::time::{sleep, timeout};
 
 use crate::controller::Controller;
+use crate::fence::begin::StandBack;
 use crate::fence::fencer::Fencer;
 use crate::fence::platform::FencePlatform;
 use crate::platform::Platform;
@@ -18,6 +19,8 @@ use crate::surge::Ending;
 /// The lead lasts for 15 seconds. One who cannot renew it has stopped acting well before that.
 const RENEW: Duration = Duration::from_secs(3);
 const RENEW_TIMEOUT: Duration = Duration::from_secs(7);
+/// Long enough for the lead to lapse, and for another to take it.
+const STAND_BACK: Duration = Duration::from_secs(35);
 
 impl Controller {
     pub async fn run<P: FencePlatform, F: Fleet>(
@@ -32,11 +35,12 @@ impl Controller {
             self.metrics.roll_problems.set(0);
             self.metrics.fence.clear();
             self.metrics.errors.inc();
+            let pause = if error.is::<StandBack>() { STAND_BACK } else { RENEW };
             let error = one_line(error);
             if std::mem::replace(&mut last, error.clone()) != error {
                 tracing::warn!("Starting over: {error}");
             }
-            sleep(RENEW).await;
+            sleep(pause).await;
         }
     }
 

@@ -80,7 +80,7 @@ impl<'a, P: Platform> Reconciler<'a, P> {
             self.note(&member.id, &member.name, lifted);
         }
         let is_due =
-            |it: &&Member| !it.up && !self.looked.contains_key(&it.id) && !is_fencing(&it.id);
+            |it: &&Member| !it.up && !self.looked.contains_key(&it.id) && (it.deleted || !is_fencing(&it.id));
         let due: Vec<&Member> = members.iter().filter(is_due).collect();
         self.looked.extend(due.iter().map(|it| (it.id.clone(), Instant::now())));
         let examine = async |member| (member, self.examine(member).await);

@@ -48,6 +48,10 @@ impl Nomad {
     pub async fn next_fence_request(&self, answered: &str) -> Result<Request> {
         loop {
             self.watch_has_failed.subscribe().wait_for(|has_failed| *has_failed).await?;
+            if tokio::time::timeout(POLL, self.is_heard()).await.is_ok_and(|it| it.unwrap_or(false)) {
+                self.watch_has_failed.send_replace(false);
+                continue;
+            }
             let (api, id, node) = self.first_server().await?;
             let request = read::<Request>(&api, REQUESTS, &id).await?.filter(|it| {
                 it.id != answered
@@ -60,12 +64,13 @@ impl Nomad {
                 return Ok(request);
             }
             tokio::time::sleep(POLL).await;
-            let local = Api::open(&self.config).await?;
-            let is_back = tokio::time::timeout(POLL, local.get::<Value>(Route::to(&["node", &id])));
-            if is_back.await.is_ok_and(|node| node.is_ok_and(|it| heartbeat(&it).is_none())) {
-                self.watch_has_failed.send_replace(false);
-            }
         }
+    }
+
+    /// Whether the agent answers, and the servers hear from it.
+    async fn is_heard(&self) -> Result<bool> {
+        let (local, identity) = self.open().await?;
+        Ok(heartbeat(&local.get::<Value>(Route::to(&["node", &identity.node])).await?).is_none())
     }
 
     pub async fn answer_fence_request(&self, answer: &Answer) -> Result<()> {

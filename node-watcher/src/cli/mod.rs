@@ -191,6 +191,9 @@ enum FactsAction {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(error) = fleet::fence::ipmi::run_ipmitool() {
+        return Output { json: false }.fail(format!("running ipmitool: {error}"), 1);
+    }
     if std::env::args_os().next().is_some_and(|it| Path::new(&it).ends_with(kubectl::PROGRAM_NAME))
     {
         let kubectl::Plugin { options, json } = kubectl::Plugin::parse();

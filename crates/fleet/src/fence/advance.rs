@@ -8,7 +8,7 @@ use model::time::spoken;
 use tokio::time::Instant;
 
 use super::agent::Inspection;
-use super::begin::{ANSWER_TIMEOUT, FRESH, Obstacle};
+use super::begin::{ANSWER_TIMEOUT, FRESH, Obstacle, ensure_not_busy};
 use super::fencer::{Fencer, Job};
 use super::messages::DaemonState;
 use super::platform::FencePlatform;
@@ -19,7 +19,9 @@ use crate::node_record::Order;
 use crate::reconciler::Reconciler;
 
 /// After this long in one stage a fence ends, so that it keeps no other node waiting.
-const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(600);
+const POWER_OFF_TIMEOUT: Duration = Duration::from_secs(300);
+/// A freeing or a detach that takes longer than this is reported.
+const SLOW: Duration = Duration::from_secs(120);
 const START_TIMEOUT: Duration = Duration::from_secs(1800);
 /// After the evacuation's deadline, for its final fact.
 const PUBLISH_TIMEOUT: Duration = Duration::from_secs(10);
@@ -38,9 +40,22 @@ impl<P: FencePlatform> Fencer<'_, P> {
         }
         let fence = self.record.fences[at].clone();
         let member = members.iter().find(|it| it.id == fence.machine.id && !it.deleted);
+        // A node is also left out of a pass in which its record cannot be stored.
+        let record = nodes.node_records.get(&fence.machine.id);
+        if member.is_none() && record.is_some_and(|it| it.deleted.is_none()) {
+            return Ok(());
+        }
         let attempt = self.attempt(&fence.machine.id);
         let in_stage = attempt.stage_since.get_or_insert_with(Instant::now).elapsed();
         let is_resting = attempt.not_before.is_some_and(|it| it > Instant::now());
+        if matches!(fence.stage, Stage::Freeing | Stage::Detaching)
+            && in_stage > SLOW
+            && !std::mem::replace(&mut attempt.is_refused, true)
+        {
+            let Fence { machine, stage, .. } = &fence;
+            let message = format!("its fence is still {stage} after {}", spoken(SLOW));
+            self.warn(&machine.name, "FenceStuck", &message).await;
+        }
         match (fence.stage, member) {
             // Marking it is what may have removed it from the cluster.
             (Stage::Freeing, None) => self.freed(at).await,
@@ -108,7 +123,13 @@ impl<P: FencePlatform> Fencer<'_, P> {
         in_stage: Duration,
     ) -> Result<()> {
         let fence = self.record.fences[at].clone();
+        if let Err(Obstacle::Needless(why)) = self.ensure_unexplained(member, nodes) {
+            return self.abandon(at, why).await;
+        }
         let why = match self.judge_evacuation(&fence, member, nodes).await {
+            Some(Evacuation::Pending) | None if in_stage > self.config.evacuation_timeout + PUBLISH_TIMEOUT => {
+                format!("the evacuation has not ended in {}", spoken(in_stage))
+            }
             None => return Ok(()),
             Some(Evacuation::Proven(seq)) => {
                 self.record.fences[at].proof = Some(seq);
@@ -135,9 +156,6 @@ impl<P: FencePlatform> Fencer<'_, P> {
                     }
                     None if asked_at.elapsed() > 2 * ANSWER_TIMEOUT => {
                         "its daemon no longer answers".to_owned()
-                    }
-                    _ if in_stage > self.config.evacuation_timeout + PUBLISH_TIMEOUT => {
-                        format!("the evacuation has not ended in {}", spoken(in_stage))
                     }
                     _ => return Ok(()),
                 }
@@ -166,49 +184,42 @@ impl<P: FencePlatform> Fencer<'_, P> {
                 let why = format!("it has not been seen off in {}", spoken(POWER_OFF_TIMEOUT));
                 return self.abandon(at, &why).await;
             }
-            // An earlier leader, or an earlier attempt, may have switched it off.
-            None => match self.inspect(member, nodes) {
+            None => match self.look_again(member, nodes, members).await {
+                Ok(inspection) => return self.switch_off(at, member, inspection).await,
+                Err(Obstacle::Needless(why)) => return self.abandon(at, why).await,
                 Err(obstacle) => obstacle,
-                Ok(inspection) => match self.objection(member, nodes, members, inspection).await {
-                    Some(Obstacle::Needless(why)) => return self.abandon(at, why).await,
-                    Some(obstacle) => obstacle,
-                    None => return self.switch_off(at, member, inspection).await,
-                },
             },
         };
         self.report(member, obstacle, "is not known to be off, so nothing is freed").await;
         Ok(())
     }
 
-    /// What has come up against a fence since it was stored.
-    async fn objection(
+    /// Before each further attempt. An earlier one, or an earlier leader, may have switched it off.
+    async fn look_again(
         &mut self,
         member: &Member,
         nodes: &Reconciler<'_, P>,
         members: &[Member],
-        inspection: Inspection,
-    ) -> Option<Obstacle> {
-        let record = nodes.node_records.get(&member.id)?;
+    ) -> Result<Inspection, Obstacle> {
+        self.ensure_unexplained(member, nodes)?;
+        ensure_not_busy(self.daemon_state(member, nodes).await?)?;
+        let inspection = self.inspect(member, nodes)?;
+        if !inspection.is_off {
+            // A new leader has yet to see whether the silence is this node's alone.
+            if !self.silences.is_calm(member, self.config.silence) {
+                return Err(Obstacle::Waiting);
+            }
+            self.prohibition(member, nodes, members).map_or(Ok(()), Err)?;
+        }
+        if self.is_unchanged(member).await? { Ok(inspection) } else { Err(Obstacle::Waiting) }
+    }
+
+    /// Unlike `explain`, it does not wait for a new leader to have seen the silence.
+    fn ensure_unexplained(&self, member: &Member, nodes: &Reconciler<'_, P>) -> Result<(), Obstacle> {
+        let record = nodes.node_records.get(&member.id).ok_or(Obstacle::Waiting)?;
         let silent_for = self.silences.of(member).unwrap_or_default();
-        let return_timeout = self.controller.config.return_timeout;
-        if let Some(why) = rules::explanation(member, record, silent_for, return_timeout) {
-            return Some(Obstacle::Needless(why));
-        }
-        if inspection.is_off {
-            return None;
-        }
-        // A new leader has yet to see whether the silence is this node's alone.
-        if !self.silences.is_calm(member, self.config.silence) {
-            return Some(Obstacle::Waiting);
-        }
-        if let Some(obstacle) = self.prohibition(member, nodes, members) {
-            return Some(obstacle);
-        }
-        match self.platform.read_again(member).await {
-            Ok(now) if now.heartbeat == member.heartbeat && now.boot == member.boot => None,
-            Ok(_) => Some(Obstacle::Waiting),
-            Err(error) => Some(error.into()),
-        }
+        rules::explanation(member, record, silent_for, self.controller.config.return_timeout)
+            .map_or(Ok(()), |why| Err(Obstacle::Needless(why)))
     }
 
     pub(super) async fn switch_off(
@@ -251,14 +262,15 @@ impl<P: FencePlatform> Fencer<'_, P> {
         if fence.proof.is_some() {
             match self.judge_evacuation(&fence, member, nodes).await {
                 Some(Evacuation::Proven(_)) => {}
-                Some(_) => return self.abandon(at, "its final fact no longer stands").await,
-                None => return Ok(()),
+                Some(Evacuation::Failed(_)) => return self.abandon(at, "its final fact no longer stands").await,
+                // The detach of one disk has the fact retracted, and then stated again.
+                Some(Evacuation::Pending) | None => return Ok(()),
             }
         }
         self.ensure_leading().await?;
         let marked = async {
             ensure!(
-                fence.is_bound_to(&self.platform.read_again(member).await?),
+                self.is_unchanged(member).await?,
                 "it has changed since it was looked at"
             );
             let attachments = self.platform.leftovers(member).await?.attachments;
@@ -315,9 +327,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
             }
             Some((Err(error), _)) => {
                 let message = format!("it stays off: {}", one_line(error));
-                tracing::error!("Node {}: {message}", Text::new(&machine.name));
-                let member = Member { name: machine.name, ..Member::default() };
-                self.platform.warn(&member, "FencePowerOnFailed", &message).await;
+                self.warn(&machine.name, "FencePowerOnFailed", &message).await;
                 self.reach(at, Stage::Starting, Vec::new()).await
             }
             None if switching.is_some() => Ok(()),

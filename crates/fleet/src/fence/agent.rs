@@ -74,7 +74,12 @@ impl FenceAgent {
     }
 
     async fn run(&self, device: &Device, action: &str, timeout: Duration) -> Result<Captured> {
-        capture(std::slice::from_ref(&self.program), device.input(action), timeout).await
+        let (device, variables) = match self.config.speaks_ipmi() {
+            true => ipmi::without_password(device),
+            false => (device.clone(), Vec::new()),
+        };
+        let (command, input) = (std::slice::from_ref(&self.program), device.input(action));
+        Call { command, variables, input, timeout: Some(timeout), quiet: false }.capture().await
     }
 
     /// A shell, or Python itself, exits with 2 as well, so the agent has to print its answer too.
@@ -100,12 +105,22 @@ impl FenceAgent {
         if !self.config.speaks_ipmi() && device.is_addressed_by_identity {
             return Ok(Identity::Instance);
         }
-        if !self.config.speaks_ipmi() || !self.config.check_identity || machine.uuid.is_empty() {
+        if !self.config.check_identity {
             return Ok(Identity::Unchecked);
         }
+        let remedy = "or set controller.fence.check_identity = false, and check the devices yourself";
+        ensure!(
+            self.config.speaks_ipmi(),
+            "nothing shows that its device is its own: use {{instance}} or {{uuid}} as plug, {remedy}"
+        );
+        ensure!(
+            !machine.uuid.is_empty(),
+            "its system UUID is not known: on Nomad give it as the meta system_uuid, {remedy}"
+        );
         let is_its = async {
             let (command, input) = ipmi::guid_command(&self.config, device)?;
-            let ran = capture(&command, input, self.config.status_timeout).await?;
+            let timeout = Some(self.config.status_timeout);
+            let ran = Call { command: &command, input, timeout, ..Call::default() }.capture().await?;
             ensure!(ran.status.success(), complaint(&ran, device));
             ipmi::is_guid_of(&ran.output, &machine.uuid)
         };
@@ -159,10 +174,6 @@ fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let dirs = std::env::split_paths(&path).chain([Path::new("/usr/sbin").to_owned()]);
     dirs.map(|dir| dir.join(name)).find(|it| it.is_absolute() && it.is_file())
-}
-
-async fn capture(command: &[String], input: String, timeout: Duration) -> Result<Captured> {
-    Call { command, input, timeout: Some(timeout), ..Call::default() }.capture().await
 }
 
 /// The last line that it has written on standard error, without the secrets.

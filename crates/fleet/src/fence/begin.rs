@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use facts::text::{Text, listed, one_line};
 use model::time::spoken;
 use tokio::time::Instant;
@@ -20,7 +20,7 @@ use crate::reconciler::Reconciler;
 /// The least time that a daemon has to answer.
 pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_secs(8);
 /// A daemon may have died since it answered, or may have come back.
-const ASK_AGAIN: Duration = Duration::from_secs(60);
+const ASK_AGAIN: Duration = Duration::from_secs(30);
 /// The pause after an attempt that has come to nothing.
 pub(super) const RETRY: Duration = Duration::from_secs(10);
 /// What was seen longer ago than this says nothing of the machine now.
@@ -38,9 +38,24 @@ pub(super) enum Obstacle {
     Error(anyhow::Error),
 }
 
+const NOTHING_TO_MOVE: Obstacle = Obstacle::Needless("it has no single-writer volume to move");
+
+/// Ends this process's lead for long enough that another can take it.
+#[derive(Debug, thiserror::Error)]
+#[error("its own node is silent, so it leaves the lead to another controller")]
+pub struct StandBack;
+
 impl From<anyhow::Error> for Obstacle {
     fn from(error: anyhow::Error) -> Self {
         Self::Error(error)
+    }
+}
+
+pub(super) fn ensure_not_busy(daemon: Option<DaemonState>) -> Result<(), Obstacle> {
+    match daemon {
+        Some(DaemonState::ShuttingDown) => Err(Obstacle::Needless("it is in a held shutdown")),
+        Some(DaemonState::DrainedInPlace) => Err(Obstacle::Needless("it is drained in place")),
+        Some(DaemonState::Ready | DaemonState::Evacuating) | None => Ok(()),
     }
 }
 
@@ -64,6 +79,12 @@ impl<P: FencePlatform> Fencer<'_, P> {
         let (volumes, inspection) = match self.prepare(member, nodes, members).await {
             Ok(prepared) => prepared,
             Err(obstacle) => {
+                let is_own = self.controller.runs_on(&member.name, boot_of(member, nodes));
+                if is_own && !self.controller.dry_run && matches!(obstacle, Obstacle::Refused(_)) {
+                    // Only once for each silence: there may be no other controller.
+                    let before = self.controller.stood_back_at.replace(member.heartbeat.clone());
+                    ensure!(before == member.heartbeat, StandBack);
+                }
                 self.report(member, obstacle, "is silent, and is not fenced").await;
                 return Ok(());
             }
@@ -131,43 +152,43 @@ impl<P: FencePlatform> Fencer<'_, P> {
     ) -> Result<(Vec<Volume>, Option<Inspection>), Obstacle> {
         let is_due = self.silences.is_due(member, self.config.silence);
         let explained = self.explain(member, nodes).map(Obstacle::Needless);
-        if let Some(obstacle) = explained.or_else(|| self.prohibition(member, nodes, members)) {
-            return Err(if is_due { obstacle } else { Obstacle::Waiting });
+        match explained.or_else(|| self.prohibition(member, nodes, members)) {
+            Some(_) if !is_due => return Err(Obstacle::Waiting),
+            Some(Obstacle::Refused(_)) if self.platform.movable_volumes(member).await?.is_empty() => {
+                return Err(NOTHING_TO_MOVE);
+            }
+            Some(obstacle) => return Err(obstacle),
+            None => {}
         }
         // It is asked early, so that the wait for its answer delays nothing.
         let daemon = self.daemon_state(member, nodes).await?;
         if !is_due || !self.silences.is_calm(member, self.config.silence) {
             return Err(Obstacle::Waiting);
         }
-        match daemon {
-            Some(DaemonState::ShuttingDown) => {
-                return Err(Obstacle::Needless("it is in a held shutdown"));
-            }
-            Some(DaemonState::DrainedInPlace) => {
-                return Err(Obstacle::Needless("it is drained in place, so nothing is to move"));
-            }
-            Some(DaemonState::Ready | DaemonState::Evacuating) | None => {}
-        }
+        ensure_not_busy(daemon)?;
         let is_inspecting = self.attempt(&member.id).inspecting.is_some();
         if !is_inspecting && self.platform.movable_volumes(member).await?.is_empty() {
-            return Err(Obstacle::Needless("it has no single-writer volume to move"));
+            return Err(NOTHING_TO_MOVE);
         }
-        self.ensure_within_limits()?;
+        self.ensure_within_limits(member)?;
         let inspection = match daemon {
             Some(_) => None,
             None => Some(self.inspect(member, nodes)?),
         };
         let volumes = self.platform.movable_volumes(member).await?;
-        // The list of nodes comes from a watch, which may have fallen behind.
-        let now = self.platform.read_again(member).await?;
-        let is_unchanged = (&now.heartbeat, &now.boot, &now.facts, now.is_shutting_down)
-            == (&member.heartbeat, &member.boot, &member.facts, member.is_shutting_down)
-            && Machine::of(&now) == Machine::of(member)
-            && !now.is_excluded_from_fencing;
-        if volumes.is_empty() || !is_unchanged {
+        if volumes.is_empty() || !self.is_unchanged(member).await? {
             return Err(Obstacle::Waiting);
         }
         Ok((volumes, inspection))
+    }
+
+    /// The list of nodes comes from a watch, which may have fallen behind.
+    pub(super) async fn is_unchanged(&self, member: &Member) -> Result<bool> {
+        let judged = |it: &Member| {
+            let flags = (it.is_shutting_down, it.is_excluded_from_fencing);
+            (Machine::of(it), it.boot.clone(), it.heartbeat.clone(), it.facts.clone(), flags)
+        };
+        Ok(judged(&self.platform.read_again(member).await?) == judged(member))
     }
 
     /// What keeps a silent node from being fenced, whatever it has in use.
@@ -187,6 +208,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
         } else if !self.silences.is_calm(member, Duration::from_nanos(1)) {
             // A storm has one alert, and not one for each node.
             Some(Obstacle::Waiting)
+        } else if member.facts.is_empty() {
+            refused("no daemon has published a fact for it, so a reboot or a suspend would look the same")
         } else if record.replaced {
             refused("its instance id is an earlier machine's")
         } else if self.controller.runs_on(&member.name, boot_of(member, nodes)) {
@@ -199,7 +222,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     /// Asks the node's daemon whether it is there. None means that it has had its time to answer.
-    async fn daemon_state(
+    pub(super) async fn daemon_state(
         &mut self,
         member: &Member,
         nodes: &Reconciler<'_, P>,
@@ -235,11 +258,19 @@ impl<P: FencePlatform> Fencer<'_, P> {
         Ok(())
     }
 
-    fn ensure_within_limits(&self) -> Result<(), Obstacle> {
+    fn ensure_within_limits(&self, member: &Member) -> Result<(), Obstacle> {
         let count =
             |counts: fn(&Fence) -> bool| self.record.fences.iter().filter(|it| counts(it)).count();
         let most = self.config.max_per_hour;
-        if count(|it| !it.counts_for.is_zero()) >= most {
+        let has_failed = |it: &Fence| {
+            it.stage == Stage::Abandoned
+                && !it.counts_for.is_zero()
+                && it.is_bound_to(member)
+                && it.timeline.iter().any(|entry| entry.step == Step::Fenced)
+        };
+        if self.record.fences.iter().any(has_failed) {
+            Err(Obstacle::Refused("it could not be switched off, and is tried again after an hour".to_owned()))
+        } else if count(|it| !it.counts_for.is_zero()) >= most {
             let why = format!("controller.fence.max_per_hour is {most}, and that many were fenced");
             Err(Obstacle::Refused(why))
         } else if count(Fence::is_seeking_proof) >= self.config.max_concurrent {
@@ -265,7 +296,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
         if dead >= self.controller.config.max_dead_nodes {
             return Err(Obstacle::Refused("controller.max_dead_nodes are off already".to_owned()));
         }
-        if self.checks.is_foreign(&member.id) {
+        if self.record.foreign_devices.contains(&member.id) {
             return Err(Obstacle::Refused(OffWhileUp.to_string()));
         }
         let (switch, machine) = (self.switch.clone(), Machine::of(member));

@@ -43,7 +43,8 @@ struct Checked {
     failure: Option<String>,
     /// The node's heartbeat when its agent called it off. That is wrong once there has been another.
     off_at: Option<Option<String>>,
-    is_foreign: bool,
+    /// None until a check has shown either.
+    is_foreign: Option<bool>,
 }
 
 impl Checks {
@@ -69,19 +70,19 @@ impl Checks {
                 Err(error) if error.is::<OffWhileUp>() => checked.off_at = Some(heartbeat(member)),
                 Err(error) => news.extend(checked.fail(one_line(error)).map(|it| (machine.id, it))),
                 Ok(_) => {
-                    (checked.failure, checked.off_at, checked.is_foreign) = (None, None, false)
+                    (checked.failure, checked.off_at, checked.is_foreign) = (None, None, Some(false))
                 }
             }
         }
         for (id, member) in heard {
             if !self.results.contains_key(*id) {
-                let new = Checked { due: now, failure: None, off_at: None, is_foreign: false };
+                let new = Checked { due: now, failure: None, off_at: None, is_foreign: None };
                 self.results.insert((*id).to_owned(), new);
             }
             let Some(checked) = self.results.get_mut(*id) else { continue };
             if checked.off_at.take_if(|at| *at != heartbeat(member) || checked.due <= now).is_some()
             {
-                checked.is_foreign = true;
+                checked.is_foreign = Some(true);
                 news.extend(checked.fail(OffWhileUp.to_string()).map(|it| (member.id.clone(), it)));
             }
             if checked.due <= now {
@@ -114,8 +115,8 @@ impl Checks {
     }
 
     /// Whether the node's device has been seen to be off while the node ran.
-    pub fn is_foreign(&self, id: &str) -> bool {
-        self.results.get(id).is_some_and(|it| it.is_foreign)
+    pub fn is_foreign(&self, id: &str) -> Option<bool> {
+        self.results.get(id)?.is_foreign
     }
 }
 

@@ -44,6 +44,7 @@ pub struct Devices {
 }
 
 /// The options for one node.
+#[derive(Clone)]
 pub struct Device {
     options: Options,
     /// The agent finds the machine by the node's instance id or UUID.
@@ -138,6 +139,14 @@ impl Devices {
 impl Device {
     pub fn get(&self, key: &str) -> Option<&str> {
         self.options.get(key).map(String::as_str)
+    }
+
+    /// None removes the option. Returns what it was.
+    pub fn replace(&mut self, key: &str, value: Option<String>) -> Option<String> {
+        match value {
+            Some(value) => self.options.insert(key.to_owned(), value),
+            None => self.options.remove(key),
+        }
     }
 
     /// The agent's standard input. An agent trims each value, and then takes off one pair of quotes.

@@ -3,7 +3,7 @@
 //! An agent runs beside the passes, which only look whether it has ended. Each step is stored before
 //! it is taken. If that fails, the leader starts over from what is stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use super::check::Checks;
 use super::config::FenceConfig;
 use super::platform::FencePlatform;
 use super::record::{Entry, Fence, Fences, Stage, Step};
-use super::rules::explanation;
+use super::rules::{explanation, is_parked};
 use super::silence::Silences;
 use crate::controller::Controller;
 use crate::member::Member;
@@ -142,6 +142,7 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
         }
         self.forget_the_heard(members).await;
         self.check_agents(members).await;
+        self.note_foreign_devices(nodes, members).await?;
         let refused = self.attempts.values().filter(|it| it.is_refused).count();
         self.controller.metrics.fence.refused.set(refused as i64);
         Ok(())
@@ -149,8 +150,11 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
 
     async fn observe(&mut self, nodes: &Reconciler<'_, P>, members: &[Member], watched: Duration) {
         self.silences.observe(members, watched);
-        let is_expected =
-            |member: &&Member| !member.deleted && self.explain(member, nodes).is_none();
+        let is_expected = |member: &&Member| {
+            let is_parked = || nodes.node_records.get(&member.id).is_some_and(|it| is_parked(member, it));
+            let is_heard = self.silences.of(member).is_none();
+            !member.deleted && (is_heard || !is_parked() && self.explain(member, nodes).is_none())
+        };
         let expected: Vec<&Member> = members.iter().filter(is_expected).collect();
         let silent: Vec<&Member> =
             expected.iter().copied().filter(|it| self.silences.of(it).is_some()).collect();
@@ -205,18 +209,36 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
         let is_silent = |id: &str| silent.contains_key(id);
         self.checks.retain(|id| is_silent(id) || heard.contains_key(id), is_silent);
         for (id, failure) in self.checks.pass(self.switch, &heard, self.config.check_interval) {
-            let (member, message) =
-                (heard[id.as_str()], format!("it could not be fenced: {failure}"));
-            tracing::error!("Node {}: {message}", Text::new(&member.name));
-            if !self.controller.dry_run {
-                self.platform.warn(member, "FenceCheckFailed", &message).await;
-            }
+            let message = format!("it could not be fenced: {failure}");
+            self.warn(&heard[id.as_str()].name, "FenceCheckFailed", &message).await;
         }
         self.controller.metrics.fence.failed_checks.set(self.checks.failures() as i64);
     }
 
+    /// They are stored, because no leader can check a node that is silent already.
+    async fn note_foreign_devices(&mut self, nodes: &Reconciler<'_, P>, members: &[Member]) -> Result<()> {
+        let known = &self.record.foreign_devices;
+        let is_listed = |id: &&String| nodes.node_records.get(*id).is_some_and(|it| it.deleted.is_none());
+        let found = members.iter().map(|it| &it.id).filter(|id| self.checks.is_foreign(id) == Some(true));
+        let staying = known.iter().filter(is_listed).filter(|id| self.checks.is_foreign(id) != Some(false));
+        let foreign: BTreeSet<String> = found.chain(staying).cloned().collect();
+        if std::mem::replace(&mut self.record.foreign_devices, foreign.clone()) == foreign || self.controller.dry_run {
+            return Ok(());
+        }
+        self.record.trim();
+        self.store().await
+    }
+
     pub(super) fn attempt(&mut self, id: &str) -> &mut Attempt {
         self.attempts.entry(id.to_owned()).or_default()
+    }
+
+    pub(super) async fn warn(&self, node: &str, reason: &'static str, message: &str) {
+        tracing::error!("Node {}: {message}", Text::new(node));
+        if !self.controller.dry_run {
+            let member = Member { name: node.to_owned(), ..Member::default() };
+            self.platform.warn(&member, reason, message).await;
+        }
     }
 
     /// Whether this is not what was last said of the node.

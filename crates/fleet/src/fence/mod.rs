@@ -6,12 +6,12 @@
 
 mod advance;
 pub mod agent;
-mod begin;
+pub(crate) mod begin;
 pub mod check;
 pub mod config;
 mod devices;
 pub(crate) mod fencer;
-mod ipmi;
+pub mod ipmi;
 pub mod messages;
 pub(crate) mod metrics;
 pub mod platform;

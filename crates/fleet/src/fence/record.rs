@@ -1,6 +1,7 @@
 //! The fences that are under way, and the latest that have ended. They are one stored document, which
 //! is replaced only if it has not changed since it was read. So the limits hold even with two leaders.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -21,6 +22,8 @@ pub struct Fences {
     version: u32,
     /// The oldest first.
     pub fences: Vec<Fence>,
+    /// The nodes whose devices have been seen to be off while they ran.
+    pub foreign_devices: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -104,7 +107,7 @@ pub struct Entry {
 
 impl Default for Fences {
     fn default() -> Self {
-        Self { version: FORMAT, fences: Vec::new() }
+        Self { version: FORMAT, fences: Vec::new(), foreign_devices: BTreeSet::new() }
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use facts::Record;
 use facts::detach::{self, NodeState};
 use facts::drain::{DrainMode, ShutdownKind, Trigger};
 use facts::statement::{Statement, Summary};
@@ -12,12 +13,23 @@ use crate::decision::{is_clean, is_outlived};
 use crate::member::{LeftoverAttachments, Level, Member};
 use crate::node_record::NodeRecord;
 
-/// The node's newest fact, if it is a final one of the boot that the cluster knows.
-fn final_fact<'a>(member: &Member, record: &'a NodeRecord) -> Option<&'a Summary> {
-    let fact = record.fact.as_ref()?;
+/// The summary, if the fact is a final one of the boot that the cluster knows.
+fn final_fact<'a>(fact: &'a Record, member: &Member, record: &NodeRecord) -> Option<&'a Summary> {
     let Statement::Final(summary) = &fact.statement else { return None };
     let is_this_boot = member.boot.as_ref().is_none_or(|boot| *boot == fact.boot_id);
     (is_this_boot && record.outlived != Some(fact.seq)).then_some(summary)
+}
+
+/// The node's newest fact, verified or not. It is only ever used to forbid.
+fn last_word(member: &Member) -> Option<Record> {
+    serde_json::from_str(member.facts.lines().last()?).ok()
+}
+
+/// Whether a silent node is known to be off, and so is no sign of a storm however long it stays so.
+pub fn is_parked(member: &Member, record: &NodeRecord) -> bool {
+    member.level > Level::None
+        || record.order.is_some()
+        || record.fact.as_ref().and_then(|it| final_fact(it, member, record)).is_some_and(|it| it.trigger != Trigger::Command)
 }
 
 /// Why a node is expected to be silent, if it is. It is then no sign of a storm either.
@@ -27,7 +39,8 @@ pub fn explanation(
     silent_for: Duration,
     return_timeout: Duration,
 ) -> Option<&'static str> {
-    let summary = final_fact(member, record);
+    let fact = last_word(member);
+    let summary = fact.as_ref().and_then(|it| final_fact(it, member, record));
     let is_in_place = summary.is_some_and(|it| {
         it.drain_mode == Some(DrainMode::InPlace)
             && !it.evacuation
@@ -36,7 +49,7 @@ pub fn explanation(
                 Trigger::Command | Trigger::Shutdown(ShutdownKind::Poweroff | ShutdownKind::Halt)
             )
     });
-    let has_booted = record.fact.as_ref().is_some_and(|fact| match &member.boot {
+    let has_booted = fact.as_ref().is_some_and(|fact| match &member.boot {
         Some(boot) => fact.boot_id != *boot,
         None => {
             matches!(fact.statement, Statement::BootStarted | Statement::BootEnded { .. })
@@ -87,8 +100,7 @@ pub fn evacuation(
     record: &NodeRecord,
     leftovers: &LeftoverAttachments,
 ) -> Evacuation {
-    let summary =
-        final_fact(member, record).filter(|it| it.evacuation && it.trigger == Trigger::Command);
+    let summary = record.fact.as_ref().and_then(|it| final_fact(it, member, record)).filter(|it| it.evacuation && it.trigger == Trigger::Command);
     let (Some(summary), Some(fact)) = (summary, &record.fact) else { return Evacuation::Pending };
     if !summary.detach || !is_clean(summary) || is_outlived(fact, leftovers) {
         return match fact.seq > fence.seq {

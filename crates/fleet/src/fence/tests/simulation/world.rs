@@ -129,9 +129,11 @@ impl World {
             key: None,
             seq: 0,
         };
+        let mut nodes: Vec<Node> = (0..count).map(node).collect();
+        nodes.iter_mut().for_each(|it| it.publish(json!({"kind": "boot-started"})));
         Self {
             config,
-            nodes: (0..count).map(node).collect(),
+            nodes,
             began: Instant::now(),
             random: seed,
             has_faults: false,
@@ -243,6 +245,7 @@ impl World {
             }
             State::Rebooting | State::Booting if is_over => {
                 (node.state, node.boot, node.is_writer) = (State::Well, node.boot + 1, false);
+                node.publish(json!({"kind": "boot-started"}));
             }
             State::Off if is_over => return self.power_on(number),
             State::Evacuating if is_over => {
