@@ -20,6 +20,7 @@ metadata: {name: operator, namespace: node-watcher }
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [node-watcher-fences], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

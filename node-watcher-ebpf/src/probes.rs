@@ -5,6 +5,8 @@
 #![no_main]
 #![allow(unsafe_code)]
 
+mod references;
+
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_boot_ns, bpf_probe_read_kernel};
 use aya_ebpf::macros::{btf_tracepoint, fentry, fexit, map};
 use aya_ebpf::maps::{PerCpuArray, RingBuf};
@@ -147,6 +149,12 @@ fn rename(task: Address, name: Address) -> Option<()> {
 fn on_move(context: BtfTracePointContext) -> i32 {
     let event = describe(kind::MOVE, context.arg(2), &TASK.load());
     finish(&context, event.as_ref().map(send))
+}
+
+/// The daemon never loads it. The benchmark attaches it to the same hooks, as a baseline.
+#[btf_tracepoint(function = "sched_process_fork")]
+fn on_nothing(_: BtfTracePointContext) -> i32 {
+    0
 }
 
 #[fexit(function = "generic_shutdown_super")]

@@ -123,7 +123,15 @@ async fn deliver(
     progress.send_replace(Progress { delivered, failure: None });
     let mut failures = 0;
     loop {
-        let next = cache.borrow_and_update().after(delivered).first().cloned();
+        cache.mark_unchanged();
+        let next = match FactCache::after(&cache, delivered, 1).await {
+            Ok(mut facts) => facts.pop(),
+            Err(error) => {
+                progress.send_replace(Progress { delivered, failure: Some(one_line(error)) });
+                pause(&mut failures, &mut cache).await;
+                continue;
+            }
+        };
         let Some(fact) = next else {
             match cache.changed().await {
                 Ok(()) => continue,

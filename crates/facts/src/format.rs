@@ -1,6 +1,8 @@
 //! The log's bytes: a header line with the version, then a line for each fact, which is its
 //! CRC-32 in eight hex digits, a space, and its JSON.
 
+use std::io::{self, BufRead};
+
 use serde_json::Value;
 
 use crate::Record;
@@ -31,42 +33,54 @@ pub fn encode(record: &Record) -> Vec<u8> {
     format!("{:08x} {}", crc32fast::hash(record.json.as_bytes()), record.to_line()).into_bytes()
 }
 
-fn decode_line(line: &[u8]) -> Option<Record> {
+/// Without its newline.
+pub(crate) fn decode_line(line: &[u8]) -> Option<Record> {
     let (sum, json) = line.split_at_checked(9)?;
     let intact = sum == format!("{:08x} ", crc32fast::hash(json)).as_bytes();
     intact.then(|| serde_json::from_slice(json).ok())?
 }
 
 pub fn decode(bytes: &[u8]) -> Result<Contents, FormatError> {
-    let Some(body) = bytes.strip_prefix(HEADER) else {
-        if HEADER.starts_with(bytes) {
-            return Ok(Contents::default());
+    let mut facts = Vec::new();
+    let scanned = scan(bytes, |fact| facts.push(fact)).map_err(|_| FormatError::NoLog)?;
+    Ok(Contents { facts, ..scanned? })
+}
+
+/// Hands each fact to `visit`, and keeps none. The outer error is that of reading.
+pub fn scan(
+    mut log: impl BufRead,
+    mut visit: impl FnMut(Record),
+) -> io::Result<Result<Contents, FormatError>> {
+    let mut line = Vec::new();
+    log.read_until(b'\n', &mut line)?;
+    if line != HEADER {
+        if HEADER.starts_with(&line) {
+            return Ok(Ok(Contents::default()));
         }
-        let first = bytes.split(|byte| *byte == b'\n').next().unwrap_or_default();
-        let version =
-            str::from_utf8(first).ok().and_then(|it| it.strip_prefix("node-watcher-facts "));
-        return Err(version
-            .and_then(|it| it.parse().ok())
-            .map_or(FormatError::NoLog, FormatError::Version));
-    };
+        let first = str::from_utf8(line.strip_suffix(b"\n").unwrap_or(&line)).ok();
+        let version = first.and_then(|it| it.strip_prefix("node-watcher-facts ")?.parse().ok());
+        return Ok(Err(version.map_or(FormatError::NoLog, FormatError::Version)));
+    }
     let mut contents = Contents { length: HEADER.len(), ..Contents::default() };
-    for (index, line) in body.split_inclusive(|byte| *byte == b'\n').enumerate() {
-        let (record, end) = line.split_at(line.len() - 1);
+    for number in 2.. {
+        line.clear();
+        log.read_until(b'\n', &mut line)?;
+        let Some((end, record)) = line.split_last() else { break };
         match decode_line(record) {
-            Some(fact) if end == b"\n" => {
+            Some(fact) if *end == b'\n' => {
                 contents.last_seq = fact.seq;
-                contents.facts.push(fact);
+                visit(fact);
             }
-            None if end != b"\n" => break,
+            None if *end != b'\n' => break,
             // Damage may have run several facts together. No fact is as short as 100 bytes.
             _ => {
                 contents.last_seq = contents.last_seq.saturating_add(1 + line.len() as u64 / 100);
-                contents.damaged_lines.push(index + 2);
+                contents.damaged_lines.push(number);
             }
         }
         contents.length += line.len();
     }
-    Ok(contents)
+    Ok(Ok(contents))
 }
 
 /// A log's file, or what `facts --json`, a webhook or /v1/facts gave.

@@ -93,7 +93,7 @@ impl<P: Platform> Reconciler<'_, P> {
         };
         let own = self.node_records.get_key_value(&member.id).filter(is_its);
         let found =
-            own.or_else(|| self.node_records.iter().filter(|_| member.has_our_mark).find(is_its));
+            own.or_else(|| member.has_our_mark.then(|| self.node_records.iter().find(is_its))?);
         let Some((id, mut node_record)) =
             found.filter(|_| !member.deleted).map(|(id, it)| (id.clone(), it.clone()))
         else {

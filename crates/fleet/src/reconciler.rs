@@ -79,8 +79,9 @@ impl<'a, P: Platform> Reconciler<'a, P> {
             let lifted = self.lift(member).await;
             self.note(&member.id, &member.name, lifted);
         }
-        let is_due =
-            |it: &&Member| !it.up && !self.looked.contains_key(&it.id) && (it.deleted || !is_fencing(&it.id));
+        let is_due = |it: &&Member| {
+            !it.up && !self.looked.contains_key(&it.id) && (it.deleted || !is_fencing(&it.id))
+        };
         let due: Vec<&Member> = members.iter().filter(is_due).collect();
         self.looked.extend(due.iter().map(|it| (it.id.clone(), Instant::now())));
         let examine = async |member| (member, self.examine(member).await);

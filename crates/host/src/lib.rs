@@ -28,6 +28,7 @@ mod nfs_exports;
 mod pinned;
 pub mod processes;
 pub mod procfs;
+pub mod proofs;
 mod readiness;
 mod restore;
 pub mod signals;

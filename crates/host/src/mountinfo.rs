@@ -9,7 +9,11 @@ use facts::text::Text;
 use model::storage::mounts::{Mount, MountId};
 
 /// About a million mounts: ten times what the kernel allows by default.
-const LARGEST_TABLE: u64 = 256 << 20;
+pub const LARGEST_TABLE: u64 = 256 << 20;
+
+pub fn too_large() -> io::Error {
+    io::Error::new(io::ErrorKind::FileTooLarge, "the mount table is larger than 256 MiB")
+}
 
 pub fn read(file: impl AsRef<Path>) -> io::Result<Vec<Mount>> {
     read_from(File::open(file)?)
@@ -24,7 +28,8 @@ pub fn read_from(source: impl Read) -> io::Result<Vec<Mount>> {
 pub fn fill(source: impl Read, table: &mut Vec<u8>) -> io::Result<()> {
     table.clear();
     if source.take(LARGEST_TABLE + 1).read_to_end(table)? as u64 > LARGEST_TABLE {
-        return Err(io::Error::other("the mount table is larger than 256 MiB"));
+        *table = Vec::new();
+        return Err(too_large());
     }
     Ok(())
 }

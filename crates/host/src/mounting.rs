@@ -114,6 +114,51 @@ pub fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
     })
 }
 
+/// Puts back mounts of one volume that has no provider, up to the first that fails. Returns how many
+/// are in place.
+pub fn remount_run(steps: &[UnmountStep]) -> Result<usize> {
+    let mut table = mountinfo::read(mounts::OWN_TABLE)?;
+    // The first mount of the volume, from which the others are bound.
+    let mut origin: Option<Mount> = None;
+    for (done, step) in steps.iter().enumerate() {
+        let wanted = &step.mount;
+        let below = origin.as_ref().filter(|it| is_on_top(it)).and_then(|it| {
+            Some(
+                it.point
+                    .as_path()
+                    .join(wanted.root.as_path().strip_prefix(it.root.as_path()).ok()?),
+            )
+        });
+        // A mount that is there already may have come by propagation, and only the table tells.
+        let result = match below.filter(|_| is_bare(wanted.point.as_path())) {
+            Some(below) => Pinned::open(&below)
+                .and_then(|from| Ok((from, Pinned::open(wanted.point.as_path())?)))
+                .map_err(Into::into)
+                .and_then(|(from, to)| bind(&from, &to, wanted)),
+            None => remount(step, &[]),
+        };
+        if result.is_err() {
+            return Ok(done);
+        }
+        // One that was there before may be an operator's replacement, on another device.
+        if origin.is_none() && !table.iter().any(|it| it.point == wanted.point) {
+            table = mountinfo::read(mounts::OWN_TABLE)?;
+            origin = table
+                .iter()
+                .rfind(|it| (&it.point, &it.root) == (&wanted.point, &wanted.root))
+                .cloned();
+        }
+    }
+    Ok(steps.len())
+}
+
+/// Whether nothing is mounted at the path.
+fn is_bare(point: &Path) -> bool {
+    let mount_of =
+        |path: &Path| locate_with(rustix::fs::CWD, path, AtFlags::SYMLINK_NOFOLLOW).ok()?.mount;
+    mount_of(point).is_some_and(|own| point.parent().and_then(mount_of) == Some(own))
+}
+
 /// Puts a mount back as it was, unless it is there already. `providers` are its volume's.
 pub fn remount(step: &UnmountStep, providers: &[ProviderKind]) -> Result<()> {
     let UnmountStep { mount: wanted, storage } = step;
@@ -146,9 +191,14 @@ pub fn remount(step: &UnmountStep, providers: &[ProviderKind]) -> Result<()> {
     }
     let is_named = || devices::by_node(wanted.source.as_path()).is_some_and(|it| own.contains(&it));
     let source = own.first().filter(|_| !is_named()).map_or(&wanted.source, |it| &it.path);
+    let is_on_own = |other: &Mount| {
+        // Only btrfs has another number than its device.
+        (other.filesystem.major == 0 || own.iter().any(|it| it.number == other.filesystem))
+            && mounts::identify(other)
+                .is_some_and(|found| found.devices.iter().any(|it| own.contains(it)))
+    };
     let same_filesystem = |other: &&Mount| match wanted.filesystem.major {
-        _ if !own.is_empty() => mounts::identify(other)
-            .is_some_and(|found| found.devices.iter().any(|it| own.contains(it))),
+        _ if !own.is_empty() => is_on_own(other),
         0 => (&other.fstype, &other.source) == (&wanted.fstype, &wanted.source),
         _ => other.filesystem == wanted.filesystem,
     };

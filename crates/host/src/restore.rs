@@ -96,9 +96,10 @@ impl Standalone {
         undo: &Undo,
     ) -> Result<Vec<&'a UnmountStep>> {
         let (mut left, mut failure): (Vec<&UnmountStep>, Result<()>) = (Vec::new(), Ok(()));
-        for step in steps {
+        let volume = |it: &UnmountStep| it.storage.as_ref().map(|storage| storage.id.clone());
+        let mut rest = steps;
+        while let Some((step, after)) = rest.split_first() {
             let point = &step.mount.point;
-            let volume = |it: &UnmountStep| it.storage.as_ref().map(|storage| storage.id.clone());
             let own = volume(step);
             let providers: Vec<&Provider> =
                 undo.providers.iter().filter(|it| Some(&it.serves) == own.as_ref()).collect();
@@ -107,6 +108,23 @@ impl Standalone {
                 point.as_path().starts_with(other.mount.point.as_path())
                     || !providers.is_empty() && other.storage.is_some() && volume(other) != own
             };
+            let is_plain = |it: &&&UnmountStep| {
+                volume(it) == own
+                    && it.storage.as_ref().is_some_and(|it| it.kind == StorageKind::Block)
+                    && it.mount.fstype.as_str() != "fuseblk"
+            };
+            // One worker does a volume's binds together. Whichever fails is tried again alone.
+            let run: Vec<UnmountStep> = match left.is_empty() && providers.is_empty() {
+                true => rest.iter().take_while(is_plain).map(|it| (*it).clone()).collect(),
+                false => Vec::new(),
+            };
+            if run.len() > 1
+                && let Ok(done @ 1..) = self.workers.run::<usize>(Job::RemountRun(run)).await
+            {
+                rest = &rest[done..];
+                continue;
+            }
+            rest = after;
             if left.iter().any(comes_first) {
                 left.push(step);
             } else if let Err(error) = self.remount(step, &providers, undo).await {

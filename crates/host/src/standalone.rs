@@ -9,6 +9,7 @@ use model::task::Done;
 use model::unit::{Owner, Unit};
 use nix::sys::signal::Signal;
 
+use crate::ebpf::KernelReader;
 use crate::systemd::Systemd;
 use crate::units::graph::Graph;
 use crate::units::manager::Managers;
@@ -18,6 +19,7 @@ use crate::{containers, signals};
 pub struct Standalone {
     pub systemd: Option<Systemd>,
     pub workers: Workers,
+    pub reader: Option<KernelReader>,
     /// systemd is taking the machine down, so none of its jobs may be waited for.
     pub stop_phase: bool,
     /// Those of `standalone.units`.

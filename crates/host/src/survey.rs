@@ -30,7 +30,7 @@ const USERS_TIMEOUT: Duration = Duration::from_secs(15);
 impl Standalone {
     pub async fn survey(&self, subjects: Vec<Subject>) -> Result<Survey> {
         let Findings { mut survey, containers, clients, exports } =
-            self.workers.run(Job::Survey(subjects.clone())).await?;
+            self.workers.run(Job::Survey(subjects.clone(), self.reader)).await?;
         let Ok(managers) = self.managers() else { return Ok(survey) };
         let (mut graph, managed) =
             (Graph::new(managers), Vec::from_iter(subjects.iter().filter(|it| it.managed)));

@@ -9,6 +9,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -20,6 +21,7 @@ use model::storage::inspection::Subject;
 use model::storage::mounts::{Mount, MountCopy, Storage};
 use model::storage::stack::{Mapping, Stack};
 use model::storage::unmount_order::UnmountStep;
+use model::task::Epoch;
 use model::time::spoken;
 use model::traffic::DoneEndpoint;
 use model::unit::Export;
@@ -39,7 +41,10 @@ const MOST_WORKERS: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
-    Survey(Vec<Subject>),
+    Survey(Vec<Subject>, Option<KernelReader>),
+    /// Of volumes that a proof has found held.
+    Holders(Vec<Subject>, Option<KernelReader>),
+    FindRemoved(Vec<(Subject, Epoch)>),
     Identify(Box<Subject>),
     Audit(Box<Subject>),
     Claims(BTreeSet<Text>),
@@ -69,6 +74,8 @@ pub enum Job {
     Find(Text),
     Unmount(Vec<UnmountStep>, Option<KernelReader>),
     Remount(Box<UnmountStep>, Vec<ProviderKind>),
+    /// As many of them in turn as can be done. Returns how many that was.
+    RemountRun(Vec<UnmountStep>),
     FindCopies(Box<Subject>),
     UnmountCopies(Vec<MountCopy>),
     RestoreCopy(Box<MountCopy>),
@@ -85,12 +92,16 @@ impl Job {
     fn timeout(&self) -> Duration {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
-            Self::Unmount(..) | Self::UnmountCopies(_) | Self::Remount(..) => 300,
+            Self::Unmount(..)
+            | Self::UnmountCopies(_)
+            | Self::Remount(..)
+            | Self::RemountRun(_) => 300,
             Self::FindCopies(_) | Self::RestoreCopy(_) | Self::Diagnose(..) => 30,
             Self::WithdrawExports(_) | Self::RestoreExports(_) => 60,
             Self::CloseMappings { .. } | Self::OpenMappings(..) => 120,
             Self::ListDisks | Self::Stacks(_) => 30,
-            Self::Survey(_) | Self::Identify(_) | Self::Audit(_) | Self::Prove { .. } => 30,
+            Self::Holders(..) | Self::FindRemoved(_) => 30,
+            Self::Survey(..) | Self::Identify(_) | Self::Audit(_) | Self::Prove { .. } => 30,
             Self::Unfence(_) | Self::Reach(_) | Self::Find(_) => 30,
             Self::Claims(_) | Self::DetachLoop(..) => 30,
             Self::TaskContainers | Self::Endpoints(_) | Self::Connections(..) => 30,
@@ -100,7 +111,16 @@ impl Job {
 
     fn perform(self) -> Result<Value> {
         Ok(match self {
-            Self::Survey(subjects) => to_value(inspect::survey(&subjects)?)?,
+            Self::Survey(subjects, reader) => to_value(inspect::survey(&subjects, reader)?)?,
+            Self::Holders(subjects, reader) => {
+                to_value(inspect::holders_of_held(&subjects, reader)?)?
+            }
+            Self::FindRemoved(mut volumes) => {
+                volumes.retain(|(subject, _)| inspect::is_removed(subject));
+                to_value(Vec::from_iter(
+                    volumes.into_iter().map(|(it, epoch)| (it.storage.id, epoch)),
+                ))?
+            }
             Self::Identify(subject) => to_value(inspect::learn(&subject))?,
             Self::Claims(csi_metadata) => to_value(kubelet::claims(&csi_metadata)?)?,
             Self::DetachLoop(path, on) => to_value(kubelet::detach_loop(&path, &on)?)?,
@@ -124,6 +144,7 @@ impl Job {
             Self::OpenMappings(closed, disks) => to_value(mappings::open(&closed, &disks)?)?,
             Self::Unmount(steps, reader) => to_value(mounting::unmount(&steps, reader))?,
             Self::Remount(step, providers) => to_value(mounting::remount(&step, &providers)?)?,
+            Self::RemountRun(steps) => to_value(mounting::remount_run(&steps)?)?,
             Self::FindCopies(subject) => to_value(inspect::copies(&subject)?)?,
             Self::UnmountCopies(found) => to_value(copies::unmount(&found))?,
             Self::RestoreCopy(copy) => to_value(copies::restore(&copy)?)?,
@@ -156,23 +177,43 @@ pub fn run_blocking<T: DeserializeOwned>(job: Job) -> Result<T> {
 }
 
 #[derive(Clone)]
-pub struct Workers(Arc<Semaphore>);
+pub struct Workers {
+    places: Arc<Semaphore>,
+    /// How many have been started.
+    started: Arc<AtomicU64>,
+}
 
 impl Default for Workers {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MOST_WORKERS)))
+        Self { places: Arc::new(Semaphore::new(MOST_WORKERS)), started: Arc::default() }
     }
 }
 
 impl Workers {
     pub async fn run<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
         let timeout = job.timeout();
-        let answer = tokio::time::timeout(timeout, self.ask(&job)).await;
-        answer.map_err(|_| anyhow!("the kernel gave no answer in {}", spoken(timeout)))?
+        let late = || anyhow!("the kernel gave no answer in {}", spoken(timeout));
+        let permit = self.place(timeout).await.ok_or_else(late)?;
+        tokio::time::timeout(timeout, Self::ask(&job, permit)).await.map_err(|_| late())?
     }
 
-    async fn ask<T: DeserializeOwned>(&self, job: &Job) -> Result<T> {
-        let permit = self.0.clone().acquire_owned().await?;
+    /// A long queue that moves is no fault. None means that no worker has ended for `timeout`.
+    async fn place(&self, timeout: Duration) -> Option<OwnedSemaphorePermit> {
+        let mut permit = std::pin::pin!(self.places.clone().acquire_owned());
+        loop {
+            let before = self.started.load(Ordering::Relaxed);
+            match tokio::time::timeout(timeout, &mut permit).await {
+                Ok(permit) => {
+                    self.started.fetch_add(1, Ordering::Relaxed);
+                    return permit.ok();
+                }
+                Err(_) if self.started.load(Ordering::Relaxed) == before => return None,
+                Err(_) => {}
+            }
+        }
+    }
+
+    async fn ask<T: DeserializeOwned>(job: &Job, permit: OwnedSemaphorePermit) -> Result<T> {
         // This path leads to the running program even after an upgrade has replaced the file.
         let mut child = Command::new("/proc/self/exe")
             .arg0("node-watcher")

@@ -102,10 +102,12 @@ impl Model {
         Ok(message)
     }
 
-    /// A drain that someone else wants too stays in force, and so does a shutdown.
+    /// A drain that someone else wants too stays in force, and so does a shutdown. The power stays
+    /// on, so neither kills a slow unit any longer.
     fn withdraw_notice(&mut self) -> String {
         let is_its =
             |it: &&mut Drain| it.rules.is_for_notice && it.is_in_force() && !it.is_shutdown();
+        self.drain.iter_mut().for_each(|it| it.rules.kills_units = false);
         let Some(drain) = self.drain.as_mut().filter(is_its) else {
             return "Nothing to undo".to_owned();
         };

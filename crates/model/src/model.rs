@@ -127,6 +127,9 @@ impl Model {
             world.keep_facts_true();
         }
         world.keep_reopening();
+        if self.drain.is_none() && self.volume_drains.is_empty() {
+            world.look_for_removed();
+        }
         if let Some(drain) = self.drain.take_if(|drain| drain.is_undone(world)) {
             drain.report_undone(world);
             self.advance_volume_drains();

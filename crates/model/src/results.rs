@@ -72,6 +72,8 @@ impl Model {
                 if let (Some(volume), Ok(Done::Identified(storage))) = (volume, result) {
                     (volume.storage, volume.is_identified) = (*storage, true);
                     world.network_changed = true;
+                    // A pause that grew with each mount would soon outlast a short one.
+                    return world.tasks.clear(&key);
                 }
                 world.tasks.back_off(key, None, world.now);
             }
@@ -158,7 +160,8 @@ impl Model {
                 }
             }
             (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
-            (Task::Reach(_), ..) => {}
+            (Task::FindRemoved(_), Ok(Done::Removed(removed)), None) => world.take_removed(removed),
+            (Task::Reach(_) | Task::FindRemoved(_), ..) => {}
             (Task::Unfence { volume, .. }, Ok(_), _) => {
                 world.tasks.clear(&key);
                 world.fence_lowered(&volume);

@@ -20,7 +20,7 @@ use crate::storage::mounts::{Mount, MountCopy, Storage};
 use crate::storage::stack::{AttachedDisk, Mapping, Stack};
 use crate::storage::stall::Stall;
 use crate::storage::unmount_order::UnmountStep;
-use crate::storage::volume::Epoch;
+pub use crate::storage::volume::Epoch;
 use crate::surge::Surge;
 use crate::survey::Survey;
 use crate::time::BootTime;
@@ -199,6 +199,8 @@ pub enum Task {
     },
     /// List the disks that are attached now.
     ListDisks,
+    /// Which of these unmounted volumes have no device and no filesystem left.
+    FindRemoved(Vec<(Subject, Epoch)>),
     /// Find all that lies on the disks beneath a volume.
     InspectStack(Storage),
     /// Close a stack's mappings, if nothing uses any of it. `volume` stands for its disks.
@@ -233,6 +235,7 @@ pub enum Done {
     Judged(Box<Judgement>),
     Identified(Box<Storage>),
     Disks(Vec<AttachedDisk>),
+    Removed(Vec<(VolumeId, Epoch)>),
     Stacks(Vec<Stack>),
     Closed(Closing),
     Reached(BTreeMap<IpAddr, String>),
@@ -283,6 +286,7 @@ pub(crate) enum Key {
     Prove(VolumeId),
     Unfence(VolumeId),
     Disks,
+    Removed,
     Stack,
     /// Opening them too, so that the two cannot cross.
     Mappings(VolumeId),
@@ -337,6 +341,7 @@ impl Task {
             Self::Identify { subject, .. } => Key::Identify(subject.storage.id.clone()),
             Self::Reach(_) => Key::Reach,
             Self::ListDisks => Key::Disks,
+            Self::FindRemoved(_) => Key::Removed,
             Self::InspectStack(_) => Key::Stack,
             Self::CloseMappings { volume, .. } | Self::OpenMappings { volume, .. } => {
                 Key::Mappings(volume.clone())
@@ -367,6 +372,7 @@ struct Backoff {
 #[derive(Debug, Default)]
 pub(crate) struct Tasks {
     running: BTreeMap<Key, (Ticket, Task)>,
+    keys: BTreeMap<Ticket, Key>,
     failures: BTreeMap<Key, Backoff>,
     issued: u64,
 }
@@ -391,19 +397,20 @@ impl Tasks {
             return None;
         }
         self.issued += 1;
+        self.keys.insert(Ticket(self.issued), key.clone());
         self.running.insert(key, (Ticket(self.issued), task.clone()));
         Some(Ticket(self.issued))
     }
 
     pub fn finish(&mut self, ticket: Ticket) -> Option<Task> {
-        let key = self.running.iter().find(|(_, (running, _))| *running == ticket)?.0.clone();
+        let key = self.keys.remove(&ticket)?;
         self.running.remove(&key).map(|(_, task)| task)
     }
 
     /// Forgets a run, if it is the chosen kind. Returns it, to be cancelled.
     pub fn give_up(&mut self, key: &Key, which: impl Fn(&Task) -> bool) -> Option<Ticket> {
         let ticket = self.running.get(key).filter(|(_, task)| which(task))?.0;
-        self.running.remove(key).map(|_| ticket)
+        self.finish(ticket).map(|_| ticket)
     }
 
     /// Notes that a run did not get there. The pause doubles from 100 ms to 3.2 s.
@@ -434,6 +441,7 @@ impl Tasks {
     /// Forgets every backoff and the chosen runs. Returns the runs to cancel.
     pub fn abandon(&mut self, which: impl Fn(&Key) -> bool) -> Vec<Ticket> {
         self.failures.clear();
+        self.keys.retain(|_, key| !which(key));
         self.running.extract_if(.., |key, _| which(key)).map(|(_, (ticket, _))| ticket).collect()
     }
 

@@ -48,7 +48,8 @@ impl Nomad {
     pub async fn next_fence_request(&self, answered: &str) -> Result<Request> {
         loop {
             self.watch_has_failed.subscribe().wait_for(|has_failed| *has_failed).await?;
-            if tokio::time::timeout(POLL, self.is_heard()).await.is_ok_and(|it| it.unwrap_or(false)) {
+            if tokio::time::timeout(POLL, self.is_heard()).await.is_ok_and(|it| it.unwrap_or(false))
+            {
                 self.watch_has_failed.send_replace(false);
                 continue;
             }

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use facts::text::{Text, one_line};
 use facts::verdict::Verdict;
 use host::ebpf::Probes;
-use host::worker::{Job, run_blocking};
+use host::proofs::Proofs;
+use host::worker::Workers;
 use model::storage::inspection::{Judgement, Subject};
 use model::storage::mounts::Storage;
 
@@ -99,10 +100,8 @@ impl<'a> Checker<'a> {
     pub fn judge(&mut self, storage: Storage) -> Result<Judgement> {
         let load = || if self.ebpf { Probes::reader_only() } else { Probes::none("turned off") };
         let reader = self.probes.get_or_insert_with(load).openers.clone().ok();
-        run_blocking(Job::Prove {
-            subject: Box::new(Subject::unmounted(storage)),
-            reader,
-            fence: false,
-        })
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (proofs, workers) = (Proofs::default(), Workers::default());
+        runtime.block_on(proofs.prove(&workers, Subject::unmounted(storage), reader, false))
     }
 }

@@ -59,9 +59,10 @@ impl Daemon {
             }
             Question::Holders(volume) => {
                 let (workers, subjects) = (self.performer.workers.clone(), self.model.subjects());
+                let reader = self.performer.reader;
                 return later(answer, async move {
                     let Findings { mut survey, .. } =
-                        workers.run(Job::Survey(subjects)).await.map_err(one_line)?;
+                        workers.run(Job::Survey(subjects, reader)).await.map_err(one_line)?;
                     Ok(Reply::Holders(survey.holders.remove(&volume).unwrap_or_default()))
                 });
             }

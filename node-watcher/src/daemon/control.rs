@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use facts::log::FactCache;
 use model::event::{Event, EventKind};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::unix::OwnedWriteHalf;
@@ -114,11 +115,14 @@ async fn facts(
     mut daemon: Handle,
 ) -> Result<()> {
     loop {
-        let next = daemon.facts.borrow_and_update().after(since).first().cloned();
-        match next {
-            Some(fact) => {
-                since = fact.seq;
-                send(output, &Reply::Fact(Box::new(fact))).await?;
+        daemon.facts.mark_unchanged();
+        let page = FactCache::after(&daemon.facts, since, 200).await?;
+        match page.last() {
+            Some(last) => {
+                since = last.seq;
+                for fact in page {
+                    send(output, &Reply::Fact(Box::new(fact))).await?;
+                }
             }
             None if follow => daemon.facts.changed().await?,
             None => {

@@ -27,10 +27,22 @@ use super::state::Daemon;
 const GATHER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_millis(100));
 /// How often to look where nothing would wake us: without probes, or after a torn read.
 const LOOK_AGAIN: Duration = Duration::from_millis(250);
+/// With more tasks under way than this, their results are gathered and taken in together: a turn
+/// costs in proportion to all the volumes, however few of them have changed.
+const MANY_TASKS: usize = 8;
+/// Results gather for this many times as long as the last turn took, and for this long at most.
+const GATHER_RESULTS: (u32, Duration) = (4, Duration::from_millis(500));
+/// Memory is given back once nothing has been asked of the daemon for this long.
+const QUIET: Duration = Duration::from_secs(3);
 /// How long a daemon that is told to stop waits to record a shutdown that it could not hold.
 const FINAL_FACT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Input {
+    /// Whether it may have run code, or taken memory, that an idle daemon has no use for.
+    fn is_work(&self) -> bool {
+        matches!(self, Self::Question(..) | Self::Finished(..))
+    }
+
     /// How much of the mount table it is judged against.
     fn detail(&self) -> Detail {
         match self {
@@ -66,10 +78,11 @@ impl Daemon {
         let what = "a disk that comes back, or is written under its fence, is noticed late";
         let (disks, writes) = self.note_failure(Topic::Disks, what, disks).unzip();
         self.writes = writes;
-        self.turn(None);
+        self.turn(Vec::new());
         memory::give_back();
+        let (mut last_turn, mut quiet_at) = (Duration::ZERO, None);
         loop {
-            let wake = [self.next_wake(), feed_at].into_iter().flatten().min();
+            let wake = [self.next_wake(), feed_at, quiet_at].into_iter().flatten().min();
             let processes = async {
                 clock::sleep_until(Some(gather_until)).await;
                 self.processes.readable().await;
@@ -92,7 +105,15 @@ impl Daemon {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
             };
-            self.turn(input);
+            let batch = self.gather(input, &mut inputs, last_turn).await;
+            let (began, is_work) = (clock::now(), batch.iter().any(Input::is_work));
+            self.turn(batch);
+            last_turn = clock::now().since(began);
+            if is_work {
+                quiet_at = Some(clock::now() + QUIET);
+            } else if quiet_at.take_if(|at| *at <= began).is_some() && !self.model.is_draining() {
+                memory::give_back();
+            }
             if self.is_reloading {
                 tokio::select! {
                     failed = self.begin_again() => return failed,
@@ -120,41 +141,31 @@ impl Daemon {
         Ok(())
     }
 
-    fn turn(&mut self, input: Option<Input>) {
-        // Whatever the input, it is judged against the mount table as it is now.
-        self.observe_mounts(input.as_ref().map_or(Detail::Verdicts, Input::detail));
-        self.observe_processes(input.is_some() || self.needs_processes());
-        let was_draining = self.model.is_draining();
-        match input {
-            Some(Input::Question(question, answer)) => {
-                if matches!(question, Question::Status) {
-                    // logind says nothing when a reload changes its limit.
-                    self.prompt_bus.notify_one();
-                }
-                self.answer(question, answer);
-            }
-            Some(Input::Bus(event)) => self.hear(event),
-            Some(Input::Finished(ticket, result)) => {
-                self.performer.running.remove(&ticket);
-                self.observe(Observation::Finished(ticket, result));
-            }
-            Some(Input::DryRunSurveyed(request, survey, answer)) => {
-                self.dry_run_surveyed(request, survey, answer)
-            }
-            Some(Input::Problem(topic, problem)) => self.note(topic, problem),
-            Some(Input::Event(event)) => self.report(event),
-            Some(Input::Cluster(cluster_event)) => self.hear_cluster(cluster_event),
-            Some(Input::Sleep(sleeping)) => self.observe(Observation::Sleep(sleeping)),
-            Some(Input::Network) => self.observe(Observation::NetworkChanged),
-            Some(Input::Disks) => self.observe(Observation::DisksChanged),
-            Some(Input::Written(devices)) => {
-                for device in devices {
-                    self.observe(Observation::DeviceWritten(device));
-                }
-            }
-            Some(Input::HoldersGone(id)) => self.observe(Observation::HoldersGone(id)),
-            None => {}
+    /// The input, with the results that follow it. Any other kind of input ends the wait.
+    async fn gather(
+        &self,
+        first: Option<Input>,
+        inputs: &mut mpsc::Receiver<Input>,
+        last_turn: Duration,
+    ) -> Vec<Input> {
+        let (mut batch, running) = (Vec::from_iter(first), self.performer.running.len());
+        let end = tokio::time::Instant::now() + GATHER_RESULTS.1.min(last_turn * GATHER_RESULTS.0);
+        while running > MANY_TASKS
+            && batch.len() < running
+            && batch.last().is_none_or(|it| matches!(it, Input::Finished(..)))
+            && let Ok(Some(input)) = tokio::time::timeout_at(end, inputs.recv()).await
+        {
+            batch.push(input);
         }
+        batch
+    }
+
+    fn turn(&mut self, batch: Vec<Input>) {
+        // Whatever the input, it is judged against the mount table as it is now.
+        self.observe_mounts(batch.last().map_or(Detail::Verdicts, Input::detail));
+        self.observe_processes(!batch.is_empty() || self.needs_processes());
+        let was_draining = self.model.is_draining();
+        batch.into_iter().for_each(|input| self.take(input));
         if !was_draining && self.model.is_draining() {
             self.observe_mounts(Detail::Everything);
         }
@@ -164,6 +175,38 @@ impl Daemon {
         self.serve_waiters();
         if !self.waiters.is_empty() {
             self.act();
+        }
+    }
+
+    fn take(&mut self, input: Input) {
+        match input {
+            Input::Question(question, answer) => {
+                if matches!(question, Question::Status) {
+                    // logind says nothing when a reload changes its limit.
+                    self.prompt_bus.notify_one();
+                }
+                self.answer(question, answer);
+            }
+            Input::Bus(event) => self.hear(event),
+            Input::Finished(ticket, result) => {
+                self.performer.running.remove(&ticket);
+                self.observe(Observation::Finished(ticket, result));
+            }
+            Input::DryRunSurveyed(request, survey, answer) => {
+                self.dry_run_surveyed(request, survey, answer)
+            }
+            Input::Problem(topic, problem) => self.note(topic, problem),
+            Input::Event(event) => self.report(event),
+            Input::Cluster(cluster_event) => self.hear_cluster(cluster_event),
+            Input::Sleep(sleeping) => self.observe(Observation::Sleep(sleeping)),
+            Input::Network => self.observe(Observation::NetworkChanged),
+            Input::Disks => self.observe(Observation::DisksChanged),
+            Input::Written(devices) => {
+                for device in devices {
+                    self.observe(Observation::DeviceWritten(device));
+                }
+            }
+            Input::HoldersGone(id) => self.observe(Observation::HoldersGone(id)),
         }
     }
 
@@ -265,7 +308,7 @@ impl Daemon {
         }
         let publishing = |drain: &Drain| matches!(drain.phase(), Phase::Publishing { .. });
         while self.model.drain().is_some_and(publishing) {
-            self.turn(inputs.recv().await);
+            self.turn(Vec::from_iter(inputs.recv().await));
         }
         self.timeline_writer.finish().await;
     }

@@ -37,7 +37,7 @@ impl Daemon {
             if let Some(cluster) = cluster {
                 findings.extend(cluster.examine().await);
             }
-            let survey: Survey = match workers.run(Job::Survey(subjects.clone())).await {
+            let survey: Survey = match workers.run(Job::Survey(subjects.clone(), None)).await {
                 Ok(Findings { survey, .. }) => survey,
                 Err(error) => {
                     let message = format!("cannot look for them: {}", one_line(error));

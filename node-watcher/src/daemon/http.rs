@@ -154,8 +154,7 @@ async fn facts(query: &str, daemon: &Handle, waited: &AtomicBool) -> anyhow::Res
         let _ =
             timeout(wait, daemon.facts.clone().wait_for(|cache| cache.last_seq() > since)).await;
     }
-    let cache = daemon.facts.borrow();
-    let facts: Vec<_> = cache.after(since).iter().take(FACTS_PER_PAGE).collect();
+    let facts = facts::log::FactCache::after(&daemon.facts, since, FACTS_PER_PAGE).await?;
     let next = facts.last().map_or(since, |fact| fact.seq);
     json(&serde_json::json!({ "facts": facts, "next": next }))
 }

@@ -13,6 +13,7 @@ use fleet::node::Cluster;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use host::ebpf::KernelReader;
+use host::proofs::Proofs;
 use host::signals;
 use host::standalone::Standalone;
 use host::systemd::Systemd;
@@ -40,6 +41,7 @@ const WARNING: Duration = Duration::from_secs(10);
 pub struct Performer {
     pub inputs: mpsc::Sender<Input>,
     pub workers: Workers,
+    pub proofs: Proofs,
     pub systemd: Option<Systemd>,
     pub external: Arc<External>,
     pub cluster: Option<Cluster>,
@@ -79,6 +81,7 @@ impl Performer {
         Standalone {
             systemd: self.systemd.clone(),
             workers: self.workers.clone(),
+            reader: self.reader,
             stop_phase: self.stop_phase,
             configured: self.configured_units.clone(),
         }
@@ -243,6 +246,7 @@ impl Performer {
                 async move { Ok(signals::send(process, kill).map(finished)?) }.boxed()
             }
             Task::Unmount { steps, .. } => self.job(Job::Unmount(steps, reader), Done::Unmounted),
+            Task::FindRemoved(volumes) => self.job(Job::FindRemoved(volumes), Done::Removed),
             Task::ListDisks => self.job(Job::ListDisks, Done::Disks),
             Task::InspectStack(storage) => self.job(Job::Stacks(vec![storage]), Done::Stacks),
             Task::CloseMappings { stack, .. } => {
@@ -257,7 +261,12 @@ impl Performer {
             }
             Task::Reach(peers) => self.job(Job::Reach(peers), Done::Reached),
             Task::Prove { subject, fence, .. } => {
-                self.job(Job::Prove { subject: Box::new(subject), reader, fence }, Done::Judged)
+                let proofs = self.proofs.clone();
+                async move {
+                    let judgement = proofs.prove(&host.workers, subject, reader, fence).await?;
+                    Ok(Done::Judged(Box::new(judgement)))
+                }
+                .boxed()
             }
             Task::Unfence { fence, .. } => {
                 let told = outbox.acknowledged(self.recorder.cache.borrow().last_seq());

@@ -103,6 +103,7 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     let performer = Performer {
         inputs: inputs.clone(),
         workers,
+        proofs: Default::default(),
         systemd: None,
         external: Arc::new(external),
         cluster: crate::orchestrator::cluster(&config, &runtime.boot_id),

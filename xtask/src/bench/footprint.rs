@@ -37,15 +37,20 @@ pub fn memory(rig: &Rig) -> Result<()> {
 }
 
 pub fn idle(rig: &Rig) -> Result<()> {
-    let daemon = rig.daemon()?;
+    let (daemon, (device, point)) = (rig.daemon()?, rig.volume()?);
+    attach(&device, &point, "ext4")?;
+    rig.ask("status")?;
+    detach(&point)?;
+    rig.ask(&format!("check {device}"))?;
     // Its attempts to reach D-Bus take this long to slow down to one in ten seconds.
     std::thread::sleep(Duration::from_secs(16));
     let before = (wakeups(&daemon)?, cpu(&daemon)?);
     std::thread::sleep(IDLE);
     let (woken, used) = (wakeups(&daemon)? - before.0, 1e3 * (cpu(&daemon)? - before.1));
     println!(
-        "\nIdle for {} s, with no D-Bus: {woken} wake-ups, {used:.1} ms of CPU",
-        IDLE.as_secs()
+        "\nIdle for {} s, with no D-Bus: {woken} wake-ups, {used:.1} ms of CPU, {:.1} MB resident",
+        IDLE.as_secs(),
+        resident_megabytes(&daemon)?
     );
     Ok(())
 }

@@ -48,6 +48,10 @@ pub fn resident_megabytes(process: &Process) -> Result<f64> {
     megabytes(process, "VmRSS:")
 }
 
+pub fn peak_megabytes(process: &Process) -> Result<f64> {
+    megabytes(process, "VmHWM:")
+}
+
 /// What the kernel cannot drop and read again from a file.
 pub fn anonymous_megabytes(process: &Process) -> Result<f64> {
     megabytes(process, "RssAnon:")

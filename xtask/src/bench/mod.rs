@@ -1,6 +1,8 @@
 //! `cargo xtask bench`: node-watcher beside its peers, on this kernel, in a mount namespace of
 //! its own. docs/performance.md gives the method and the figures.
 
+mod churn;
+mod drains;
 mod footprint;
 mod holders;
 mod latency;
@@ -26,6 +28,13 @@ pub enum Part {
     Spawns,
     /// A million of them.
     ManySpawns,
+    Drains,
+    DrainBesideContainers,
+    DrainHalfHeld,
+    Resume,
+    DeviceChurn,
+    BindChurn,
+    LongLog,
     Holders,
     Latency,
     Memory,
@@ -47,6 +56,13 @@ pub fn on_this_kernel(program: &Path, parts: &[Part]) -> Result<()> {
             Part::Mounts => mounts::run,
             Part::Spawns => spawns::beside_peers,
             Part::ManySpawns => spawns::a_million,
+            Part::Drains => drains::idle,
+            Part::DrainBesideContainers => drains::beside_containers,
+            Part::DrainHalfHeld => drains::half_held,
+            Part::Resume => drains::resume,
+            Part::DeviceChurn => churn::devices,
+            Part::BindChurn => churn::binds,
+            Part::LongLog => churn::long_log,
             Part::Holders => holders::run,
             Part::Latency => latency::run,
             Part::Memory => footprint::memory,

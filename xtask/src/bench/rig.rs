@@ -47,8 +47,17 @@ pub fn enter_namespace() -> Result<()> {
 }
 
 pub fn attach(source: &str, point: &Path, fstype: &str) -> Result<()> {
+    attach_with(source, point, fstype, None)
+}
+
+pub fn bind(from: &Path, point: &Path) -> Result<()> {
     fs::create_dir_all(point)?;
-    let mounted = mount(Some(source), point, Some(fstype), MsFlags::empty(), NOTHING);
+    Ok(mount(Some(from), point, NOTHING, MsFlags::MS_BIND, NOTHING)?)
+}
+
+pub fn attach_with(source: &str, point: &Path, fstype: &str, options: Option<&str>) -> Result<()> {
+    fs::create_dir_all(point)?;
+    let mounted = mount(Some(source), point, Some(fstype), MsFlags::empty(), options);
     mounted.with_context(|| format!("mounting {}", point.display()))
 }
 
@@ -69,6 +78,30 @@ impl Rig {
         fs::write(home.path().join("config.toml"), config)?;
         let (filler, loops) = Default::default();
         Ok(Self { program: program.to_owned(), home, mounts, filler, loops })
+    }
+
+    /// Adds a line to the configuration.
+    pub fn configure(&self, line: &str) -> Result<()> {
+        let dir = self.home.path().join("config.d");
+        fs::create_dir_all(&dir)?;
+        Ok(fs::write(dir.join("bench.toml"), line)?)
+    }
+
+    /// `volumes.include` still keeps it to the rig's own volumes, and a plain drain signals nobody.
+    pub fn let_the_daemon_unmount(&self) -> Result<()> {
+        self.configure("orchestrator.kind = 'standalone'")
+    }
+
+    pub fn count_gone(&self) -> Result<usize> {
+        let status = self.ask("status")?;
+        let volumes = status["volumes"].as_array().into_iter().flatten();
+        Ok(volumes.filter(|it| it["verdict"] == "gone").count())
+    }
+
+    /// Takes one of the rig's loop devices away.
+    pub fn remove(&self, device: &str) -> Result<()> {
+        self.loops.borrow_mut().retain(|it| it != device);
+        output(sbin("losetup").args(["-d", device])).map(drop)
     }
 
     pub fn verb(&self, words: &str) -> Command {
@@ -123,8 +156,7 @@ impl Rig {
             if number.is_multiple_of(2) {
                 attach("secret", &point, "tmpfs")?;
             } else {
-                fs::create_dir_all(&point)?;
-                mount(Some(&shared), &point, NOTHING, MsFlags::MS_BIND, NOTHING)?;
+                bind(&shared, &point)?;
             }
         }
         Ok(())
@@ -134,7 +166,7 @@ impl Rig {
     pub fn volume(&self) -> Result<(String, PathBuf)> {
         let number = self.loops.borrow().len();
         let image = self.mounts.join(format!("disk-{number}"));
-        output(sbin("mke2fs").args(["-q", "-t", "ext4"]).arg(&image).arg("8M"))?;
+        output(sbin("mke2fs").args(["-q", "-t", "ext4"]).arg(&image).arg("4M"))?;
         let device = output(sbin("losetup").args(["-f", "--show"]).arg(&image))?;
         self.loops.borrow_mut().push(device.clone());
         Ok((device, self.mounts.join(format!("volumes/{number}"))))
@@ -166,8 +198,7 @@ pub fn sleeper(dir: &Path) -> Result<Process> {
 impl Drop for Rig {
     fn drop(&mut self) {
         let _ = detach(&self.mounts);
-        for device in self.loops.take() {
-            let _ = sbin("losetup").args(["-d", &device]).status();
-        }
+        let loops = self.loops.take();
+        let _ = (!loops.is_empty()).then(|| sbin("losetup").arg("-d").args(loops).status());
     }
 }

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use aya::programs::BtfTracePoint;
 use aya::sys::{Stats, enable_stats};
 use lab::shell::{Process, sbin};
 
@@ -41,8 +42,40 @@ pub fn beside_peers(rig: &Rig) -> Result<()> {
         spawn(SPAWNS)?;
         Ok([(of_bpf(&daemon, "prog_id:", "run_time_ns:")? - before) / 1e3 / SPAWNS as f64])
     })?;
-    println!("  node-watcher's probes: {probes:.2} µs");
-    tally(rig, 2 * RUNS * SPAWNS)
+    tally(rig, 2 * RUNS * SPAWNS)?;
+    drop(daemon);
+    let empty = empty_probes()?;
+    println!(
+        "  node-watcher's probes: {probes:.2} µs, {:.1} times the {empty:.2} µs of empty ones",
+        probes / empty
+    );
+    Ok(())
+}
+
+/// The microseconds for each spawn of programs that do nothing, on the hooks that a spawn passes.
+fn empty_probes() -> Result<f64> {
+    let (object, btf) =
+        (crate::checkout().join("crates/host/src/ebpf/probes.o"), aya::Btf::from_sys_fs()?);
+    let attach = |hook: &str| {
+        let mut loaded = aya::Ebpf::load_file(&object)?;
+        let program: &mut BtfTracePoint =
+            loaded.program_mut("on_nothing").context("no such probe")?.try_into()?;
+        program.load(hook, &btf)?;
+        program.attach()?;
+        anyhow::Ok(loaded)
+    };
+    let hooks = ["sched_process_fork", "sched_process_exec", "task_rename", "sched_process_exit"];
+    let probes = hooks.into_iter().map(attach).collect::<Result<Vec<aya::Ebpf>>>()?;
+    let run_time = || -> Duration {
+        let programs = probes.iter().filter_map(|it| it.program("on_nothing")?.info().ok());
+        programs.map(|it| it.run_time()).sum()
+    };
+    let [each] = medians(RUNS, || {
+        let before = run_time();
+        spawn(SPAWNS)?;
+        Ok([1e6 * (run_time() - before).as_secs_f64() / SPAWNS as f64])
+    })?;
+    Ok(each)
 }
 
 pub fn a_million(rig: &Rig) -> Result<()> {

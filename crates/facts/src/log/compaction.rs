@@ -6,10 +6,9 @@ use crate::Record;
 use crate::statement::Statement;
 use crate::verdict::{Proof, Verdict};
 
-/// The checkpoint for trimming all but the last `keep` facts, apart from older ones that still
+/// The checkpoint for trimming the facts up to `through`, apart from those that still
 /// matter: this boot's latest word on each volume and on the node, and every change of key.
-pub fn checkpoint(records: &[Record], keep: usize, boot_id: &str) -> Option<Statement> {
-    let through = records.get(records.len().checked_sub(keep + 1)?)?.seq;
+pub fn checkpoint(records: &[Record], through: u64, boot_id: &str) -> Statement {
     let (mut covered, mut ids) = (BTreeSet::new(), BTreeSet::new());
     let mut matters = |record: &Record| {
         let this_boot = record.boot_id == boot_id;
@@ -30,7 +29,7 @@ pub fn checkpoint(records: &[Record], keep: usize, boot_id: &str) -> Option<Stat
     let kept = records.iter().rev().filter(|record| matters(record) && record.seq <= through);
     let mut kept: Vec<u64> = kept.map(|record| record.seq).collect();
     kept.reverse();
-    Some(Statement::Checkpoint { through, kept })
+    Statement::Checkpoint { through, kept }
 }
 
 /// Whether a checkpoint has taken a fact out of the log.

@@ -1,7 +1,7 @@
 //! The file that holds the facts. An append returns only once it is on disk.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -34,38 +34,80 @@ pub fn read(dir: &Path) -> Result<Contents, LogError> {
     format::decode(&bytes).map_err(|cause| LogError::Format { path, cause })
 }
 
-/// Replaces the log, whole or not at all. A [`Log`] that is open goes on with the old file.
-pub fn rewrite(dir: &Path, facts: &[Record]) -> Result<(), LogError> {
+/// Hands each fact of the log to `visit`.
+pub fn scan(dir: &Path, visit: impl FnMut(Record)) -> io::Result<()> {
+    let log = BufReader::new(File::open(dir.join(FILE))?);
+    format::scan(log, visit)?.map(drop).map_err(io::Error::other)
+}
+
+/// The first `most` facts that have a higher number than `seq`. It finds them by bisection.
+pub fn read_after(dir: &Path, seq: u64, most: usize) -> io::Result<Vec<Record>> {
+    let mut file = File::open(dir.join(FILE))?;
+    let (mut low, mut high) = (0, file.metadata()?.len());
+    while high - low > 4096 {
+        let middle = low.midpoint(high);
+        match facts_from(&mut file, middle)?.next().transpose()? {
+            Some(fact) if fact.seq <= seq => low = middle,
+            _ => high = middle,
+        }
+    }
+    let is_wanted = |fact: &io::Result<Record>| !fact.as_ref().is_ok_and(|it| it.seq <= seq);
+    facts_from(&mut file, low)?.filter(is_wanted).take(most).collect()
+}
+
+/// A line that is cut or damaged fails its checksum, and is passed over.
+fn facts_from(
+    file: &mut File,
+    offset: u64,
+) -> io::Result<impl Iterator<Item = io::Result<Record>>> {
+    file.seek(SeekFrom::Start(offset))?;
+    let lines = BufReader::new(file).split(b'\n');
+    Ok(lines.filter_map(|line| line.map(|it| format::decode_line(&it)).transpose()))
+}
+
+/// Replaces the log by the facts that it `keeps`, whole or not at all. A [`Log`] that is open goes
+/// on with the old file.
+pub fn rewrite(dir: &Path, keeps: impl Fn(&Record) -> bool) -> Result<(), LogError> {
     let path = dir.join(FILE);
-    let bytes: Vec<u8> =
-        HEADER.iter().copied().chain(facts.iter().flat_map(format::encode)).collect();
-    super::files::replace(&path, &bytes).map_err(|cause| LogError::Io { path, cause })
+    let copy = |draft: &mut dyn Write| {
+        let mut written = draft.write_all(HEADER);
+        scan(dir, |fact| {
+            if written.is_ok() && keeps(&fact) {
+                written = draft.write_all(&format::encode(&fact));
+            }
+        })?;
+        written
+    };
+    super::files::replace_with(&path, copy).map_err(|cause| LogError::Io { path, cause })
 }
 
 impl Log {
-    pub fn open(dir: &Path) -> Result<(Self, Contents), LogError> {
+    /// Hands each of its facts to `visit`.
+    pub fn open(dir: &Path, visit: impl FnMut(Record)) -> Result<(Self, Contents), LogError> {
         let path = dir.join(FILE);
         let failed = |cause: io::Error| LogError::Io { path: path.clone(), cause };
         fs::DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed)?;
         let mut options = File::options();
-        let mut file =
+        let file =
             options.read(true).write(true).create(true).mode(0o600).open(&path).map_err(failed)?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(LogError::Locked { path }),
             Err(TryLockError::Error(cause)) => return Err(failed(cause)),
         }
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).map_err(failed)?;
-        let contents = format::decode(&bytes)
+        let contents = format::scan(BufReader::new(&file), visit)
+            .map_err(failed)?
             .map_err(|cause| LogError::Format { path: path.clone(), cause })?;
 
         let length = contents.length as u64;
         let mut log = Self { file, path: path.clone(), length, last_seq: contents.last_seq };
-        let repair = match bytes[..contents.length].last() {
+        let mut last_byte = [0];
+        let repair = match length.checked_sub(1) {
             None => HEADER,
-            Some(b'\n') => b"",
-            Some(_) => b"\n",
+            Some(end) => {
+                log.file.read_exact_at(&mut last_byte, end).map_err(failed)?;
+                if last_byte == *b"\n" { &b""[..] } else { b"\n" }
+            }
         };
         // This also syncs what a daemon that was killed had written, before anyone reads it.
         log.write(repair).map_err(failed)?;
@@ -75,10 +117,11 @@ impl Log {
         Ok((log, contents))
     }
 
-    pub fn append(&mut self, fact: &Record) -> Result<(), LogError> {
-        let written = self.write(&format::encode(fact));
+    /// One sync serves them all.
+    pub fn append(&mut self, facts: &[Record]) -> Result<(), LogError> {
+        let written = self.write(&facts.iter().flat_map(format::encode).collect::<Vec<u8>>());
         written.map_err(|cause| LogError::Io { path: self.path.clone(), cause })?;
-        self.last_seq = fact.seq;
+        self.last_seq = facts.last().map_or(self.last_seq, |fact| fact.seq);
         Ok(())
     }
 

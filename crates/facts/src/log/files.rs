@@ -20,11 +20,18 @@ struct Versioned<T> {
 
 /// Replaces a file so that a crash leaves the old one or the new one, whole.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    replace_with(path, |draft| draft.write_all(bytes))
+}
+
+pub fn replace_with(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
     let draft = path.with_extension("new");
-    let mut file =
-        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
+    let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file = io::BufWriter::new(file);
+    write(&mut file)?;
+    file.into_inner()?.sync_all()?;
     fs::rename(&draft, path)?;
     File::open(path.parent().unwrap_or(Path::new("/")))?.sync_all()
 }

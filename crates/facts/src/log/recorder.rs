@@ -12,6 +12,9 @@ use crate::statement::Statement;
 use crate::text::{Text, one_line};
 use crate::volume::VolumeReport;
 
+/// A drain may state a fact about every volume at once.
+const MOST_WAITING: usize = 16_384;
+
 type Answer = oneshot::Sender<Result<u64, String>>;
 
 enum Order {
@@ -40,25 +43,29 @@ impl Recorder {
             Err(error @ LogError::Locked { .. }) => return Err(error),
             result => writer.cache.send_modify(|cache| cache.failure = result.err().map(one_line)),
         }
-        let (orders, mut queue) = mpsc::channel::<Order>(256);
+        let (orders, mut queue) = mpsc::channel::<Order>(MOST_WAITING);
         let (in_use, mut latest) = watch::channel(None);
         std::thread::spawn(move || {
-            while let Some(order) = queue.blocking_recv() {
-                let (result, answer) = match order {
-                    Order::State(statement, answer) => (writer.state(statement), answer),
-                    Order::RotateKey(answer) => (writer.rotate_key(), answer),
-                    Order::NoteInUse => {
-                        if latest.has_changed().unwrap_or(false) {
-                            let volumes: Option<Vec<VolumeReport>> =
-                                latest.borrow_and_update().clone();
-                            writer.note_in_use(volumes.unwrap_or_default());
+            let mut waiting = Vec::new();
+            while queue.blocking_recv_many(&mut waiting, MOST_WAITING) > 0 {
+                let mut facts = Vec::new();
+                for order in waiting.drain(..) {
+                    match order {
+                        Order::State(statement, answer) => facts.push((statement, answer)),
+                        Order::RotateKey(answer) => {
+                            state(&mut writer, std::mem::take(&mut facts));
+                            let rotated = writer.rotate_key().map_err(one_line);
+                            writer.cache.send_modify(|cache| cache.failure = rotated.clone().err());
+                            let _ = answer.send(rotated);
                         }
-                        continue;
+                        Order::NoteInUse => {}
                     }
-                };
-                let result = result.map_err(one_line);
-                writer.cache.send_modify(|cache| cache.failure = result.clone().err());
-                let _ = answer.send(result);
+                }
+                state(&mut writer, facts);
+                if latest.has_changed().unwrap_or(false) {
+                    let volumes: Option<Vec<VolumeReport>> = latest.borrow_and_update().clone();
+                    writer.note_in_use(volumes.unwrap_or_default());
+                }
             }
         });
         Ok(Self { orders, in_use, cache: reader })
@@ -89,6 +96,19 @@ impl Recorder {
                 let _ = self.orders.try_send(Order::NoteInUse);
             }
         }
+    }
+}
+
+/// Records the facts that have queued up, with one sync.
+fn state(writer: &mut Writer, facts: Vec<(Statement, Answer)>) {
+    if facts.is_empty() {
+        return;
+    }
+    let (statements, answers): (Vec<Statement>, Vec<Answer>) = facts.into_iter().unzip();
+    let last = writer.state_all(statements).map_err(one_line);
+    writer.cache.send_modify(|cache| cache.failure = last.clone().err());
+    for (later, answer) in (0..answers.len() as u64).rev().zip(answers) {
+        let _ = answer.send(last.clone().map(|last| last - later));
     }
 }
 

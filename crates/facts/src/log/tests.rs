@@ -19,6 +19,12 @@ fn writer(dir: &Path, machine: &str, boot: &str) -> Writer {
     Writer { dir: dir.into(), node, boot_id, machine, keep: 4, cache, open: None }
 }
 
+impl Writer {
+    fn state(&mut self, statement: Statement) -> Result<u64, LogError> {
+        self.state_all(vec![statement])
+    }
+}
+
 fn volume(name: &str) -> Statement {
     let volume = json!({
         "id": name, "type": "block", "role": "managed", "source": name, "devices": [],
@@ -63,9 +69,9 @@ fn damage_at_any_byte_is_reported_kept_and_costs_no_sequence_number() {
         let mut damaged = bytes.clone();
         damaged[at] ^= 0x01;
         fs::write(dir.path().join(FILE), &damaged).unwrap();
-        let (log, contents) = super::file::Log::open(dir.path()).unwrap();
+        let (log, contents) =
+            super::file::Log::open(dir.path(), |it| assert!(facts.contains(&it))).unwrap();
         assert!(contents.damage().is_some() && log.last_seq >= 3, "byte {at}");
-        assert!(contents.facts.iter().all(|found| facts.contains(found)));
         assert!(fs::read(dir.path().join(FILE)).unwrap().starts_with(&damaged));
     }
 }
@@ -158,4 +164,22 @@ fn only_a_new_boot_id_ends_a_boot() {
     let kinds: Vec<&str> =
         read(dir.path()).unwrap().facts.iter().map(|it| it.statement.kind().word()).collect();
     assert_eq!(kinds, ["boot-started", "volume", "boot-ended", "boot-started"]);
+}
+
+#[tokio::test]
+async fn a_long_log_is_read_and_trimmed_whole_with_little_of_it_in_memory() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer { keep: 100, ..writer(dir.path(), "m", "a") };
+    let (cache, quiet) = (writer.cache.subscribe(), writer.state(volume("quiet")).unwrap());
+    for _ in 0..8 {
+        writer.state_all(vec![volume("busy"); 45]).unwrap();
+        let facts = read(dir.path()).unwrap().facts;
+        assert!(facts.len() <= 205 && cache.borrow().facts.len() <= 2 * super::cache::LATEST + 3);
+        assert!(cache.borrow().facts.iter().any(|it| it.seq == quiet));
+        assert_eq!(flaws(&facts, &facts[0]), []);
+        for at in (0..facts.len()).step_by(7) {
+            let page = FactCache::after(&cache, facts[at].seq, 5).await.unwrap();
+            assert_eq!(page, facts[at + 1..facts.len().min(at + 6)]);
+        }
+    }
 }

@@ -60,10 +60,11 @@ impl Writer {
         Ok(())
     }
 
-    pub fn state(&mut self, statement: Statement) -> Result<u64, LogError> {
+    /// Returns the number of the last.
+    pub fn state_all(&mut self, statements: Vec<Statement>) -> Result<u64, LogError> {
         self.ensure_open()?;
-        let seq = self.append(statement)?;
-        // The fact is safe. If trimming fails, the log is only longer than it need be.
+        let seq = self.append_all(statements)?;
+        // The facts are safe. If trimming fails, the log is only longer than it need be.
         if let Err(error) = self.compact() {
             tracing::warn!("The fact log cannot be trimmed: {}", one_line(error));
         }
@@ -89,9 +90,14 @@ impl Writer {
     }
 
     fn open_log(&mut self) -> Result<(Log, Key), LogError> {
-        let (mut log, mut contents) = Log::open(&self.dir)?;
+        let load = || {
+            let mut cache = FactCache { dir: self.dir.clone(), ..FactCache::default() };
+            let (log, contents) = Log::open(&self.dir, |fact| cache.push(fact, &self.boot_id))?;
+            Ok((log, FactCache { damage: contents.damage(), ..cache }))
+        };
+        let (mut log, mut cache) = load()?;
         let keyring = Keyring::new(&self.dir, &self.machine);
-        let in_force = contents.facts.last().map(|last| keyring.find(last.next_key()));
+        let in_force = cache.facts.last().map(|last| keyring.find(last.next_key()));
         let mut fresh_start = None;
         let key = match in_force.transpose().map_err(self.failed())?.flatten() {
             Some(key) => key,
@@ -105,7 +111,7 @@ impl Writer {
                         aside.display()
                     ));
                     drop(log);
-                    (log, contents) = Log::open(&self.dir)?;
+                    (log, cache) = load()?;
                 }
                 let key = Key::generate().map_err(self.failed())?;
                 keyring.store(&[&key]).map_err(self.failed())?;
@@ -113,13 +119,7 @@ impl Writer {
                 key
             }
         };
-        let damage = contents.damage();
-        self.cache.send_replace(FactCache {
-            facts: contents.facts,
-            damage,
-            fresh_start,
-            failure: None,
-        });
+        self.cache.send_replace(FactCache { fresh_start, ..cache });
         Ok((log, key))
     }
 
@@ -133,43 +133,50 @@ impl Writer {
     }
 
     fn append(&mut self, statement: Statement) -> Result<u64, LogError> {
+        self.append_all(vec![statement])
+    }
+
+    fn append_all(&mut self, statements: Vec<Statement>) -> Result<u64, LogError> {
         let failed = self.failed();
         let (log, key) =
             self.open.as_mut().ok_or_else(|| failed(io::Error::other("it is not open")))?;
-        let fact = Fact {
-            seq: log.last_seq + 1,
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            node: self.node.clone(),
-            boot_id: self.boot_id.clone(),
-            key: key.public(),
-            statement,
+        let sign = |(seq, statement): (u64, Statement)| {
+            let fact = Fact {
+                seq,
+                time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+                node: self.node.clone(),
+                boot_id: self.boot_id.clone(),
+                key: key.public(),
+                statement,
+            };
+            Record::sign(fact, key).map_err(|error| failed(error.into()))
         };
-        let record = Record::sign(fact, key).map_err(|error| failed(error.into()))?;
-        log.append(&record)?;
-        let seq = record.seq;
-        self.cache.send_modify(|cache| cache.facts.push(record));
-        Ok(seq)
+        let records: Vec<Record> =
+            (log.last_seq + 1..).zip(statements).map(sign).collect::<Result<_, _>>()?;
+        log.append(&records)?;
+        self.cache
+            .send_modify(|cache| records.into_iter().for_each(|it| cache.push(it, &self.boot_id)));
+        Ok(log.last_seq)
     }
 
     fn compact(&mut self) -> Result<(), LogError> {
-        let checkpoint = {
-            let facts = &self.cache.borrow().facts;
-            let last =
-                facts.iter().rposition(|it| matches!(it.statement, Statement::Checkpoint { .. }));
-            let due =
-                facts.len() > 2 * self.keep && last.is_none_or(|at| facts.len() - at > self.keep);
-            due.then(|| compaction::checkpoint(facts, self.keep, &self.boot_id)).flatten()
-        };
-        let Some(checkpoint) = checkpoint else { return Ok(()) };
+        let (count, since_checkpoint) =
+            (self.cache.borrow().count, self.cache.borrow().since_checkpoint);
+        if count <= 2 * self.keep || since_checkpoint < self.keep {
+            return Ok(());
+        }
+        let (mut older, mut through) = (0..count - self.keep, 0);
+        let note = |fact: Record| through = older.next().map_or(through, |_| fact.seq);
+        file::scan(&self.dir, note).map_err(self.failed())?;
+        // The cache has every fact that a checkpoint keeps.
+        let checkpoint = compaction::checkpoint(&self.cache.borrow().facts, through, &self.boot_id);
         self.append(checkpoint.clone())?;
-        let mut kept = self.cache.borrow().facts.clone();
-        kept.retain(|fact| !compaction::trims(&checkpoint, fact.seq));
         if self.cache.borrow().damage.is_some() {
             fs::copy(self.dir.join(file::FILE), self.dir.join("facts.damaged"))
                 .map_err(self.failed())?;
         }
         // Whichever file is in place afterwards, the next fact opens it afresh.
-        let replaced = file::rewrite(&self.dir, &kept);
+        let replaced = file::rewrite(&self.dir, |fact| !compaction::trims(&checkpoint, fact.seq));
         self.open = None;
         let fresh_start = self.cache.borrow().fresh_start.clone();
         self.open = Some(self.open_log()?);

@@ -127,7 +127,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
             return self.abandon(at, why).await;
         }
         let why = match self.judge_evacuation(&fence, member, nodes).await {
-            Some(Evacuation::Pending) | None if in_stage > self.config.evacuation_timeout + PUBLISH_TIMEOUT => {
+            Some(Evacuation::Pending) | None
+                if in_stage > self.config.evacuation_timeout + PUBLISH_TIMEOUT =>
+            {
                 format!("the evacuation has not ended in {}", spoken(in_stage))
             }
             None => return Ok(()),
@@ -215,7 +217,11 @@ impl<P: FencePlatform> Fencer<'_, P> {
     }
 
     /// Unlike `explain`, it does not wait for a new leader to have seen the silence.
-    fn ensure_unexplained(&self, member: &Member, nodes: &Reconciler<'_, P>) -> Result<(), Obstacle> {
+    fn ensure_unexplained(
+        &self,
+        member: &Member,
+        nodes: &Reconciler<'_, P>,
+    ) -> Result<(), Obstacle> {
         let record = nodes.node_records.get(&member.id).ok_or(Obstacle::Waiting)?;
         let silent_for = self.silences.of(member).unwrap_or_default();
         rules::explanation(member, record, silent_for, self.controller.config.return_timeout)
@@ -262,17 +268,16 @@ impl<P: FencePlatform> Fencer<'_, P> {
         if fence.proof.is_some() {
             match self.judge_evacuation(&fence, member, nodes).await {
                 Some(Evacuation::Proven(_)) => {}
-                Some(Evacuation::Failed(_)) => return self.abandon(at, "its final fact no longer stands").await,
+                Some(Evacuation::Failed(_)) => {
+                    return self.abandon(at, "its final fact no longer stands").await;
+                }
                 // The detach of one disk has the fact retracted, and then stated again.
                 Some(Evacuation::Pending) | None => return Ok(()),
             }
         }
         self.ensure_leading().await?;
         let marked = async {
-            ensure!(
-                self.is_unchanged(member).await?,
-                "it has changed since it was looked at"
-            );
+            ensure!(self.is_unchanged(member).await?, "it has changed since it was looked at");
             let attachments = self.platform.leftovers(member).await?.attachments;
             let (boot, seq) = (member.boot.clone(), fence.proof);
             record.order = Some(Order { level: Level::Freed, boot, seq, attachments });

@@ -108,7 +108,8 @@ impl FenceAgent {
         if !self.config.check_identity {
             return Ok(Identity::Unchecked);
         }
-        let remedy = "or set controller.fence.check_identity = false, and check the devices yourself";
+        let remedy =
+            "or set controller.fence.check_identity = false, and check the devices yourself";
         ensure!(
             self.config.speaks_ipmi(),
             "nothing shows that its device is its own: use {{instance}} or {{uuid}} as plug, {remedy}"
@@ -120,7 +121,8 @@ impl FenceAgent {
         let is_its = async {
             let (command, input) = ipmi::guid_command(&self.config, device)?;
             let timeout = Some(self.config.status_timeout);
-            let ran = Call { command: &command, input, timeout, ..Call::default() }.capture().await?;
+            let ran =
+                Call { command: &command, input, timeout, ..Call::default() }.capture().await?;
             ensure!(ran.status.success(), complaint(&ran, device));
             ipmi::is_guid_of(&ran.output, &machine.uuid)
         };

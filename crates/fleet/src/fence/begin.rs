@@ -154,7 +154,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
         let explained = self.explain(member, nodes).map(Obstacle::Needless);
         match explained.or_else(|| self.prohibition(member, nodes, members)) {
             Some(_) if !is_due => return Err(Obstacle::Waiting),
-            Some(Obstacle::Refused(_)) if self.platform.movable_volumes(member).await?.is_empty() => {
+            Some(Obstacle::Refused(_))
+                if self.platform.movable_volumes(member).await?.is_empty() =>
+            {
                 return Err(NOTHING_TO_MOVE);
             }
             Some(obstacle) => return Err(obstacle),
@@ -209,7 +211,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
             // A storm has one alert, and not one for each node.
             Some(Obstacle::Waiting)
         } else if member.facts.is_empty() {
-            refused("no daemon has published a fact for it, so a reboot or a suspend would look the same")
+            refused(
+                "no daemon has published a fact for it, so a reboot or a suspend would look the same",
+            )
         } else if record.replaced {
             refused("its instance id is an earlier machine's")
         } else if self.controller.runs_on(&member.name, boot_of(member, nodes)) {
@@ -269,7 +273,9 @@ impl<P: FencePlatform> Fencer<'_, P> {
                 && it.timeline.iter().any(|entry| entry.step == Step::Fenced)
         };
         if self.record.fences.iter().any(has_failed) {
-            Err(Obstacle::Refused("it could not be switched off, and is tried again after an hour".to_owned()))
+            Err(Obstacle::Refused(
+                "it could not be switched off, and is tried again after an hour".to_owned(),
+            ))
         } else if count(|it| !it.counts_for.is_zero()) >= most {
             let why = format!("controller.fence.max_per_hour is {most}, and that many were fenced");
             Err(Obstacle::Refused(why))

@@ -70,7 +70,8 @@ impl Checks {
                 Err(error) if error.is::<OffWhileUp>() => checked.off_at = Some(heartbeat(member)),
                 Err(error) => news.extend(checked.fail(one_line(error)).map(|it| (machine.id, it))),
                 Ok(_) => {
-                    (checked.failure, checked.off_at, checked.is_foreign) = (None, None, Some(false))
+                    (checked.failure, checked.off_at, checked.is_foreign) =
+                        (None, None, Some(false))
                 }
             }
         }

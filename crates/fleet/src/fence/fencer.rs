@@ -151,7 +151,8 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
     async fn observe(&mut self, nodes: &Reconciler<'_, P>, members: &[Member], watched: Duration) {
         self.silences.observe(members, watched);
         let is_expected = |member: &&Member| {
-            let is_parked = || nodes.node_records.get(&member.id).is_some_and(|it| is_parked(member, it));
+            let is_parked =
+                || nodes.node_records.get(&member.id).is_some_and(|it| is_parked(member, it));
             let is_heard = self.silences.of(member).is_none();
             !member.deleted && (is_heard || !is_parked() && self.explain(member, nodes).is_none())
         };
@@ -186,8 +187,10 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
     }
 
     async fn forget_the_heard(&mut self, members: &[Member]) {
+        let listed = members.iter().filter(|it| !it.deleted && self.attempts.contains_key(&it.id));
+        let listed: BTreeMap<&String, &Member> = listed.map(|it| (&it.id, it)).collect();
         for id in self.attempts.keys().cloned().collect::<Vec<String>>() {
-            let member = members.iter().find(|it| it.id == id && !it.deleted);
+            let member = listed.get(&id);
             let has_fence =
                 self.record.fences.iter().any(|it| it.machine.id == id && !it.has_ended());
             if has_fence || member.is_some_and(|it| self.silences.of(it).is_some()) {
@@ -216,13 +219,22 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
     }
 
     /// They are stored, because no leader can check a node that is silent already.
-    async fn note_foreign_devices(&mut self, nodes: &Reconciler<'_, P>, members: &[Member]) -> Result<()> {
+    async fn note_foreign_devices(
+        &mut self,
+        nodes: &Reconciler<'_, P>,
+        members: &[Member],
+    ) -> Result<()> {
         let known = &self.record.foreign_devices;
-        let is_listed = |id: &&String| nodes.node_records.get(*id).is_some_and(|it| it.deleted.is_none());
-        let found = members.iter().map(|it| &it.id).filter(|id| self.checks.is_foreign(id) == Some(true));
-        let staying = known.iter().filter(is_listed).filter(|id| self.checks.is_foreign(id) != Some(false));
+        let is_listed =
+            |id: &&String| nodes.node_records.get(*id).is_some_and(|it| it.deleted.is_none());
+        let found =
+            members.iter().map(|it| &it.id).filter(|id| self.checks.is_foreign(id) == Some(true));
+        let staying =
+            known.iter().filter(is_listed).filter(|id| self.checks.is_foreign(id) != Some(false));
         let foreign: BTreeSet<String> = found.chain(staying).cloned().collect();
-        if std::mem::replace(&mut self.record.foreign_devices, foreign.clone()) == foreign || self.controller.dry_run {
+        if std::mem::replace(&mut self.record.foreign_devices, foreign.clone()) == foreign
+            || self.controller.dry_run
+        {
             return Ok(());
         }
         self.record.trim();

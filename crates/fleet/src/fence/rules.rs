@@ -29,7 +29,11 @@ fn last_word(member: &Member) -> Option<Record> {
 pub fn is_parked(member: &Member, record: &NodeRecord) -> bool {
     member.level > Level::None
         || record.order.is_some()
-        || record.fact.as_ref().and_then(|it| final_fact(it, member, record)).is_some_and(|it| it.trigger != Trigger::Command)
+        || record
+            .fact
+            .as_ref()
+            .and_then(|it| final_fact(it, member, record))
+            .is_some_and(|it| it.trigger != Trigger::Command)
 }
 
 /// Why a node is expected to be silent, if it is. It is then no sign of a storm either.
@@ -100,7 +104,11 @@ pub fn evacuation(
     record: &NodeRecord,
     leftovers: &LeftoverAttachments,
 ) -> Evacuation {
-    let summary = record.fact.as_ref().and_then(|it| final_fact(it, member, record)).filter(|it| it.evacuation && it.trigger == Trigger::Command);
+    let summary = record
+        .fact
+        .as_ref()
+        .and_then(|it| final_fact(it, member, record))
+        .filter(|it| it.evacuation && it.trigger == Trigger::Command);
     let (Some(summary), Some(fact)) = (summary, &record.fact) else { return Evacuation::Pending };
     if !summary.detach || !is_clean(summary) || is_outlived(fact, leftovers) {
         return match fact.seq > fence.seq {

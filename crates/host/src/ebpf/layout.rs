@@ -72,3 +72,38 @@ impl FieldPath {
     /// Fills up `pointers`.
     pub const UNUSED: i64 = i64::MIN;
 }
+
+/// One record of the iterators: something that a process has open, mapped or under its feet.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Reference {
+    pub process: u32,
+    /// The device number of the file's superblock, in the kernel's encoding.
+    pub filesystem: u32,
+    pub mode: u32,
+    /// What it stands for, if it is a device node.
+    pub device: u32,
+    /// If this is not zero, the record is about no file, and this tells its mount namespace from others.
+    pub namespace: u64,
+}
+
+/// Byte offsets into kernel structures for the iterators.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct ReferenceOffsets {
+    pub task_tgid: u32,
+    pub task_fs: u32,
+    pub task_memory: u32,
+    pub task_namespaces: u32,
+    pub mount_namespace: u32,
+    pub fs_working_dentry: u32,
+    pub fs_root_dentry: u32,
+    pub dentry_inode: u32,
+    pub memory_program: u32,
+    pub mapping_file: u32,
+    pub file_inode: u32,
+    pub inode_superblock: u32,
+    pub inode_mode: u32,
+    pub inode_device: u32,
+    pub superblock_device: u32,
+}

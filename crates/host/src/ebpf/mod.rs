@@ -1,12 +1,13 @@
 //! Loads the probes. Each may fail alone; the daemon goes on with those that it has.
 
 pub mod btf;
+mod iterators;
 mod layout;
 mod reader;
 mod ring;
 
 use anyhow::{Context, Result, ensure};
-use aya::programs::{BtfTracePoint, FEntry, FExit, RawTracePoint};
+use aya::programs::{BtfTracePoint, FEntry, FExit, Iter, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, Endianness};
 use bytemuck::Zeroable;
 use facts::text::one_line;
@@ -14,6 +15,7 @@ use facts::text::one_line;
 use btf::{Btf, BtfError};
 use layout::TaskOffsets;
 
+pub use layout::Reference;
 pub use reader::KernelReader;
 pub use ring::{Ring, Signal};
 
@@ -95,6 +97,7 @@ struct Object {
     /// Whether each probe's offsets were found.
     task: Result<(), String>,
     superblock: Result<(), String>,
+    references: Result<(), String>,
     reader: Result<reader::Offsets, BtfError>,
 }
 
@@ -108,15 +111,17 @@ impl Object {
             .offset("super_block", "s_dev")
             .and_then(|device| Ok([device, fields.offset("vfsmount", "mnt_sb")?]));
         let ([device, of_mount], device_found) = or_zeros(superblock);
+        let (reference, references) = or_zeros(iterators::offsets(&fields));
         let btf = aya::Btf::parse(&bytes, Endianness::default())?;
         let ebpf = EbpfLoader::new()
             .btf(Some(&btf))
             .override_global("TASK", bytemuck::bytes_of(&task), true)
             .override_global("SUPERBLOCK_DEVICE", &device, true)
             .override_global("MOUNT_SUPERBLOCK", &of_mount, true)
+            .override_global("REFERENCE", bytemuck::bytes_of(&reference), true)
             .load(OBJECT)
             .context("loading the probes")?;
-        Ok(Self { ebpf, btf, task: task_found, superblock: device_found, reader })
+        Ok(Self { ebpf, btf, task: task_found, superblock: device_found, references, reader })
     }
 
     fn attach_processes(&mut self) -> Result<()> {
@@ -161,9 +166,23 @@ impl Object {
 
     fn load_reader(&mut self) -> Result<KernelReader> {
         let offsets = self.reader.clone()?;
+        // Without them, a scan reads every process in /proc.
+        let iterators = self.load_iterators().ok();
         let program: &mut RawTracePoint = program(&mut self.ebpf, "read_field")?.try_into()?;
         program.load().context("loading the opener probe")?;
-        Ok(KernelReader::new(program.info()?.id(), offsets))
+        Ok(KernelReader::new(program.info()?.id(), offsets, iterators))
+    }
+
+    /// Returns the ids of their programs.
+    fn load_iterators(&mut self) -> Result<[u32; 3]> {
+        self.references.clone().map_err(anyhow::Error::msg)?;
+        let mut ids = [0; 3];
+        for (id, (name, walked)) in ids.iter_mut().zip(iterators::PROGRAMS) {
+            let program: &mut Iter = program(&mut self.ebpf, name)?.try_into()?;
+            program.load(walked, &self.btf)?;
+            *id = program.info()?.id();
+        }
+        Ok(ids)
     }
 }
 

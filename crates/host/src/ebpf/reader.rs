@@ -17,7 +17,8 @@ use nix::libc;
 use serde::{Deserialize, Serialize};
 
 use super::btf::{Btf, BtfError};
-use super::layout::FieldPath;
+use super::iterators;
+use super::layout::{FieldPath, Reference};
 use crate::devices;
 
 const PROG_TEST_RUN: libc::c_int = 10;
@@ -27,6 +28,7 @@ const PROG_GET_FD_BY_ID: libc::c_int = 13;
 pub struct KernelReader {
     program: u32,
     at: Offsets,
+    iterators: Option<[u32; 3]>,
 }
 
 /// Byte offsets into the running kernel's structures.
@@ -109,8 +111,19 @@ impl Offsets {
 }
 
 impl KernelReader {
-    pub(super) fn new(program: u32, at: Offsets) -> Self {
-        Self { program, at }
+    pub(super) fn new(program: u32, at: Offsets, iterators: Option<[u32; 3]>) -> Self {
+        Self { program, at, iterators }
+    }
+
+    pub fn has_iterators(&self) -> bool {
+        self.iterators.is_some()
+    }
+
+    /// Lists what each process of the reader's PID namespace refers to. Like a scan of /proc, it
+    /// can miss what changes meanwhile.
+    pub fn each_reference(&self, mut visit: impl FnMut(&Reference)) -> io::Result<()> {
+        let programs = self.iterators.ok_or(io::ErrorKind::Unsupported)?;
+        programs.into_iter().try_for_each(|program| iterators::walk(program, &mut visit))
     }
 
     /// How many times a block device is open, in the kernel or out of it.
@@ -170,10 +183,7 @@ impl KernelReader {
         let mut steps = self.at.files.into_iter().chain([slot]).chain(pointers.iter().copied());
         let pointers = std::array::from_fn(|_| steps.next().unwrap_or(FieldPath::UNUSED));
         let path = FieldPath { pointers, field };
-        // SAFETY: this command reads only the id, and follows no pointer.
-        let program = unsafe { bpf(PROG_GET_FD_BY_ID, &mut [self.program])? };
-        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-        let program = unsafe { OwnedFd::from_raw_fd(program) };
+        let program = program_by_id(self.program)?;
         let mut run = TestRun {
             program: program.as_raw_fd() as u32,
             context_size: size_of_val(&path) as u32,
@@ -186,13 +196,20 @@ impl KernelReader {
     }
 }
 
+pub(super) fn program_by_id(id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: this command reads only the id, and follows no pointer.
+    let program = unsafe { bpf(PROG_GET_FD_BY_ID, &mut [id])? };
+    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(program) })
+}
+
 fn open(node: &Text, flags: libc::c_int) -> io::Result<File> {
     File::options().read(true).custom_flags(flags | libc::O_NOCTTY).open(node.as_path())
 }
 
 /// # Safety
 /// `attributes` must be a prefix of what `command` expects, with valid pointers.
-unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c_int> {
+pub(super) unsafe fn bpf<T>(command: libc::c_int, attributes: &mut T) -> io::Result<libc::c_int> {
     // SAFETY: the size is that of the buffer; the rest is the caller's promise.
     let result = unsafe {
         libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>())

@@ -21,7 +21,7 @@ pub struct Footprint {
     /// A raw open of any of these reaches the volume.
     raw: BTreeSet<DeviceNumber>,
     generic: BTreeSet<DeviceNumber>,
-    filesystems: BTreeSet<DeviceNumber>,
+    pub filesystems: BTreeSet<DeviceNumber>,
     mounts: BTreeSet<MountId>,
 }
 
@@ -107,10 +107,13 @@ fn btrfs_numbers(devices: &[BlockDevice], scan: &Scan) -> Vec<DeviceNumber> {
         Path::new(&format!("/sys/class/bdi/{number}")).exists()
             || scan.mounts().any(|it| it.filesystem == number && it.fstype.as_str() != "btrfs")
     };
+    if folded.is_empty() {
+        return Vec::new();
+    }
     let mut seen = BTreeSet::new();
     let found_references = scan.found_references.iter().filter(|reference| {
         let number = reference.place.filesystem;
-        !folded.is_empty() && number.major == 0 && seen.insert(number) && !is_remote(number)
+        number.major == 0 && seen.insert(number) && !is_remote(number)
     });
     let matches = |link: &Path| {
         nix::sys::statvfs::statvfs(link)

@@ -1,8 +1,8 @@
 //! Picks one volume's holders out of a scan, each with the command that would free it.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use facts::device::BlockDevice;
 use facts::process::Pid;
@@ -12,6 +12,7 @@ use facts::workload::{Workload, WorkloadKind};
 use model::process::ProcessInfo;
 use model::storage::inspection::Subject;
 use model::storage::mounts::Mount;
+use model::storage::overlays::Overlays;
 use model::system_units::is_essential_workload;
 use model::unit::{Container, Runtime};
 
@@ -20,7 +21,19 @@ use super::footprint::Footprint;
 use super::openers::MONITORS;
 use super::references::{Place, locate};
 use super::scan::{Anchor, Namespace, Scan};
+use crate::ebpf::KernelReader;
 use crate::{devices, fence, loops, procfs};
+
+/// For each of these volumes, which are known to be held: its holders, or else the suspects.
+pub fn of_held(subjects: &[Subject], reader: Option<KernelReader>) -> io::Result<Vec<Vec<Holder>>> {
+    let scan = Scan::for_subjects(subjects, reader)?;
+    let explain = |subject: &Subject| {
+        Some(holders(subject, &scan))
+            .filter(|it| !it.is_empty())
+            .unwrap_or_else(|| suspects(subject, &scan))
+    };
+    Ok(subjects.iter().map(explain).collect())
+}
 
 pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
     let footprint = Footprint::of(subject, scan);
@@ -54,9 +67,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
                 .extend(mount.and_then(|it| mounted_in(namespace, HoldKind::Namespace, it, scan)));
         }
     }
-    let was_on_it =
-        |layer: &Text| subject.known_at.iter().any(|it| layer.as_path().starts_with(it.as_path()));
-    holders.extend(overlays(scan, was_on_it));
+    holders.extend(overlays(scan, |it| it.below(&subject.known_at)));
 
     let reaches = |place: Place| footprint.has_device(&place) || footprint.has_file(&place);
     let at = |path: &Text| locate(path.as_path()).is_ok_and(reaches);
@@ -69,7 +80,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
             holders.push(loop_device(other.device.clone()));
         }
     }
-    holders.extend(devices::swaps().into_iter().filter(at).map(swap));
+    holders.extend(scan.swaps().iter().cloned().filter(at).map(swap));
     holders.extend(scan.kernel_servers().iter().filter(|it| at(&it.what)).cloned().map(|holder| {
         let is_raw = holder.what.as_path().starts_with("/dev");
         Holder { how: if is_raw { HoldKind::RawDevice } else { holder.how }, ..holder }
@@ -93,7 +104,7 @@ pub fn suspects(subject: &Subject, scan: &Scan) -> Vec<Holder> {
         let error = locate(path.as_path()).err();
         path.as_path().is_absolute() && error.is_some_and(|it| procfs::has_vanished(&it))
     };
-    let mut suspects = overlays(scan, dangles);
+    let mut suspects = overlays(scan, |it| it.with(|layer| dangles(&layer.into())));
     // A loop device on a block filesystem would have been recognised by its number.
     let anonymous =
         |device: &BlockDevice| loops::backing(device).is_some_and(|(on, _)| on.major == 0);
@@ -157,12 +168,12 @@ pub fn mounted_in(
 }
 
 /// An overlay keeps private copies of its layers' mounts, which no table shows.
-fn overlays(scan: &Scan, is_layer: impl Fn(&Text) -> bool) -> Vec<Holder> {
+fn overlays(scan: &Scan, choose: impl Fn(&Overlays) -> Vec<usize>) -> Vec<Holder> {
     let mut seen = BTreeSet::new();
     let mut holders = Vec::new();
     for namespace in [&scan.own].into_iter().chain(scan.namespaces.values()) {
-        for mount in &namespace.mounts {
-            if mount.layers().iter().any(&is_layer) && seen.insert(mount.filesystem) {
+        for mount in choose(namespace.overlays()).into_iter().map(|at| &namespace.mounts[at]) {
+            if seen.insert(mount.filesystem) {
                 holders.extend(mounted_in(namespace, HoldKind::Overlay, mount, scan));
             }
         }

@@ -14,14 +14,16 @@ mod proof;
 mod providers;
 mod references;
 mod scan;
+mod screening;
 mod stalls;
 mod survey;
 
 pub use binds::copies;
 pub use containers::{Invocation, Sighting};
+pub use holders::of_held as holders_of_held;
 pub use identity::{addresses, learn, tagged};
 pub use openers::ensure_idle;
-pub use proof::prove;
+pub use proof::{Proved, is_removed, prove};
 pub use providers::exports_unit;
 pub use references::locate_with;
 pub use stalls::diagnose;

@@ -72,7 +72,9 @@ impl Ways {
         if let Some(export) = self.all().find_map(generic::passthrough_export) {
             return Ok(Some(export));
         }
-        let has_loop = self.all().any(|it| it.path.as_str().starts_with("/dev/loop"));
+        // Only a lower device can have a loop device on it that is accounted for.
+        let has_loop = !self.lower.is_empty()
+            && self.all().any(|it| it.path.as_str().starts_with("/dev/loop"));
         let loops = if has_loop { Loops::read() } else { Loops::default() };
         let nodes = self.generic_nodes();
         let count = Count { ways: self, ours, reader, loops, monitored: OnceCell::new() };

@@ -13,12 +13,12 @@ use facts::volume::StorageKind;
 use model::storage::inspection::{Judgement, Subject};
 use model::storage::mounts::{Mount, Storage};
 use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
 
 use super::claims::{Claims, Fence};
-use super::holders::{self, holders, suspects};
 use super::openers::{NO_PROBE, Ways};
 use super::scan::Scan;
-use super::{footprint, fuse, identity};
+use super::{footprint, fuse, holders, identity};
 use crate::disks::identity::present_paths;
 use crate::disks::uuids;
 use crate::ebpf::KernelReader;
@@ -35,12 +35,28 @@ struct Prover<'a> {
     claims: Claims,
     /// The volume's fence, if it misses one of its devices.
     partial_fence: Option<ProcessId>,
+    lacks_holders: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Proved {
+    pub judgement: Judgement,
+    /// It is held, and a scan has yet to say by whom.
+    pub lacks_holders: bool,
+    /// A fence that has all of its devices is then no holder.
+    pub has_own_fence: bool,
 }
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
-pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Judgement {
+pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Proved {
     let subject = &Subject { storage: identity::learn(subject), ..subject.clone() };
-    let mut prover = Prover { subject, reader, claims: Claims::default(), partial_fence: None };
+    let mut prover = Prover {
+        subject,
+        reader,
+        claims: Claims::default(),
+        partial_fence: None,
+        lacks_holders: false,
+    };
     let mut storage = subject.storage.clone();
     let mut judgement: Judgement = prover.judge().unwrap_or_else(unknown).into();
     judgement.fence = prover.claims.existing_fence().or(prover.partial_fence);
@@ -52,7 +68,25 @@ pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Ju
     }
     let held = matches!(judgement.verdict, Verdict::Held { .. });
     let lives = held && storage.witness.as_ref().is_none_or(|witness| witness.as_path().exists());
-    Judgement { storage: Some(storage), lives, ..judgement }
+    Proved {
+        judgement: Judgement { storage: Some(storage), lives, ..judgement },
+        lacks_holders: held && prover.lacks_holders,
+        has_own_fence: prover.claims.existing_fence().is_some(),
+    }
+}
+
+/// Whether nothing is left of a volume: no device, and no filesystem. It opens nothing, and no fact
+/// rests on it.
+pub fn is_removed(subject: &Subject) -> bool {
+    let Storage { devices, witness, servers, .. } = &subject.storage;
+    let has_ended = match witness {
+        Some(witness) => subject.superblock_ended || !witness.as_path().exists(),
+        None => subject.superblock_ended || subject.storage.kind == StorageKind::Raw,
+    };
+    has_ended
+        && devices.iter().all(|it| devices::exists(it).is_ok_and(|exists| !exists))
+        && present_paths(&subject.storage.disks).is_empty()
+        && fuse::survivors(servers).is_ok_and(|it| it.is_empty())
 }
 
 /// A device that refuses to be opened will go on refusing.
@@ -80,19 +114,10 @@ impl Prover<'_> {
         }
     }
 
-    /// That it is in use is certain already. The scan only explains.
     fn held(&mut self) -> Verdict {
         self.claims.files.clear();
-        let explain = |scan: Scan| {
-            Some(holders(self.subject, &scan))
-                .filter(|it| !it.is_empty())
-                .unwrap_or_else(|| suspects(self.subject, &scan))
-        };
-        let mut holders = Scan::run().map(explain).unwrap_or_default();
-        if self.claims.existing_fence().is_some() {
-            holders.retain(|holder| holder.how != HoldKind::Fence);
-        }
-        Verdict::Held { holders }
+        self.lacks_holders = true;
+        Verdict::Held { holders: Vec::new() }
     }
 
     fn by_superblock(&mut self, proof: Proof) -> Result<Verdict> {
@@ -185,15 +210,24 @@ impl Prover<'_> {
             }
             self.claims.fences.push(known);
         }
+        // While its filesystem lives, no fence can have the device, so none need be looked for.
+        let lives = storage.witness.as_ref().is_some_and(|it| it.as_path().exists());
+        if lives && !is_removed && own.len() == 1 && self.claims.fences.is_empty() {
+            return Ok(self.held());
+        }
         if !self.claims.take(&own)? {
             return Ok(self.held());
         }
         let Some(reader) = self.reader else {
-            return Ok(match self.held() {
-                Verdict::Held { holders } if holders.iter().any(is_certain) => {
-                    Verdict::Held { holders }
-                }
-                _ => Verdict::unknowable(NO_PROBE),
+            self.claims.files.clear();
+            let mut holders = holders::of_held(std::slice::from_ref(self.subject), None)
+                .unwrap_or_default()
+                .concat();
+            holders
+                .retain(|it| it.how != HoldKind::Fence || self.claims.existing_fence().is_none());
+            return Ok(match holders.iter().any(is_certain) {
+                true => Verdict::Held { holders },
+                false => Verdict::unknowable(NO_PROBE),
             });
         };
         let timeout =

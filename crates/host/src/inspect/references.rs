@@ -83,15 +83,18 @@ pub fn locate_with(
     let file = statx(dir, name, flags | CACHED, StatxFlags::empty())?;
     let kind = FileType::from_raw_mode(file.stx_mode.into());
     let node = DeviceNumber { major: file.stx_rdev_major, minor: file.stx_rdev_minor };
-    // Nearly every process has /dev/null or a terminal open.
-    let is_common = matches!(node.major, 0..=10 | 136..=143);
     let has_mount = file.stx_mask & StatxFlags::MNT_ID.bits() != 0;
     Ok(Place {
         filesystem: DeviceNumber { major: file.stx_dev_major, minor: file.stx_dev_minor },
         mount: has_mount.then_some(MountId(file.stx_mnt_id)),
         device: (kind == FileType::BlockDevice).then_some(node),
-        generic: (kind == FileType::CharacterDevice && !is_common).then_some(node),
+        generic: (kind == FileType::CharacterDevice && !is_common_device(node)).then_some(node),
     })
+}
+
+/// Nearly every process has /dev/null or a terminal open, and neither leads to a disk.
+pub fn is_common_device(character_device: DeviceNumber) -> bool {
+    matches!(character_device.major, 0..=10 | 136..=143)
 }
 
 /// The block devices that a process has descriptors of, each once.
@@ -101,13 +104,12 @@ pub fn open_devices(pid: Pid) -> Vec<DeviceNumber> {
     found.into_iter().collect()
 }
 
-/// Of every process but this one, in order of pid.
-pub fn all() -> io::Result<Vec<OpenReferences>> {
+/// Of each process but this one, in order of pid.
+pub fn of(mut pids: Vec<Pid>) -> io::Result<Vec<OpenReferences>> {
     let special = Special {
         nodes: locate(Path::new("/dev"))?.filesystem,
         namespaces: locate(Path::new("/proc/self/ns/mnt"))?.filesystem,
     };
-    let mut pids = procfs::pids(Path::new("/proc"))?;
     pids.retain(|pid| *pid != Pid(std::process::id()));
     let next = AtomicUsize::new(0);
     let work = || -> Vec<OpenReferences> {

@@ -10,10 +10,13 @@ use facts::device::BlockDevice;
 use facts::process::Pid;
 use facts::text::Text;
 use facts::verdict::Holder;
+use model::storage::inspection::Subject;
 use model::storage::mounts::Mount;
+use model::storage::overlays::Overlays;
 
-use super::kernel_servers;
 use super::references::{self, OpenReference, Place, locate};
+use super::{kernel_servers, screening};
+use crate::ebpf::KernelReader;
 use crate::{devices, loops, mountinfo, mounts, namespaces, procfs};
 
 #[derive(Default)]
@@ -27,6 +30,7 @@ pub struct Scan {
     /// These are read once, however many volumes ask.
     loops: OnceCell<Vec<Loop>>,
     kernel_servers: OnceCell<Vec<Holder>>,
+    swaps: OnceCell<Vec<Text>>,
     ancestries: RefCell<BTreeMap<Pid, Vec<String>>>,
 }
 
@@ -53,6 +57,17 @@ pub struct Namespace {
     pub inode: u64,
     pub anchor: Anchor,
     pub mounts: Vec<Mount>,
+    overlays: OnceCell<Overlays>,
+}
+
+impl Namespace {
+    fn new(inode: u64, anchor: Anchor, mounts: Vec<Mount>) -> Self {
+        Self { inode, anchor, mounts, overlays: OnceCell::new() }
+    }
+
+    pub fn overlays(&self) -> &Overlays {
+        self.overlays.get_or_init(|| Overlays::of(self.mounts.iter()))
+    }
 }
 
 /// What keeps a namespace alive, with a file by which it can be entered.
@@ -68,6 +83,11 @@ pub enum Anchor {
 
 impl Scan {
     pub fn run() -> io::Result<Self> {
+        Self::for_subjects(&[], None)
+    }
+
+    /// With a reader, it passes over the processes that have nothing to do with these volumes.
+    pub fn for_subjects(subjects: &[Subject], reader: Option<KernelReader>) -> io::Result<Self> {
         let mut scan = Self::default();
         if !procfs::sees_every_process() {
             scan.gap = Some("this is not the host's PID namespace".to_owned());
@@ -75,7 +95,12 @@ impl Scan {
         scan.own.inode = fs::metadata("/proc/self/ns/mnt")?.ino();
         scan.own.mounts = mountinfo::read(mounts::OWN_TABLE)?;
         let mut handles = Vec::new();
-        for references in references::all()? {
+        let screen = |reader| screening::candidates(reader, subjects, &scan.own.mounts).ok();
+        let pids = match reader.filter(|_| scan.gap.is_none()).and_then(screen) {
+            Some(candidates) => Vec::from_iter(candidates),
+            None => procfs::pids(Path::new("/proc"))?,
+        };
+        for references in references::of(pids)? {
             let pid = references.pid;
             scan.found_references.extend(references.found_references);
             handles.extend(references.handles.into_iter().map(|link| (pid, link)));
@@ -110,6 +135,10 @@ impl Scan {
         self.loops.get_or_init(|| devices::loops().into_iter().map(new).collect())
     }
 
+    pub fn swaps(&self) -> &[Text] {
+        self.swaps.get_or_init(devices::swaps)
+    }
+
     pub fn kernel_servers(&self) -> &[Holder] {
         self.kernel_servers.get_or_init(kernel_servers::all)
     }
@@ -133,7 +162,7 @@ impl Scan {
         if !self.knows(inode)
             && let Ok(mounts) = namespaces::mounts(file)
         {
-            self.namespaces.insert(inode, Namespace { inode, anchor, mounts });
+            self.namespaces.insert(inode, Namespace::new(inode, anchor, mounts));
         }
     }
 
@@ -156,7 +185,7 @@ impl Scan {
         if !self.knows(inode) {
             let (anchor, mounts) =
                 (Anchor::Process(pid, file), mountinfo::read(thread.join("mountinfo"))?);
-            self.namespaces.insert(inode, Namespace { inode, anchor, mounts });
+            self.namespaces.insert(inode, Namespace::new(inode, anchor, mounts));
         }
         Ok(())
     }

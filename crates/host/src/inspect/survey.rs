@@ -21,6 +21,7 @@ use super::holders::{holders, pins};
 use super::providers::Evidence;
 use super::scan::{Anchor, Namespace, Scan};
 use crate::disks::generic;
+use crate::ebpf::KernelReader;
 use crate::{devices, fence, mounts, nfs_exports, procfs};
 
 /// A survey as far as it can be made without systemd and the runtimes, and what to ask those about.
@@ -35,8 +36,8 @@ pub struct Findings {
 }
 
 /// Opens no device, so it can make nobody's mount fail.
-pub fn survey(subjects: &[Subject]) -> io::Result<Findings> {
-    let scan = Scan::run()?;
+pub fn survey(subjects: &[Subject], reader: Option<KernelReader>) -> io::Result<Findings> {
+    let scan = Scan::for_subjects(subjects, reader)?;
     let strays = strays(subjects, &scan);
     let all: Vec<Subject> =
         subjects.iter().cloned().chain(strays.iter().cloned().map(Subject::unmounted)).collect();

@@ -11,8 +11,8 @@ use tokio::io::Interest;
 
 use super::Change;
 use super::syscalls::{self, ATTACHED, DETACHED, UniqueId};
-use crate::clock;
 use crate::readiness::Readiness;
+use crate::{clock, mountinfo};
 
 /// More events than the kernel queues, so that only a storm that outruns us can reach it.
 const MOST_READS: usize = 256;
@@ -28,6 +28,8 @@ pub struct Feed {
     pub has_missed: bool,
     /// Only a new list can tell how the table is.
     is_lost: bool,
+    /// The bytes of text in `mounts`.
+    size: u64,
 }
 
 impl Feed {
@@ -43,10 +45,12 @@ impl Feed {
             true_at: None,
             has_missed: false,
             is_lost: false,
+            size: 0,
         };
         for id in syscalls::list()? {
-            feed.put(id, syscalls::stat(id)?);
+            feed.attach(id, &mut Vec::new())?;
         }
+        feed.has_missed = false;
         Ok(feed)
     }
 
@@ -101,6 +105,9 @@ impl Feed {
         let now = syscalls::stat(id)?;
         self.has_missed |= now.is_none();
         let before = self.put(id, now.clone());
+        if self.size > mountinfo::LARGEST_TABLE {
+            return Err(mountinfo::too_large());
+        }
         if before.as_ref().map(|it| &it.point) != now.as_ref().map(|it| &it.point) {
             changes.extend(before.map(Change::Removed).into_iter().chain(now.map(Change::Added)));
         }
@@ -117,6 +124,13 @@ impl Feed {
     /// Returns what was there.
     fn put(&mut self, id: UniqueId, mount: Option<Mount>) -> Option<Mount> {
         let before = self.mounts.remove(&id);
+        let size = |it: &Mount| {
+            [&it.point, &it.root, &it.source, &it.filesystem_options]
+                .map(|it| it.as_bytes().len() as u64)
+                .iter()
+                .sum()
+        };
+        self.size = self.size + mount.as_ref().map_or(0, size) - before.as_ref().map_or(0, size);
         if let Some(before) = &before {
             self.by_filesystem.remove(&(before.filesystem, id));
         }

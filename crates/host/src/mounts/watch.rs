@@ -4,17 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::time::Duration;
 
 use facts::device::DeviceNumber;
 use model::Model;
 use model::storage::mounts::{Mount, MountTable};
+use model::time::BootTime;
 use tokio::io::Interest;
 
 use super::feed::Feed;
 use super::listing::Listing;
 use super::{Change, OWN_TABLE, has_changed, kind_of, table_of};
-use crate::devices;
 use crate::readiness::Readiness;
+use crate::{clock, devices, mountinfo};
+
+/// A table that is too large takes seconds to refuse, so it is not read again for this long.
+const REFUSAL: Duration = Duration::from_secs(30);
 
 /// What the model has to know after a look.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -51,6 +56,7 @@ pub struct MountWatch {
     bound: BTreeSet<DeviceNumber>,
     /// The `diskseq` of each device that is mounted or bound.
     instances: BTreeMap<DeviceNumber, Option<u64>>,
+    refused_until: Option<BootTime>,
 }
 
 impl MountWatch {
@@ -67,6 +73,7 @@ impl MountWatch {
             gave_everything: false,
             bound: BTreeSet::new(),
             instances: BTreeMap::new(),
+            refused_until: None,
         })
     }
 
@@ -88,7 +95,12 @@ impl MountWatch {
     }
 
     pub fn look(&mut self, detail: Detail, model: &Model) -> io::Result<Look> {
+        if self.refused_until.is_some_and(|it| clock::now() < it) {
+            return Err(mountinfo::too_large());
+        }
         let look = self.try_look(detail, model);
+        let is_too_large = look.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::FileTooLarge);
+        self.refused_until = is_too_large.then(|| clock::now() + REFUSAL);
         self.needs_everything |= look.is_err();
         look
     }

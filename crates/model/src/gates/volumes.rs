@@ -128,6 +128,8 @@ pub enum LeftInUse {
     /// With the error of the tool that was to close its mappings.
     NotFree(Verdict, Option<String>),
     TwinMounted(Text),
+    /// It is a FUSE filesystem that came and went before its server could be identified.
+    ServerUnknown,
     /// A volume that stays mounted is served from it.
     Backs(Text),
     NeededBySystem(Vec<Holder>),
@@ -140,6 +142,12 @@ impl fmt::Display for LeftInUse {
             Self::StackUnreadable(error) => write!(out, "what lies on it cannot be read: {error}"),
             Self::Obstacle(obstacle) => write!(out, "{obstacle}"),
             Self::NotProven(volume) => write!(out, "{volume} is not proven free"),
+            Self::ServerUnknown => {
+                write!(
+                    out,
+                    "it was unmounted before this drain, and its FUSE server was never seen"
+                )
+            }
             Self::OwnFence(part) => write!(out, "{part} has a fence of its own"),
             Self::NotFree(verdict, None) => write!(out, "it is {verdict}"),
             Self::NotFree(verdict, Some(error)) => write!(out, "it is {verdict}; {error}"),

@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use facts::verdict::Verdict;
-use facts::volume::VolumeId;
+use facts::volume::{StorageKind, VolumeId};
 
 use super::context::{Context, Waits};
-use super::proof::{is_hopeless, not_due, prove, volume_gate};
+use super::proof::{give_up_on, is_hopeless, not_due, prove, volume_gate};
 use super::{copies, leftovers};
 use crate::cluster::View;
 use crate::gates::explain::ProcessName;
 use crate::gates::status::GateStatus;
-use crate::gates::volumes::{Backend, VolumeReason};
+use crate::gates::volumes::{Backend, LeftInUse, VolumeReason};
 use crate::provider::ProviderKind;
 use crate::storage::unmount_order::UnmountOrder;
 use crate::storage::volume::Volume;
@@ -100,6 +100,15 @@ fn free(volume: &Volume, order: Option<&UnmountOrder>, cx: &mut Context<'_>) -> 
 }
 
 fn prove_unmounted(volume: &Volume, is_ours: bool, cx: &mut Context<'_>) -> VolumeReason {
+    // No later drain could prove it either. A server that still writes is found on what it writes to.
+    if volume.storage.kind == StorageKind::Fuse
+        && volume.storage.servers.is_empty()
+        && !volume.orchestrated
+        && volume.last_seen < cx.rules.schedule.started
+        && is_hopeless(volume, cx)
+    {
+        return give_up_on(volume, LeftInUse::ServerUnknown, cx);
+    }
     let copies = copies::remove(volume, cx);
     if matches!(volume.verdict, Verdict::Held { .. }) {
         leftovers::signal_holders(volume, cx);

@@ -238,12 +238,17 @@ impl Volumes {
     /// notice if that came back.
     pub fn forget(&mut self, which: impl Fn(&Volume) -> bool) {
         for id in self.ids(|it| !it.is_mounted() && which(it)) {
-            let volume = &self.known[&id];
-            if volume.said_removed && volume.verdict.is_gone() {
-                self.overrule(&id, Verdict::unknown("another device has taken its place"));
-            } else if !volume.may_authorise() && (!volume.said_gone || volume.verdict.is_gone()) {
-                self.known.remove(&id);
-            }
+            self.forget_one(&id, "another device has taken its place");
+        }
+    }
+
+    /// `why` is for the fact that takes back one which calls it removed.
+    pub fn forget_one(&mut self, id: &VolumeId, why: &str) {
+        let Some(volume) = self.known.get(id) else { return };
+        if volume.said_removed && volume.verdict.is_gone() {
+            self.overrule(id, Verdict::unknown(why));
+        } else if !volume.may_authorise() && (!volume.said_gone || volume.verdict.is_gone()) {
+            self.known.remove(id);
         }
     }
 

@@ -6,6 +6,7 @@ pub mod history;
 pub mod inspection;
 pub(crate) mod inventory;
 pub mod mounts;
+pub mod overlays;
 pub mod selection;
 pub mod stack;
 pub mod stall;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::inventory::Volumes;
 use super::mounts::{Mount, MountId, Storage};
+use super::overlays::Overlays;
 use super::volume::Volume;
 
 /// A mount to take down, with enough about it to put it back.
@@ -37,7 +38,7 @@ pub(crate) struct MountTree<'a> {
     children: BTreeMap<MountId, Vec<&'a Mount>>,
     mounts: BTreeMap<DeviceNumber, Vec<&'a Mount>>,
     volumes: BTreeMap<DeviceNumber, (&'a Volume, Role)>,
-    overlays: Vec<(&'a Mount, Vec<Text>)>,
+    overlays: Overlays,
     all: &'a [Mount],
 }
 
@@ -46,12 +47,7 @@ impl<'a> MountTree<'a> {
         let mounted = volumes.iter().filter(|volume| volume.is_mounted());
         let mut tree = Self {
             children: BTreeMap::new(),
-            overlays: volumes
-                .mounts
-                .iter()
-                .map(|it| (it, it.layers()))
-                .filter(|it| !it.1.is_empty())
-                .collect(),
+            overlays: Overlays::of(volumes.mounts.iter()),
             mounts: BTreeMap::new(),
             all: &volumes.mounts,
             volumes: mounted
@@ -81,15 +77,9 @@ impl<'a> MountTree<'a> {
             return plan;
         }
         // An overlay keeps its layers alive wherever it is mounted.
-        let on_it = |layer: &Text| {
-            volume.is_mounted()
-                && volume.points.iter().any(|it| layer.as_path().starts_with(it.as_path()))
-        };
-        let overlays = self
-            .overlays
-            .iter()
-            .filter(|(mount, layers)| mount.point.as_bytes() != b"/" && layers.iter().any(on_it));
-        stack.extend(overlays.map(|(mount, _)| (*mount, false)));
+        let points = if volume.is_mounted() { &volume.points[..] } else { &[] };
+        let overlays = self.overlays.below(points).into_iter().map(|at| &self.all[at]);
+        stack.extend(overlays.filter(|it| it.point.as_bytes() != b"/").map(|mount| (mount, false)));
         while let Some((mount, entered)) = stack.pop() {
             let children = self.children.get(&mount.id).map_or(&[][..], Vec::as_slice);
             let is_own = Some(mount.filesystem) == filesystem;

@@ -427,3 +427,30 @@ fn a_stop_without_the_orchestrator_lists_the_hook_and_the_budget_that_it_passes_
     let forced = node.model.drain().unwrap().forced().into_iter().map(|it| it.how);
     assert_eq!(Vec::from_iter(forced), [How::BudgetOverridden, How::HookSkipped]);
 }
+
+#[test]
+fn an_evacuation_keeps_the_agent_stopped_fences_the_clusters_volumes_and_retracts_on_resume() {
+    let mut node = Node::in_cluster();
+    node.mount(&[(STAGED, 1), ("/data", 2)]);
+    let drain_mode = Some(DrainMode::InPlace);
+    node.command(Command::Drain(Request { drain_mode, evacuate: true, ..Request::default() }));
+    node.restart();
+    node.model.world.processes.seed(processes(None));
+    node.mount(&[(STAGED, 1), ("/data", 2)]);
+    node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
+    assert!(matches!(node.task(&Key::Agent), Some(Task::StopAgent { keep_stopped: true, .. })));
+    assert!(node.to_unmount(1).is_empty(), "unmounted while the agent could mount it again");
+    node.finish(&Key::Agent, Ok(Done::Finished));
+    node.unmounted(1, &[("/data", 2)]);
+    node.judge(1, GONE);
+    let summary = node.final_fact();
+    assert!(summary.evacuation && summary.detach && summary.volumes[0].fenced, "{summary:?}");
+    assert_eq!(summary.exceptions.iter().map(|it| it.id.clone()).collect::<Vec<_>>(), [id(2)]);
+
+    node.wait(1);
+    assert!(node.task(&Key::Unfence(id(1))).is_none());
+    node.command(Command::Resume);
+    assert!(node.task(&Key::Unfence(id(1))).is_none() && node.task(&Key::Restore).is_none());
+    node.sync_facts();
+    assert!(node.facts.iter().any(|it| matches!(it, Statement::Retraction { .. })));
+}

@@ -107,11 +107,13 @@ fn a_withdrawn_notice_undoes_its_own_drain_and_nobody_elses() {
 #[test]
 fn only_a_clouds_notice_has_a_slow_unit_killed_in_time_for_its_volume() {
     let left = Duration::from_secs(30);
-    for (notice, kills) in
-        [(Command::CloudNotice(Some(left)), true), (Command::Notice(left), false)]
+    let cloud = || Command::CloudNotice(Some(left));
+    let withdrawn = vec![Command::Drain(Request::default()), cloud(), Command::CloudNotice(None)];
+    for (commands, kills) in
+        [(vec![cloud()], true), (vec![Command::Notice(left)], false), (withdrawn, false)]
     {
         let mut node = Node::with(&[("/data", 1)], Selection::default());
-        node.command(notice);
+        commands.into_iter().for_each(|it| node.command(it));
         node.finish(&Key::Survey, Ok(used_by("app.service")));
         node.finish(&Key::Unit("app.service".into()), Ok(inspected(Unit::default())));
         let is_killed = |node: &Node| node.task(&Key::Kill("app.service".into())).is_some();

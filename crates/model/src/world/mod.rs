@@ -4,6 +4,7 @@ mod attachments;
 mod closing;
 mod cluster;
 mod proving;
+mod removed;
 mod review;
 pub mod state;
 pub mod terminations;

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use facts::statement::Statement;
 use facts::text::{Text, listed};
 use facts::verdict::Holder;
-use facts::volume::{Role, VolumeReport};
+use facts::volume::{Role, VolumeId, VolumeReport};
 use facts::workload::WorkloadKind;
 
 use super::terminations::Termination;
@@ -39,6 +39,10 @@ pub struct World {
     pub disks_changed: bool,
     /// The stacks that a drain or `release` has had read.
     pub stacks: Vec<Stack>,
+    /// Removed volumes that are forgotten once their facts have been taken back.
+    pub forgetting: Vec<(VolumeId, Epoch)>,
+    /// How many unmounted volumes there were when the removed ones were last looked for.
+    pub idle_at_last_look: usize,
     pub actions: Vec<Action>,
 }
 
@@ -68,6 +72,8 @@ impl World {
             network_changed,
             disks_changed,
             stacks,
+            forgetting: Vec::new(),
+            idle_at_last_look: 0,
             actions,
         }
     }
@@ -149,6 +155,7 @@ impl World {
             };
             self.report(event.about(&report));
             self.tasks.clear(&Key::Prove(report.id.clone()));
+            self.tasks.clear(&Key::Identify(report.id.clone()));
             self.tasks.clear(&Key::Unmount(report.id));
         }
     }

@@ -37,6 +37,9 @@ pub fn set_up<'a>(site: &'a Site<'a>) -> Result<(Kubernetes<'a>, [Node<'a>; 2], 
     }
     bmc::write_devices(site, PASSWORD, &nodes.each_ref().map(|it| (it.name, it.bmc.port)))?;
     let shared = SharedDisk::serve(site.disk("disk-db")?)?;
+    for Node { name, .. } in &nodes {
+        cluster.until_ready("csi", name, 1)?;
+    }
     cluster.apply("deploy/kubernetes/controller.yaml")?;
     cluster.apply("deploy/kubernetes/fence.yaml")?;
     cluster.sh(&format!(
@@ -45,9 +48,6 @@ pub fn set_up<'a>(site: &'a Site<'a>) -> Result<(Kubernetes<'a>, [Node<'a>; 2], 
          kubectl delete pod db-0 --ignore-not-found",
         site.lab.checkout.display()
     ))?;
-    for Node { name, .. } in &nodes {
-        cluster.until_ready("csi", name, 1)?;
-    }
     cluster.sh("kubectl uncordon one")?;
     until_writing(&cluster, &mut nodes[0])?;
     cluster.sh("kubectl uncordon two")?;

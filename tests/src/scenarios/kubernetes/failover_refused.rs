@@ -148,7 +148,11 @@ fn play(
     Ok(())
 }
 
-fn nothing_has_happened<'a>(cluster: &Kubernetes, one: &mut Node<'a>, two: &mut Node<'a>) -> Result<()> {
+fn nothing_has_happened<'a>(
+    cluster: &Kubernetes,
+    one: &mut Node<'a>,
+    two: &mut Node<'a>,
+) -> Result<()> {
     for node in [one, two] {
         ensure!(
             node.bmc.orders().is_empty() && !node.guest.is_off()?,

@@ -57,7 +57,7 @@ pub fn story(site: &Site) -> Result<()> {
     until_written_by("A dead agent", &["one", "two", "one"])?;
     bmc::until_ended(site, 1, "silent evacuating evacuated freed detached running-elsewhere")?;
     ensure!(bmcs[1].orders().is_empty(), "the dead agent has cost a power cut");
-    two.sh_exits(1, "systemctl start nomad || pgrep -x nomad")?;
+    two.sh_exits(1, "systemctl start nomad")?;
     two.sh("node-watcher resume")?;
     nomad.until_ready("two")?;
     nomad.until_plugins(2)?;

@@ -39,7 +39,10 @@ fn a_bad_file_is_refused_with_its_cause_and_without_its_secrets() {
         ("[nodes.a]\nmissing-as-off = false", "is not allowed"),
         ("[nodes.a.example]\nip = 'h'", "put a name that has dots in quotes"),
         ("[node.a]\nip = 'h'", "neither [all] nor"),
-        ("[nodes.a]\nip = 'h'\npassword = 'hunter2'\n[nodes.b]\nipaddr = 'h'", "a and b have the same device"),
+        (
+            "[nodes.a]\nip = 'h'\npassword = 'hunter2'\n[nodes.b]\nipaddr = 'h'",
+            "a and b have the same device",
+        ),
     ];
     for (file, cause) in cases {
         let error = input(file, "a", "").unwrap_err();

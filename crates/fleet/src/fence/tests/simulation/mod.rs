@@ -79,7 +79,8 @@ impl Run {
         let mut builder = tokio::runtime::Builder::new_current_thread();
         let runtime = builder.enable_time().start_paused(true).build().unwrap();
         let world = runtime.block_on(async {
-            let config = ControllerConfig { reboots: false, ..ControllerConfig::builder().load().unwrap() };
+            let config =
+                ControllerConfig { reboots: false, ..ControllerConfig::builder().load().unwrap() };
             let world = Arc::new(Mutex::new(World::new(self.nodes, self.seed, config)));
             let live = async {
                 for second in 0..self.seconds {
@@ -236,6 +237,9 @@ fn a_new_leader_finishes_a_fence_and_does_not_repeat_it() {
             world.fail(9, State::Silent, FOR_EVER);
         }
     });
-    assert_eq!((world.lease.0.as_str(), world.switched_off.len(), world.freed.len()), ("1-0", 1, 1));
+    assert_eq!(
+        (world.lease.0.as_str(), world.switched_off.len(), world.freed.len()),
+        ("1-0", 1, 1)
+    );
     assert_eq!(world.fences.0.fences.len(), 1);
 }

@@ -70,8 +70,10 @@ impl Platform for &Link {
     }
 
     async fn node_records(&self) -> Result<BTreeMap<String, Result<NodeRecord>>> {
-        self.call(|it| Ok(it.node_records.iter().map(|(id, it)| (id.clone(), Ok(it.clone()))).collect()))
-            .await
+        self.call(|it| {
+            Ok(it.node_records.iter().map(|(id, it)| (id.clone(), Ok(it.clone()))).collect())
+        })
+        .await
     }
 
     async fn store(&self, id: &str, record: Option<&NodeRecord>) -> Result<()> {
@@ -145,8 +147,10 @@ impl FencePlatform for &Link {
 
     async fn movable_volumes(&self, member: &Member) -> Result<Vec<Volume>> {
         let volume = Volume { claim: claim(), ..Volume::default() };
-        self.call(|it| Ok(Vec::from_iter(it.nodes[number(&member.id)].has_volume.then_some(volume))))
-            .await
+        self.call(|it| {
+            Ok(Vec::from_iter(it.nodes[number(&member.id)].has_volume.then_some(volume)))
+        })
+        .await
     }
 
     async fn ask_daemon(&self, member: &Member, request: Option<&Request>) -> Result<()> {
@@ -154,7 +158,8 @@ impl FencePlatform for &Link {
             let number = number(&member.id);
             // The daemon ignores a request about an earlier heartbeat.
             let heartbeat = &world.nodes[number].member.heartbeat.as_ref().unwrap().last;
-            if request.is_some_and(|it| it.evacuate_within.is_some() && it.heartbeat == *heartbeat) {
+            if request.is_some_and(|it| it.evacuate_within.is_some() && it.heartbeat == *heartbeat)
+            {
                 world.act_on(number);
             }
             world.nodes[number].request = request.cloned();

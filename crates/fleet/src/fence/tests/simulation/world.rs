@@ -116,7 +116,10 @@ impl World {
                 up: true,
                 boot: Some(format!("{number}-0")),
                 version: "0".into(),
-                heartbeat: Some(Heartbeat { last: "first".into(), period: Duration::from_secs(10) }),
+                heartbeat: Some(Heartbeat {
+                    last: "first".into(),
+                    period: Duration::from_secs(10),
+                }),
                 zone: format!("zone-{}", number % 2),
                 is_control_plane: (3..6).contains(&number),
                 is_excluded_from_fencing: number == 1,
@@ -155,7 +158,8 @@ impl World {
     }
 
     pub fn below(&mut self, bound: u64) -> u64 {
-        self.random = self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        self.random =
+            self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (self.random >> 33) % bound
     }
 
@@ -228,7 +232,8 @@ impl World {
                 let boot = Some(format!("{number}-{}", node.boot));
                 // kubelet changes the Node before it mounts anything.
                 if !node.member.up || node.member.boot != boot {
-                    (node.member.up, node.member.boot, node.member.is_shutting_down) = (true, boot, false);
+                    (node.member.up, node.member.boot, node.member.is_shutting_down) =
+                        (true, boot, false);
                     node.change();
                 }
                 if now % 10 == number as u64 % 10 || now - node.heard_at > 10 {
@@ -297,7 +302,11 @@ impl World {
         self.require(number > 2, "the controller's, an excluded or an idle node is spared", number);
         let Node { state, due_at, .. } = self.nodes[number];
         // One that comes back while the order is on its way cannot be saved.
-        self.require(due_at.is_some_and(|at| now - at <= 6), "it has been silent for the set time", number);
+        self.require(
+            due_at.is_some_and(|at| now - at <= 6),
+            "it has been silent for the set time",
+            number,
+        );
         let is_expected = matches!(state, State::Rebooting | State::Suspended);
         let was_silent_before = self.nodes[number].due_at != Some(now);
         self.require(!is_expected || was_silent_before, "a reboot or a suspend is spared", number);
@@ -308,18 +317,25 @@ impl World {
         let now = self.now();
         self.switched_off.push((now, number));
         let is_counted = |it: &&Node| {
-            it.member.level != Level::Freed && !it.member.is_shutting_down && it.state != State::Suspended
+            it.member.level != Level::Freed
+                && !it.member.is_shutting_down
+                && it.state != State::Suspended
         };
         let is_silent = |it: &&Node| now - it.heard_at > 24;
         let zone = self.nodes[number].member.zone.clone();
         for scope in [None, Some(&zone)] {
-            let nodes = self.nodes.iter().filter(|it| scope.is_none_or(|zone| it.member.zone == *zone));
+            let nodes =
+                self.nodes.iter().filter(|it| scope.is_none_or(|zone| it.member.zone == *zone));
             let all = nodes.clone().count();
             let silent = nodes.filter(is_counted).filter(is_silent).count();
             let is_few = silent <= 1 || silent * 100 <= all * self.config.fence.max_silent_percent;
             self.require(is_few, "nothing is fenced in a storm", number);
         }
         let running = self.nodes[3..6].iter().filter(|it| !is_silent(it)).count();
-        self.require(!(3..6).contains(&number) || running >= 2, "the control plane's majority", number);
+        self.require(
+            !(3..6).contains(&number) || running >= 2,
+            "the control plane's majority",
+            number,
+        );
     }
 }
