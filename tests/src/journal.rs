@@ -1,6 +1,7 @@
 //! A guest's journal, which the guest copies out as it is written.
 
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
@@ -15,6 +16,12 @@ impl Entry {
 
     pub fn message(&self) -> &str {
         self.field("MESSAGE")
+    }
+
+    /// By the guest's clock.
+    pub fn wall_time(&self) -> SystemTime {
+        let micros = self.field("__REALTIME_TIMESTAMP").parse().unwrap_or_default();
+        SystemTime::UNIX_EPOCH + Duration::from_micros(micros)
     }
 
     /// Seconds since the guest booted.

@@ -7,6 +7,7 @@ mod demo;
 mod disk;
 mod drive;
 mod guest;
+mod guide;
 mod haproxy;
 mod image;
 mod ingress;
@@ -193,6 +194,11 @@ pub fn run<'a>(lab: &Lab, scenarios: impl IntoIterator<Item = &'a Scenario>) -> 
     println!("lab, Linux {}: {passed} passed, {failed} failed", lab.kernel);
     ensure!(failed == 0, "{failed} scenarios failed");
     Ok(())
+}
+
+/// With `NODE_WATCHER_RECORD` set, a scenario stores what it sees instead of comparing it.
+fn is_recording() -> bool {
+    std::env::var_os("NODE_WATCHER_RECORD").is_some()
 }
 
 /// Polls until `look` finds something. The limit only turns a hang into a failure.

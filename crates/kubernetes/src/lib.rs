@@ -32,4 +32,5 @@ mod surge;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod unstaged;
 mod watch;

@@ -33,7 +33,7 @@ impl Kubernetes {
 
     async fn write(&self, facts: &[Record], node_conditions: &NodeConditions) -> Result<()> {
         let session = self.session().await?;
-        let node = ask(session.nodes().get(&session.node)).await?;
+        let mut node = ask(session.nodes().get(&session.node)).await?;
         // An older fact must not stay in the place of one that does not fit.
         let fact = last_word(facts)
             .map(|it| it.to_line().trim_end().to_owned())
@@ -45,8 +45,15 @@ impl Kubernetes {
                 "metadata": { "uid": node.uid(), "annotations": { FACT: fact, ROTATIONS: rotations } },
                 "status": { "conditions": conditions },
             });
-            ask(session.nodes().patch_status(&session.node, &as_ours(), &Patch::Strategic(patch)))
-                .await?;
+            node = ask(session.nodes().patch_status(
+                &session.node,
+                &as_ours(),
+                &Patch::Strategic(patch),
+            ))
+            .await?;
+        }
+        if let Err(error) = self.report_unstaged(&session, &node, &node_conditions.unstaged).await {
+            tracing::debug!("volumesInUse is left to kubelet's next report: {error:#}");
         }
         self.announce(&session, facts).await;
         Ok(())

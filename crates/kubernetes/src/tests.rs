@@ -199,3 +199,15 @@ fn kubelets_flags_are_read_as_kubelet_reads_them() {
     assert_eq!(flag("kubelet --config=/a --config /b ").unwrap(), "/b");
     assert_eq!((flag("kubelet --config= "), flag("kubelet --kubeconfig=/a")), (None, None));
 }
+
+#[test]
+fn only_an_unstaged_volume_that_no_pod_wants_leaves_volumes_in_use() {
+    let names = ["kubernetes.io/csi/ebs^a", "kubernetes.io/csi/ebs^b", "kubernetes.io/iscsi/a"];
+    let node = node(json!({"status": {"volumesInUse": names}}));
+    let claim = |name: &str| [attachments::claim_of(name).unwrap()];
+    let left =
+        |unstaged: &[_], wanted: &[_]| crate::unstaged::still_in_use(&node, unstaged, wanted);
+    assert_eq!(left(&claim(names[0]), &claim(names[1])).unwrap(), names[1..]);
+    assert_eq!(left(&claim(names[0]), &claim(names[0])), None);
+    assert_eq!(left(&claim("kubernetes.io/csi/other^a"), &[]), None);
+}

@@ -39,6 +39,9 @@ pub struct NodeConditions {
     pub drained: Option<String>,
     pub mounts_gone: bool,
     pub mounts: String,
+    /// The volumes that their plugins have unstaged and the drain has proven gone, but that the
+    /// agent still reports as in use.
+    pub unstaged: Vec<Claim>,
 }
 
 /// A whole picture: none is sent while a part of it is unread.

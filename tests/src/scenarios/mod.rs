@@ -11,6 +11,7 @@ mod disks;
 mod exits;
 mod external;
 mod facts;
+mod guides;
 mod hold;
 mod holders;
 mod kubernetes;
@@ -209,6 +210,9 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(cluster(KUBERNETES, "roll-kubernetes", kubernetes::roll::story, "reboots, one failure domain at a time, and a retirement")),
     longer(cluster(&[], "package", package::story, "install, a protected power-off, upgrade and removal, by the .deb and by `install`")),
     needing(Artifact::Image, cluster(HELM, "helm", kubernetes::helm::story, "one command protects a cluster; the plugin, upgrades, the controller in its pod, and uninstalling")),
+    longer(cluster(&[], "guides", guides::host::story, "the guides for a plain host work as written, and print what they show")),
+    longer(cluster(NOMAD, "guides-nomad", guides::nomad::story, "the same for the guides on Nomad and on patching a fleet")),
+    needing(Artifact::Image, cluster(HELM, "guides-kubernetes", guides::kubernetes::story, "the same for the guide on Kubernetes")),
     needing(Artifact::Arm64Packages, cluster(&[], "arm64", arm64::story, "the tarball and the .rpm protect an arm64 guest, with every probe")),
     longer(scenario("cloud-notices", cloud::story, "AWS's, GCE's and Azure's notices end in a final fact in time; withdrawal and acknowledgement")),
     cluster(&[], "upgrade", compatibility::upgrade::story, "the release's package is upgraded during a held power-off, with a fence standing"),

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use facts::claim::Claim;
 use facts::drain::Outcome;
 use facts::text::{Text, listed};
 use facts::volume::Role;
@@ -85,6 +86,19 @@ impl Drain {
         self.is_in_force() && (self.rules.must_finish() || !has_left_work)
     }
 
+    fn unstaged_claims(&self, world: &World) -> Vec<Claim> {
+        let view = &world.cluster.view;
+        if !self.is_draining() || self.execution.scope.takeover.is_some() || view.schedulable {
+            return Vec::new();
+        }
+        let is_unstaged = |it: &&Volume| {
+            it.is_staged && it.verdict.is_gone() && it.judged_at >= self.rules.schedule.started
+        };
+        let volumes = world.volumes.iter().filter(is_unstaged);
+        let attachments = volumes.flat_map(|it| view.attachments_of(&it.claims));
+        attachments.filter(|it| it.in_use).map(|it| it.claim.clone()).collect()
+    }
+
     pub(crate) fn node_conditions(&self, world: &World) -> NodeConditions {
         let (trigger, Execution { scope, states, .. }) = (self.rules.trigger, &self.execution);
         let outcome = match self.phase {
@@ -120,6 +134,7 @@ impl Drain {
                 forced => format!("The {trigger} has passed every gate; forced: {forced}"),
             }),
             mounts_gone,
+            unstaged: self.unstaged_claims(world),
             mounts: match outcome {
                 _ if mounts_gone => {
                     "Every volume is proven free. Only the signed fact authorises a detach"

@@ -11,6 +11,8 @@ pub struct CsiMount {
     pub workload: Option<Text>,
     /// A file of kubelet's with the rest of the claim. Teardown deletes it.
     pub csi_metadata: Option<Text>,
+    /// It is where kubelet has staged a filesystem, beside `csi_metadata`.
+    pub is_staging: bool,
     /// It may as well be a bind of something that is the host's.
     pub is_subpath: bool,
 }
@@ -37,7 +39,7 @@ impl CsiMount {
                     (Claim { plugin: some(plugin), ..named(volume) }, some(allocation));
             }
             ["plugins", "kubernetes.io", "csi", _, _, "globalmount", ..] => {
-                csi_mount.csi_metadata = csi_metadata(&parts[..5])
+                (csi_mount.csi_metadata, csi_mount.is_staging) = (csi_metadata(&parts[..5]), true)
             }
             ["plugins", "kubernetes.io", "csi", "volumeDevices", ref rest @ ..] => {
                 let (volume, pod) = match rest {

@@ -454,3 +454,34 @@ fn an_evacuation_keeps_the_agent_stopped_fences_the_clusters_volumes_and_retract
     node.sync_facts();
     assert!(node.facts.iter().any(|it| matches!(it, Statement::Retraction { .. })));
 }
+
+#[test]
+fn a_volume_that_kubelet_has_unstaged_is_proven_and_reported_ahead_of_kubelet() {
+    let published = format!("/k/pods/{WEB}/volumes/kubernetes.io~csi/db/mount");
+    let staging = "/k/plugins/kubernetes.io/csi/p/9f";
+    for is_staged in [true, false] {
+        let mut node = Node::in_cluster();
+        node.model.world.settings.orchestrator = OrchestratorKind::Kubernetes;
+        node.see(Observation::Cluster(ClusterEvent::Root("/k".into())));
+        let staged = format!("{staging}/globalmount");
+        let mounts = [(published.as_str(), 1), (staged.as_str(), 1)];
+        node.mount(&mounts[..1 + usize::from(is_staged)]);
+        node.power_off();
+        node.cordon();
+        node.stop(0);
+        node.exit();
+        node.mount(&[]);
+        let Some(Task::Prove { subject, .. }) = node.task(&Key::Prove(id(1))) else {
+            assert!(!is_staged, "it waits for kubelet's report");
+            continue;
+        };
+        assert!(is_staged, "nothing says that its plugin has finished");
+        assert!(subject.csi_metadata.contains(&format!("{staging}/vol_data.json").as_str().into()));
+        assert_eq!(node.model.node_conditions().unstaged, []);
+        node.judge(1, GONE);
+        node.sync_facts();
+        assert_eq!(node.model.node_conditions().unstaged.len(), 1);
+        node.hear(|view| view.schedulable = true);
+        assert_eq!(node.model.node_conditions().unstaged, [], "a pod may be on its way here");
+    }
+}

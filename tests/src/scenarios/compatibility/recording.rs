@@ -14,9 +14,6 @@ use crate::guest::Guest;
 use crate::release::Version;
 use crate::site::Site;
 
-/// With this variable set, a story runs the release and writes the fixtures afresh.
-const RECORD: &str = "NODE_WATCHER_RECORD";
-
 #[derive(Default)]
 pub struct Recording {
     outputs: Map<String, Value>,
@@ -29,9 +26,10 @@ pub fn fixtures(site: &Site) -> PathBuf {
 }
 
 /// Plays `story` with the current program, and fails if its output lacks anything of the fixture's.
+/// When recording, it plays the release and writes the fixtures afresh.
 pub fn pin(site: &Site, name: &str, story: fn(&Site, Version) -> Result<Recording>) -> Result<()> {
     let fixture = fixtures(site).join(format!("{name}.json"));
-    if std::env::var_os(RECORD).is_some() {
+    if crate::is_recording() {
         let recording = story(site, Version::Release)?;
         for (name, content) in &recording.files {
             let file = fixtures(site).join("stored").join(name);

@@ -10,6 +10,7 @@ use super::super::{items, says};
 use super::{guest, has_taint};
 use crate::bmc::{self, Bmc, PASSWORD};
 use crate::guest::Guest;
+use crate::guide::Guide;
 use crate::kubernetes::{Kubernetes, condition};
 use crate::shared_disk::SharedDisk;
 use crate::site::Site;
@@ -71,16 +72,30 @@ fn acknowledged(node: &Node) -> Result<Vec<String>> {
 
 pub fn story(site: &Site) -> Result<()> {
     let (cluster, [mut one, mut two], shared) = set_up(site)?;
-    let settings = bmc::settings(site, "power_on = true\nmax_per_hour = 4");
+    let address = |node: &Node| format!("\"127.0.0.1\"\nipport = {}", node.bmc.port);
+    let mut guide = Guide::open(site.lab, "recover-dead-nodes")?
+        .with("\"192.0.2.11\"", &address(&one))
+        .with("\"192.0.2.12\"", &address(&two))
+        .with("PASSWORD", PASSWORD)
+        .with("cipher = 17", "cipher = 3")
+        .with("/etc/node-watcher", &site.dir.display().to_string())
+        .with(
+            "node-watcher failovers",
+            &format!("'{}' --config controller.toml failovers", site.program("node-watcher")),
+        );
+    site.write("devices.toml", &guide.text()?)?;
+    let settings = guide.text()? + "max_per_hour = 4\n";
     let controller = cluster.controller("controller", &settings, &[])?;
     let (mut records, mut late) = (BTreeSet::new(), Vec::new());
     says(&bmc::failovers(site, "--check")?, "the BMC's GUID is the node's system UUID")?;
+    guide.run(|command| site.sh(command))?;
 
-    let hang = "sysctl -q kernel.panic=0; (sleep 0.2; echo c >/proc/sysrq-trigger) &>/dev/null &";
     late.extend(fail_over(&cluster, "A kernel hang", "one", "two", || {
-        one.guest.sh(hang).map(drop)
+        guide.run(|crash| one.guest.sh(&format!("(sleep 0.2; {crash}) &>/dev/null &")))
     })?);
     come_back(&cluster, 0, &mut one, &mut two, &mut records)?;
+    guide.run(|command| site.sh(command))?;
+    guide.finish()?;
 
     let cut = || site.sh("ip link set dev two down").map(drop);
     late.extend(fail_over(&cluster, "A partition", "two", "one", cut)?);

@@ -11,12 +11,12 @@ use crate::kubernetes::{HELM, KUBELET, Kubernetes, condition};
 use crate::site::Site;
 use crate::wait_for;
 
-const IMAGE: &str = "node-watcher-image.tar";
+pub const IMAGE: &str = "node-watcher-image.tar";
 const UPGRADE: &str =
     "helm upgrade node-watcher deploy/helm/node-watcher -n node-watcher --reuse-values";
 
-struct Operator<'a> {
-    cluster: Kubernetes<'a>,
+pub struct Operator<'a> {
+    pub cluster: Kubernetes<'a>,
 }
 
 pub fn story(site: &Site) -> Result<()> {
@@ -28,10 +28,7 @@ pub fn story(site: &Site) -> Result<()> {
             rm -r /usr/bin/node-watcher /var/lib/node-watcher /run/node-watcher /etc/node-watcher
             mount --bind /usr /usr; mount -o remount,bind,ro /usr")?;
     for (guest, name) in [(&mut one, "one"), (&mut two, "two")] {
-        it.cluster.join_for_pods(guest, name)?;
-        guest.sh(&format!(
-            "ctr -n k8s.io images import --base-name lab.test/node-watcher /usr/local/bin/{IMAGE}"
-        ))?;
+        it.join(guest, name)?;
     }
     let readme = std::fs::read_to_string(site.lab.checkout.join("README.md"))?;
     let install = readme
@@ -84,8 +81,15 @@ pub fn story(site: &Site) -> Result<()> {
 }
 
 impl Operator<'_> {
+    /// Joins a guest to the cluster, and gives its containerd the image.
+    pub fn join(&self, guest: &mut Guest, name: &str) -> Result<()> {
+        self.cluster.join_for_pods(guest, name)?;
+        let import = "ctr -n k8s.io images import --base-name lab.test/node-watcher";
+        guest.sh(&format!("{import} /usr/local/bin/{IMAGE}")).map(drop)
+    }
+
     /// As at an operator's machine, in a checkout, with helm and the plugin on the PATH.
-    fn sh(&self, script: &str) -> Result<String> {
+    pub fn sh(&self, script: &str) -> Result<String> {
         let site = self.cluster.site;
         self.cluster.sh(&format!(
             "mkdir -p bin; ln -sf '{}' bin; ln -sf '{}' bin/kubectl-node_watcher; ln -sfn '{}/deploy' deploy
@@ -110,7 +114,7 @@ impl Operator<'_> {
         Ok(self.cluster.pods("app=node-watcher-agent", node)?.pop().unwrap_or_default())
     }
 
-    fn until_agents_are_ready(&self) -> Result<()> {
+    pub fn until_agents_are_ready(&self) -> Result<()> {
         self.sh("kubectl -n node-watcher rollout status daemonset/agent --timeout=240s")?;
         ["one", "two"]
             .iter()

@@ -38,7 +38,7 @@ fn guest_of(site: &Site, version: Version, name: &str) -> Result<Guest> {
 }
 
 /// Starts the StatefulSet `db` on the guest `one`, with `two`, if there is one, cordoned.
-fn start_db(cluster: &Kubernetes, has_two: bool) -> Result<Disk> {
+pub fn start_db(cluster: &Kubernetes, has_two: bool) -> Result<Disk> {
     let disk = cluster.site.disk("disk-db")?;
     if has_two {
         cluster.until_ready("csi", "two", 1)?;

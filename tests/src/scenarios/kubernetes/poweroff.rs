@@ -124,6 +124,16 @@ fn power_off(cluster: &Kubernetes, one: &mut Guest, disk: &Disk) -> Result<(Jour
         least_available: usize::from(!cluster.site.read("web.log")?.contains("0/2")),
         dead_pods,
     };
+    let since_exit = |at: SystemTime| at.duration_since(exit).unwrap_or_default().as_secs_f32();
+    let detached = cluster.until_move("the detach", 0, |it| it.detached_clean.is_some())?;
     println!("{figures:?}");
+    for event in journal.events("volume-unmounted").iter().chain(&journal.events("fact")) {
+        println!("{:.1} s: {}", since_exit(event.wall_time()), event.message());
+    }
+    println!(
+        "{:.1} s: detached\n{:.1} s: attached",
+        since_exit(detached.at),
+        since_exit(attached.at)
+    );
     Ok((journal, figures))
 }
