@@ -114,9 +114,9 @@ pub fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
     })
 }
 
-/// Puts back mounts of one volume that has no provider, up to the first that fails. Returns how many
+/// Puts back mounts of one volume that waits for no provider, up to the first that fails. Returns how many
 /// are in place.
-pub fn remount_run(steps: &[UnmountStep]) -> Result<usize> {
+pub fn remount_run(steps: &[UnmountStep], providers: &[ProviderKind]) -> Result<usize> {
     let mut table = mountinfo::read(mounts::OWN_TABLE)?;
     // The first mount of the volume, from which the others are bound.
     let mut origin: Option<Mount> = None;
@@ -135,7 +135,7 @@ pub fn remount_run(steps: &[UnmountStep]) -> Result<usize> {
                 .and_then(|from| Ok((from, Pinned::open(wanted.point.as_path())?)))
                 .map_err(Into::into)
                 .and_then(|(from, to)| bind(&from, &to, wanted)),
-            None => remount(step, &[]),
+            None => remount(step, providers),
         };
         if result.is_err() {
             return Ok(done);

@@ -2,6 +2,7 @@
 //! volumes that they have found held.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use facts::verdict::{HoldKind, Holder, Verdict};
@@ -11,6 +12,9 @@ use tokio::sync::{Mutex, oneshot};
 use crate::ebpf::KernelReader;
 use crate::inspect::Proved;
 use crate::worker::{Job, Workers};
+
+/// The verdict on a fenced volume takes an authorising fact back, so it waits only this long for names.
+const FENCED_SCAN: Duration = Duration::from_secs(5);
 
 type Waiting = Vec<(Subject, oneshot::Sender<Vec<Holder>>)>;
 
@@ -33,7 +37,9 @@ impl Proofs {
         let Proved { mut judgement, lacks_holders, has_own_fence } = workers.run(job).await?;
         if lacks_holders {
             let storage = judgement.storage.clone().unwrap_or(subject.storage.clone());
-            let mut holders = self.holders(workers, Subject { storage, ..subject }, reader).await;
+            let patience = if subject.fence.is_some() { FENCED_SCAN } else { Duration::MAX };
+            let scan = self.holders(workers, Subject { storage, ..subject }, reader);
+            let mut holders = tokio::time::timeout(patience, scan).await.unwrap_or_default();
             holders.retain(|holder| !has_own_fence || holder.how != HoldKind::Fence);
             judgement.verdict = Verdict::Held { holders };
         }

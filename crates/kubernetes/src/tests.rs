@@ -204,10 +204,14 @@ fn kubelets_flags_are_read_as_kubelet_reads_them() {
 fn only_an_unstaged_volume_that_no_pod_wants_leaves_volumes_in_use() {
     let names = ["kubernetes.io/csi/ebs^a", "kubernetes.io/csi/ebs^b", "kubernetes.io/iscsi/a"];
     let node = node(json!({"status": {"volumesInUse": names}}));
-    let claim = |name: &str| [attachments::claim_of(name).unwrap()];
-    let left =
-        |unstaged: &[_], wanted: &[_]| crate::unstaged::still_in_use(&node, unstaged, wanted);
-    assert_eq!(left(&claim(names[0]), &claim(names[1])).unwrap(), names[1..]);
-    assert_eq!(left(&claim(names[0]), &claim(names[0])), None);
-    assert_eq!(left(&claim("kubernetes.io/csi/other^a"), &[]), None);
+    let claim = |name: &str| attachments::claim_of(name).unwrap();
+    let left = |name: &str, file: &str, wanted: &str| {
+        let unstaged = model::cluster::Unstaged { claim: claim(name), staging_metadata: file.into() };
+        crate::unstaged::still_in_use(&node, &[unstaged], &[claim(wanted)])
+    };
+    let (deleted, present) = ("/proc/vol_data.json", "/proc/version");
+    assert_eq!(left(names[0], deleted, names[1]).unwrap(), names[1..]);
+    assert_eq!(left(names[0], present, names[1]), None, "its plugin is at work on it");
+    assert_eq!(left(names[0], deleted, names[0]), None, "a pod wants it");
+    assert_eq!(left("kubernetes.io/csi/other^a", deleted, names[1]), None);
 }

@@ -6,6 +6,7 @@ use facts::claim::Claim;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::api::Patch;
+use model::cluster::Unstaged;
 use serde_json::json;
 
 use crate::client::{Session, as_ours, ask};
@@ -18,7 +19,7 @@ impl Kubernetes {
         &self,
         session: &Session,
         node: &Node,
-        unstaged: &[Claim],
+        unstaged: &[Unstaged],
     ) -> Result<()> {
         if still_in_use(node, unstaged, &[]).is_none() {
             return Ok(());
@@ -53,14 +54,18 @@ impl Kubernetes {
 /// What is to remain of `volumesInUse`, or None if all of it is.
 pub(crate) fn still_in_use(
     node: &Node,
-    unstaged: &[Claim],
+    unstaged: &[Unstaged],
     wanted: &[Claim],
 ) -> Option<Vec<String>> {
     let listed = node.status.as_ref()?.volumes_in_use.as_ref()?;
-    let is_among = |claims: &[Claim], claim: &Claim| claims.iter().any(|it| it.is(claim));
+    let is_unstaged = |claim: &Claim| {
+        let mut own = unstaged.iter().filter(|it| it.claim.is(claim)).peekable();
+        own.peek().is_some()
+            && own.all(|it| it.staging_metadata.as_path().try_exists().is_ok_and(|exists| !exists))
+    };
     let is_free = |name: &&String| {
         attachments::claim_of(name)
-            .is_some_and(|claim| is_among(unstaged, &claim) && !is_among(wanted, &claim))
+            .is_some_and(|claim| is_unstaged(&claim) && !wanted.iter().any(|it| it.is(&claim)))
     };
     let left: Vec<String> = listed.iter().filter(|name| !is_free(name)).cloned().collect();
     (left.len() < listed.len()).then_some(left)

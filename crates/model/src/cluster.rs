@@ -39,9 +39,15 @@ pub struct NodeConditions {
     pub drained: Option<String>,
     pub mounts_gone: bool,
     pub mounts: String,
-    /// The volumes that their plugins have unstaged and the drain has proven gone, but that the
-    /// agent still reports as in use.
-    pub unstaged: Vec<Claim>,
+    pub unstaged: Vec<Unstaged>,
+}
+
+/// A volume that the drain has proven gone, and that kubelet still reports as in use.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unstaged {
+    pub claim: Claim,
+    /// While this file exists, the plugin is staging the volume, or has not finished unstaging it.
+    pub staging_metadata: Text,
 }
 
 /// A whole picture: none is sent while a part of it is unread.

@@ -127,7 +127,7 @@ impl Model {
             world.keep_facts_true();
         }
         world.keep_reopening();
-        if self.drain.is_none() && self.volume_drains.is_empty() {
+        if self.drain.is_none() {
             world.look_for_removed();
         }
         if let Some(drain) = self.drain.take_if(|drain| drain.is_undone(world)) {

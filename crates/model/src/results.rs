@@ -160,7 +160,12 @@ impl Model {
                 }
             }
             (Task::Reach(_), Ok(Done::Reached(lost)), _) => world.take_paths(&lost),
-            (Task::FindRemoved(_), Ok(Done::Removed(removed)), None) => world.take_removed(removed),
+            (Task::FindRemoved(_), Ok(Done::Removed(mut removed)), None) => {
+                // A drain's facts, and its `resume`, may rest on any of its volumes.
+                let drains = || self.drain.iter().chain(&self.volume_drains);
+                removed.retain(|(id, _)| !drains().any(|it| it.execution.scope.is_chosen(id)));
+                world.take_removed(removed);
+            }
             (Task::Reach(_) | Task::FindRemoved(_), ..) => {}
             (Task::Unfence { volume, .. }, Ok(_), _) => {
                 world.tasks.clear(&key);

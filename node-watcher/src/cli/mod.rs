@@ -173,8 +173,6 @@ enum Verb {
     #[command(hide = true)]
     StopHold,
     #[command(hide = true)]
-    Worker,
-    #[command(hide = true)]
     Fence { devices: String },
 }
 
@@ -191,6 +189,10 @@ enum FactsAction {
 }
 
 pub fn main() -> ExitCode {
+    // Workers are started often, so they skip the parser.
+    if std::env::args_os().skip(1).eq([host::worker::VERB]) {
+        return host::worker::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     if let Some(error) = fleet::fence::ipmi::run_ipmitool() {
         return Output { json: false }.fail(format!("running ipmitool: {error}"), 1);
     }
@@ -202,7 +204,7 @@ pub fn main() -> ExitCode {
     let Cli { verb, config, json } = Cli::parse();
     let out = Output { json };
     let config = match (&verb, config) {
-        (Verb::Worker | Verb::Fence { .. } | Verb::Agent { .. } | Verb::Kubectl(_), _) => {
+        (Verb::Fence { .. } | Verb::Agent { .. } | Verb::Kubectl(_), _) => {
             Ok(Config::default())
         }
         (Verb::Doctor { strict }, file) => {
@@ -268,7 +270,6 @@ fn dispatch(verb: Verb, config: Config, out: Output) -> Result<ExitCode> {
         }
         Verb::Kubectl(options) => return Ok(kubectl::run(options, out)),
         Verb::StopHold => stop_hold::run(&client, &config),
-        Verb::Worker => host::worker::serve(),
         Verb::Doctor { strict } => return doctor::run(Ok(config), strict, out),
         Verb::Report(options) => report::run(&config, &options, out),
         Verb::Reload => reload::run(&client, out),

@@ -112,8 +112,10 @@ fn the_example_sets_nothing_and_shows_the_true_defaults() {
             .unwrap_or("external");
         let text = format!("orchestrator.kind = '{kind}'\n{section}\n{setting}")
             .replace("[orchestrator]\n", "orchestrator.");
-        let mut config = load(&[("config.toml", text.as_bytes())]).unwrap();
-        config.orchestrator.kind = None;
+        let agent = "[controller.fence]\nagent = 'fence_ipmilan'".as_bytes();
+        let files = [("config.toml", text.as_bytes()), ("config.d/agent.toml", agent)];
+        let mut config = load(&files).unwrap();
+        (config.orchestrator.kind, config.controller.fence.agent) = (None, None);
         assert!(config.agrees_with(&Config::default()), "{setting}");
     }
 }

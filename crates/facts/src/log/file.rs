@@ -35,9 +35,9 @@ pub fn read(dir: &Path) -> Result<Contents, LogError> {
 }
 
 /// Hands each fact of the log to `visit`.
-pub fn scan(dir: &Path, visit: impl FnMut(Record)) -> io::Result<()> {
+pub fn scan(dir: &Path, visit: impl FnMut(Record)) -> io::Result<Contents> {
     let log = BufReader::new(File::open(dir.join(FILE))?);
-    format::scan(log, visit)?.map(drop).map_err(io::Error::other)
+    format::scan(log, visit)?.map_err(io::Error::other)
 }
 
 /// The first `most` facts that have a higher number than `seq`. It finds them by bisection.

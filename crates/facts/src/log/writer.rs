@@ -167,11 +167,11 @@ impl Writer {
         }
         let (mut older, mut through) = (0..count - self.keep, 0);
         let note = |fact: Record| through = older.next().map_or(through, |_| fact.seq);
-        file::scan(&self.dir, note).map_err(self.failed())?;
+        let damage = file::scan(&self.dir, note).map_err(self.failed())?.damage();
         // The cache has every fact that a checkpoint keeps.
         let checkpoint = compaction::checkpoint(&self.cache.borrow().facts, through, &self.boot_id);
         self.append(checkpoint.clone())?;
-        if self.cache.borrow().damage.is_some() {
+        if damage.is_some() {
             fs::copy(self.dir.join(file::FILE), self.dir.join("facts.damaged"))
                 .map_err(self.failed())?;
         }

@@ -22,6 +22,8 @@ pub(super) const PROGRAMS: [(&str, &str); 3] =
     [("each_task", "task"), ("each_file", "task_file"), ("each_mapping", "task_vma")];
 
 pub(super) fn offsets(btf: &Btf) -> Result<ReferenceOffsets, BtfError> {
+    // A kernel without this field (before 6.1.8) crashes if a task exits while its mappings are walked.
+    btf.offset("bpf_iter_seq_task_vma_info", "mm")?;
     let dentry = btf.offset("path", "dentry")?;
     Ok(ReferenceOffsets {
         task_tgid: btf.offset("task_struct", "tgid")?,

@@ -86,7 +86,7 @@ pub fn is_removed(subject: &Subject) -> bool {
     has_ended
         && devices.iter().all(|it| devices::exists(it).is_ok_and(|exists| !exists))
         && present_paths(&subject.storage.disks).is_empty()
-        && fuse::survivors(servers).is_ok_and(|it| it.is_empty())
+        && (servers.is_empty() || fuse::survivors(servers).is_ok_and(|it| it.is_empty()))
 }
 
 /// A device that refuses to be opened will go on refusing.

@@ -96,8 +96,9 @@ impl Scan {
         scan.own.mounts = mountinfo::read(mounts::OWN_TABLE)?;
         let mut handles = Vec::new();
         let screen = |reader| screening::candidates(reader, subjects, &scan.own.mounts).ok();
-        let pids = match reader.filter(|_| scan.gap.is_none()).and_then(screen) {
-            Some(candidates) => Vec::from_iter(candidates),
+        let candidates = reader.filter(|_| scan.gap.is_none()).and_then(screen);
+        let pids = match &candidates {
+            Some(candidates) => Vec::from_iter(candidates.pids.iter().copied()),
             None => procfs::pids(Path::new("/proc"))?,
         };
         for references in references::of(pids)? {
@@ -109,6 +110,9 @@ impl Scan {
                 let entered = scan.enter(pid, inode, &thread);
                 scan.note(pid, entered);
             }
+        }
+        if candidates.is_some_and(|it| !it.still_cover_every_namespace()) {
+            return Self::for_subjects(subjects, None);
         }
         // Last, so that a namespace with a process in it is named by that process.
         for (pid, link) in handles {

@@ -1,7 +1,7 @@
 //! Finds the few processes that a scan has to read in /proc, with the kernel's BPF iterators. Those
 //! walk every descriptor and mapping far faster than /proc can show them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -20,20 +20,36 @@ use super::scan::Scan;
 use crate::devices;
 use crate::ebpf::{KernelReader, Reference};
 
+pub struct Candidates {
+    pub pids: BTreeSet<Pid>,
+    /// Those that stand for their mount namespaces.
+    witnesses: Vec<Pid>,
+}
+
+impl Candidates {
+    /// If one has exited, its namespace may have been missed, and may have other processes.
+    pub fn still_cover_every_namespace(&self) -> bool {
+        self.witnesses.iter().all(|pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok())
+    }
+}
+
 /// The processes that refer to anything but filesystems that are known to be none of the subjects',
 /// and one process of each mount namespace. `mounts` is the host's table.
 pub fn candidates(
     reader: KernelReader,
     subjects: &[Subject],
     mounts: &[Mount],
-) -> io::Result<BTreeSet<Pid>> {
+) -> io::Result<Candidates> {
     let related = related_filesystems(subjects, mounts)?;
     let mut unrelated: BTreeSet<DeviceNumber> = kernels_own()?.into();
     unrelated.extend(mounts.iter().map(|it| it.filesystem).filter(|it| !related.contains(it)));
-    let (mut found, mut namespaces) = (BTreeSet::new(), BTreeSet::new());
+    let (mut found, mut namespaces) = (BTreeSet::new(), BTreeMap::new());
     reader.each_reference(|reference: &Reference| {
         let is_candidate = match reference.mode & libc::S_IFMT {
-            _ if reference.namespace != 0 => namespaces.insert(reference.namespace),
+            _ if reference.namespace != 0 => {
+                let pid = Pid(reference.process);
+                *namespaces.entry(reference.namespace).or_insert(pid) == pid
+            }
             libc::S_IFBLK => true,
             libc::S_IFCHR if !is_common_device(in_kernel(reference.device)) => true,
             // Every container has a /dev/null of its own, on a filesystem that the host does not list.
@@ -42,7 +58,7 @@ pub fn candidates(
         };
         found.extend(is_candidate.then_some(Pid(reference.process)));
     })?;
-    Ok(found)
+    Ok(Candidates { pids: found, witnesses: namespaces.into_values().collect() })
 }
 
 fn in_kernel(number: u32) -> DeviceNumber {

@@ -3,14 +3,13 @@
 
 use std::collections::BTreeSet;
 
-use facts::claim::Claim;
 use facts::drain::Outcome;
 use facts::text::{Text, listed};
-use facts::volume::Role;
+use facts::volume::{Role, StorageKind};
 
 use super::phase::Phase;
 use super::state::Drain;
-use crate::cluster::{ClusterWorkload, Life, NodeConditions, WatchScope};
+use crate::cluster::{ClusterWorkload, Life, NodeConditions, Unstaged, WatchScope};
 use crate::steps::context::Execution;
 use crate::steps::state::AgentState;
 use crate::steps::surge::SurgeState;
@@ -86,17 +85,19 @@ impl Drain {
         self.is_in_force() && (self.rules.must_finish() || !has_left_work)
     }
 
-    fn unstaged_claims(&self, world: &World) -> Vec<Claim> {
+    fn unstaged(&self, world: &World) -> Vec<Unstaged> {
         let view = &world.cluster.view;
         if !self.is_draining() || self.execution.scope.takeover.is_some() || view.schedulable {
             return Vec::new();
         }
-        let is_unstaged = |it: &&Volume| {
-            it.is_staged && it.verdict.is_gone() && it.judged_at >= self.rules.schedule.started
+        let is_proven =
+            |it: &&Volume| it.verdict.is_gone() && it.judged_at >= self.rules.schedule.started;
+        let unstaged = |volume: &Volume| {
+            let staging_metadata = volume.staging_metadata.clone()?;
+            let claim = view.attachments_of(&volume.claims).find(|it| it.in_use)?.claim.clone();
+            Some(Unstaged { claim, staging_metadata })
         };
-        let volumes = world.volumes.iter().filter(is_unstaged);
-        let attachments = volumes.flat_map(|it| view.attachments_of(&it.claims));
-        attachments.filter(|it| it.in_use).map(|it| it.claim.clone()).collect()
+        world.volumes.iter().filter(is_proven).filter_map(unstaged).collect()
     }
 
     pub(crate) fn node_conditions(&self, world: &World) -> NodeConditions {
@@ -105,10 +106,16 @@ impl Drain {
             Phase::Publishing { outcome } | Phase::Ended { outcome } => Some(outcome),
             _ => None,
         };
+        // The drain has given up on it, because it was unmounted before its server was known.
+        let is_old_fuse = |it: &Volume| {
+            it.storage.kind == StorageKind::Fuse
+                && it.storage.servers.is_empty()
+                && scope.left_in_use.contains_key(&it.storage.id)
+        };
         let counts = |it: &&Volume| {
             it.orchestrated
                 || scope.role(it) == Role::Managed
-                || it.role == Role::Managed && !it.is_mounted() && !it.is_disks
+                || it.role == Role::Managed && !it.is_mounted() && !it.is_disks && !is_old_fuse(it)
         };
         let left: Vec<&Volume> =
             world.volumes.iter().filter(counts).filter(|it| !it.verdict.is_gone()).collect();
@@ -134,7 +141,7 @@ impl Drain {
                 forced => format!("The {trigger} has passed every gate; forced: {forced}"),
             }),
             mounts_gone,
-            unstaged: self.unstaged_claims(world),
+            unstaged: self.unstaged(world),
             mounts: match outcome {
                 _ if mounts_gone => {
                     "Every volume is proven free. Only the signed fact authorises a detach"

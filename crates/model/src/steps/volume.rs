@@ -71,7 +71,7 @@ fn reason_to_wait(volume: &Volume, waits: &Waits<'_>, cx: &Context<'_>) -> Optio
     // An exclusive open could make the plugin's own work on the device fail.
     let is_in_use = |view: &View| view.attachments_of(&volume.claims).any(|it| it.in_use);
     // The proof of a staged volume waits for kubelet's file, which goes before kubelet's next report.
-    let is_unstaging = volume.is_staged && !volume.is_mounted();
+    let is_unstaging = volume.staging_metadata.is_some() && !volume.is_mounted();
     let is_plugins = cx.world.cluster.fresh().is_none_or(|view| is_in_use(view) && !is_unstaging)
         && !volume.verdict.is_gone();
     is_plugins.then(|| {

@@ -55,7 +55,8 @@ impl Volume {
             csi_mounts.iter().filter_map(|csi_mount| csi_mount.workload.clone()).collect();
         self.csi_metadata =
             csi_mounts.iter().filter_map(|csi_mount| csi_mount.csi_metadata.clone()).collect();
-        self.is_staged = csi_mounts.iter().any(|csi_mount| csi_mount.is_staging);
+        let staging = csi_mounts.iter().find(|csi_mount| csi_mount.is_staging);
+        self.staging_metadata = staging.and_then(|it| it.csi_metadata.clone());
         if let Some(before) = before {
             self.csi_metadata_read =
                 before.csi_metadata_read && self.csi_metadata.is_subset(&before.csi_metadata);

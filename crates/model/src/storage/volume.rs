@@ -67,8 +67,9 @@ pub struct Volume {
     /// kubelet's files that name its claims.
     pub csi_metadata: BTreeSet<Text>,
     pub csi_metadata_read: bool,
-    /// One of them is its staging's, which kubelet deletes only once the plugin has unstaged it.
-    pub is_staged: bool,
+    /// The one of them that kubelet writes before the plugin stages the volume, and deletes only
+    /// once the plugin has unstaged it.
+    pub staging_metadata: Option<Text>,
     /// Only their removal tells that its plugin has finished with it.
     pub awaits_csi_metadata: bool,
     /// Its mount points before they began to go, one by one.
@@ -130,7 +131,7 @@ impl Volume {
             attachment_state: AttachmentState::Unknown,
             csi_metadata: BTreeSet::new(),
             csi_metadata_read: false,
-            is_staged: false,
+            staging_metadata: None,
             last_seen: BootTime(0),
             seen_torn: false,
         }

@@ -1,43 +1,28 @@
-//! Runs what can block in the kernel in a child process, under a deadline.
-//!
-//! A thread that is stuck in the kernel would keep the daemon from exiting, and so from being
-//! replaced. A child can be abandoned. It is this same program, and inherits no descriptors.
+//! What a worker can be asked to do, and how long each may take.
 
 use std::collections::BTreeSet;
-use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::path::Path;
-use std::process::Stdio;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use facts::disk::Disk;
 use facts::process::ProcessId;
-use facts::text::{Text, one_line};
+use facts::text::Text;
 use model::provider::ProviderKind;
 use model::storage::inspection::Subject;
 use model::storage::mounts::{Mount, MountCopy, Storage};
 use model::storage::stack::{Mapping, Stack};
 use model::storage::unmount_order::UnmountStep;
 use model::task::Epoch;
-use model::time::spoken;
 use model::traffic::DoneEndpoint;
 use model::unit::Export;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::disks::{mappings, stack, uuids};
 use crate::ebpf::KernelReader;
 use crate::{connections, copies, fence, inspect, kubelet, mounting, network, nfs_exports};
-
-/// Stuck workers count against this until the kernel lets them go.
-const MOST_WORKERS: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Job {
@@ -75,7 +60,7 @@ pub enum Job {
     Unmount(Vec<UnmountStep>, Option<KernelReader>),
     Remount(Box<UnmountStep>, Vec<ProviderKind>),
     /// As many of them in turn as can be done. Returns how many that was.
-    RemountRun(Vec<UnmountStep>),
+    RemountRun(Vec<UnmountStep>, Vec<ProviderKind>),
     FindCopies(Box<Subject>),
     UnmountCopies(Vec<MountCopy>),
     RestoreCopy(Box<MountCopy>),
@@ -89,13 +74,13 @@ pub enum Job {
 }
 
 impl Job {
-    fn timeout(&self) -> Duration {
+    pub(super) fn timeout(&self) -> Duration {
         Duration::from_secs(match self {
             // Writing back a large cache takes minutes, and killing the worker does not end it.
             Self::Unmount(..)
             | Self::UnmountCopies(_)
             | Self::Remount(..)
-            | Self::RemountRun(_) => 300,
+            | Self::RemountRun(..) => 300,
             Self::FindCopies(_) | Self::RestoreCopy(_) | Self::Diagnose(..) => 30,
             Self::WithdrawExports(_) | Self::RestoreExports(_) => 60,
             Self::CloseMappings { .. } | Self::OpenMappings(..) => 120,
@@ -109,7 +94,16 @@ impl Job {
         })
     }
 
-    fn perform(self) -> Result<Value> {
+    /// Whether it is done once for each volume, and leaves nothing behind in its worker. A fence is
+    /// its worker's child until that has exited.
+    pub(super) fn spares_its_worker(&self) -> bool {
+        matches!(
+            self,
+            Self::Identify(_) | Self::Stacks(_) | Self::Unmount(..) | Self::Prove { fence: false, .. }
+        )
+    }
+
+    pub(super) fn perform(self) -> Result<Value> {
         Ok(match self {
             Self::Survey(subjects, reader) => to_value(inspect::survey(&subjects, reader)?)?,
             Self::Holders(subjects, reader) => {
@@ -144,7 +138,7 @@ impl Job {
             Self::OpenMappings(closed, disks) => to_value(mappings::open(&closed, &disks)?)?,
             Self::Unmount(steps, reader) => to_value(mounting::unmount(&steps, reader))?,
             Self::Remount(step, providers) => to_value(mounting::remount(&step, &providers)?)?,
-            Self::RemountRun(steps) => to_value(mounting::remount_run(&steps)?)?,
+            Self::RemountRun(steps, providers) => to_value(mounting::remount_run(&steps, &providers)?)?,
             Self::FindCopies(subject) => to_value(inspect::copies(&subject)?)?,
             Self::UnmountCopies(found) => to_value(copies::unmount(&found))?,
             Self::RestoreCopy(copy) => to_value(copies::restore(&copy)?)?,
@@ -159,96 +153,3 @@ impl Job {
     }
 }
 
-/// The worker's side: one job from standard input, its result to standard output.
-pub fn serve() -> Result<()> {
-    nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
-    // Started as /proc/self/exe, it would show in `ps` as "exe".
-    nix::sys::prctl::set_name(c"node-watcher")?;
-    let mut job = Vec::new();
-    std::io::stdin().read_to_end(&mut job)?;
-    let result = serde_json::from_slice::<Job>(&job)?.perform().map_err(one_line);
-    Ok(std::io::stdout().write_all(&serde_json::to_vec(&result)?)?)
-}
-
-/// For a verb, which has no event loop.
-pub fn run_blocking<T: DeserializeOwned>(job: Job) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(Workers::default().run(job))
-}
-
-#[derive(Clone)]
-pub struct Workers {
-    places: Arc<Semaphore>,
-    /// How many have been started.
-    started: Arc<AtomicU64>,
-}
-
-impl Default for Workers {
-    fn default() -> Self {
-        Self { places: Arc::new(Semaphore::new(MOST_WORKERS)), started: Arc::default() }
-    }
-}
-
-impl Workers {
-    pub async fn run<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
-        let timeout = job.timeout();
-        let late = || anyhow!("the kernel gave no answer in {}", spoken(timeout));
-        let permit = self.place(timeout).await.ok_or_else(late)?;
-        tokio::time::timeout(timeout, Self::ask(&job, permit)).await.map_err(|_| late())?
-    }
-
-    /// A long queue that moves is no fault. None means that no worker has ended for `timeout`.
-    async fn place(&self, timeout: Duration) -> Option<OwnedSemaphorePermit> {
-        let mut permit = std::pin::pin!(self.places.clone().acquire_owned());
-        loop {
-            let before = self.started.load(Ordering::Relaxed);
-            match tokio::time::timeout(timeout, &mut permit).await {
-                Ok(permit) => {
-                    self.started.fetch_add(1, Ordering::Relaxed);
-                    return permit.ok();
-                }
-                Err(_) if self.started.load(Ordering::Relaxed) == before => return None,
-                Err(_) => {}
-            }
-        }
-    }
-
-    async fn ask<T: DeserializeOwned>(job: &Job, permit: OwnedSemaphorePermit) -> Result<T> {
-        // This path leads to the running program even after an upgrade has replaced the file.
-        let mut child = Command::new("/proc/self/exe")
-            .arg0("node-watcher")
-            .arg("worker")
-            .current_dir("/")
-            .env_remove("NOTIFY_SOCKET")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .context("starting a worker")?;
-        let pipes = child.stdin.take().zip(child.stdout.take());
-        let _running = Running(Some((child, permit)));
-        let (mut input, mut output) = pipes.context("a worker has no pipes")?;
-        input.write_all(&serde_json::to_vec(job)?).await?;
-        drop(input);
-        let mut answer = Vec::new();
-        output.read_to_end(&mut answer).await?;
-        ensure!(!answer.is_empty(), "a worker died without an answer");
-        serde_json::from_slice::<Result<T, String>>(&answer)?.map_err(anyhow::Error::msg)
-    }
-}
-
-/// Kills a worker that is no longer waited for, and keeps its place taken until it has exited.
-struct Running(Option<(Child, OwnedSemaphorePermit)>);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let Some((mut child, permit)) = self.0.take() else { return };
-        let _ = child.start_kill();
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move {
-                let _ = child.wait().await;
-                drop(permit);
-            });
-        }
-    }
-}
