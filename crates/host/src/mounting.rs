@@ -327,6 +327,22 @@ mod tests {
     }
 
     #[test]
+    fn a_run_puts_binds_back_with_their_flags_and_stops_at_the_first_that_fails() {
+        let (dir, first) = two_mounts();
+        sh(&dir, "mkdir a b c; for it in a b c; do mount --bind -o ro user/disk $it; done");
+        let table = mountinfo::read(mounts::OWN_TABLE).unwrap();
+        let own = table.into_iter().filter(|it| it.filesystem == first.mount.filesystem);
+        let steps: Vec<UnmountStep> =
+            own.map(|mount| UnmountStep { mount, storage: None }).collect();
+        sh(&dir, "umount a b c user/disk; rmdir c");
+        assert_eq!(remount_run(&steps, &[]).unwrap(), 3);
+        sh(
+            &dir,
+            "touch user/disk/file; test -e b/file; test ! -w b; umount a b user/disk other/disk",
+        );
+    }
+
+    #[test]
     fn a_mount_is_not_put_back_through_a_link() {
         let (dir, step) = two_mounts();
         sh(&dir, "umount user/disk other/disk; rmdir user/disk; ln -s ../other/disk user/disk");

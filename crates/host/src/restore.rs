@@ -113,13 +113,15 @@ impl Standalone {
                     && it.storage.as_ref().is_some_and(|it| it.kind == StorageKind::Block)
                     && it.mount.fstype.as_str() != "fuseblk"
             };
-            let needs_no_start = |it: &&Provider| matches!(it.kind, ProviderKind::Image { .. }) && it.unit.is_none();
+            let needs_no_start =
+                |it: &&Provider| matches!(it.kind, ProviderKind::Image { .. }) && it.unit.is_none();
             let kinds: Vec<ProviderKind> = providers.iter().map(|it| it.kind.clone()).collect();
             // One worker does a volume's binds together. Whichever fails is tried again alone.
-            let run: Vec<UnmountStep> = match left.is_empty() && providers.iter().all(needs_no_start) {
-                true => rest.iter().take_while(is_plain).map(|it| (*it).clone()).collect(),
-                false => Vec::new(),
-            };
+            let run: Vec<UnmountStep> =
+                match left.is_empty() && providers.iter().all(needs_no_start) {
+                    true => rest.iter().take_while(is_plain).map(|it| (*it).clone()).collect(),
+                    false => Vec::new(),
+                };
             if run.len() > 1
                 && let Ok(done @ 1..) = self.workers.run::<usize>(Job::RemountRun(run, kinds)).await
             {

@@ -206,7 +206,8 @@ fn only_an_unstaged_volume_that_no_pod_wants_leaves_volumes_in_use() {
     let node = node(json!({"status": {"volumesInUse": names}}));
     let claim = |name: &str| attachments::claim_of(name).unwrap();
     let left = |name: &str, file: &str, wanted: &str| {
-        let unstaged = model::cluster::Unstaged { claim: claim(name), staging_metadata: file.into() };
+        let unstaged =
+            model::cluster::Unstaged { claim: claim(name), staging_metadata: file.into() };
         crate::unstaged::still_in_use(&node, &[unstaged], &[claim(wanted)])
     };
     let (deleted, present) = ("/proc/vol_data.json", "/proc/version");

@@ -204,9 +204,7 @@ pub fn main() -> ExitCode {
     let Cli { verb, config, json } = Cli::parse();
     let out = Output { json };
     let config = match (&verb, config) {
-        (Verb::Fence { .. } | Verb::Agent { .. } | Verb::Kubectl(_), _) => {
-            Ok(Config::default())
-        }
+        (Verb::Fence { .. } | Verb::Agent { .. } | Verb::Kubectl(_), _) => Ok(Config::default()),
         (Verb::Doctor { strict }, file) => {
             let done = doctor::run(Config::load(file.as_deref()), *strict, out);
             return done.unwrap_or_else(|error| out.fail(error, 1));

@@ -5,6 +5,7 @@ mod check;
 mod daemon;
 mod detach;
 mod facts;
+mod limits;
 mod machine;
 mod mounts;
 mod operating;

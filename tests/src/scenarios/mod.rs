@@ -160,6 +160,7 @@ pub const SCENARIOS: &[Scenario] = &[
     longer(on_debian_13("automounts", workloads::units::automounts, "neither systemd nor autofs mounts a drained volume again")),
     longer(on_debian_13("namespace-copies", workloads::units::namespace_copies, "nobody is stopped for a copy of the mount table")),
     on_debian_13("fuse-providers", workloads::providers::fuse, "disks are unmounted only after the FUSE servers have exited"),
+    longer(on_debian_13("short-lived-fuse", workloads::providers::short_lived_fuse, "FUSE filesystems that came and went spoil no later drain")),
     longer(on_debian_13("nbd-providers", workloads::providers::nbd, "an nbd volume goes before its client, its server and the server's disk")),
     longer(on_debian_13("nfs-providers", workloads::providers::nfs, "a loopback mount goes before the NFS server, whose exports come back")),
     with_workloads("files-and-shares", workloads::providers::files_and_shares, "an image, a swap file and an SMB share on a volume are drained and resumed"),

@@ -99,7 +99,10 @@ impl Job {
     pub(super) fn spares_its_worker(&self) -> bool {
         matches!(
             self,
-            Self::Identify(_) | Self::Stacks(_) | Self::Unmount(..) | Self::Prove { fence: false, .. }
+            Self::Identify(_)
+                | Self::Stacks(_)
+                | Self::Unmount(..)
+                | Self::Prove { fence: false, .. }
         )
     }
 
@@ -138,7 +141,9 @@ impl Job {
             Self::OpenMappings(closed, disks) => to_value(mappings::open(&closed, &disks)?)?,
             Self::Unmount(steps, reader) => to_value(mounting::unmount(&steps, reader))?,
             Self::Remount(step, providers) => to_value(mounting::remount(&step, &providers)?)?,
-            Self::RemountRun(steps, providers) => to_value(mounting::remount_run(&steps, &providers)?)?,
+            Self::RemountRun(steps, providers) => {
+                to_value(mounting::remount_run(&steps, &providers)?)?
+            }
             Self::FindCopies(subject) => to_value(inspect::copies(&subject)?)?,
             Self::UnmountCopies(found) => to_value(copies::unmount(&found))?,
             Self::RestoreCopy(copy) => to_value(copies::restore(&copy)?)?,
@@ -152,4 +157,3 @@ impl Job {
         })
     }
 }
-

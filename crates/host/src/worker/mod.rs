@@ -81,7 +81,8 @@ impl Workers {
         let place = self.place(timeout).await.ok_or_else(late)?;
         let mut worker = self.take().await?;
         worker.place = Some(place);
-        let answer = tokio::time::timeout(timeout, worker.ask(&job)).await.map_err(|_| late())??;
+        let answer =
+            tokio::time::timeout(timeout, worker.ask(&job)).await.map_err(|_| late())??;
         if job.spares_its_worker() {
             self.keep(worker).await;
         }

@@ -445,7 +445,10 @@ fn an_evacuation_keeps_the_agent_stopped_fences_the_clusters_volumes_and_retract
     node.judge(1, GONE);
     let summary = node.final_fact();
     assert!(summary.evacuation && summary.detach && summary.volumes[0].fenced, "{summary:?}");
-    assert_eq!(summary.exceptions.iter().map(|it| it.id.clone()).collect::<Vec<_>>(), [id(2), id(9)]);
+    assert_eq!(
+        summary.exceptions.iter().map(|it| it.id.clone()).collect::<Vec<_>>(),
+        [id(2), id(9)]
+    );
 
     node.wait(1);
     assert!(node.task(&Key::Unfence(id(1))).is_none());

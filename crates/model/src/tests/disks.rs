@@ -362,3 +362,32 @@ fn a_termination_that_joins_a_drain_closes_what_that_left_open() {
     node.wait(0);
     assert!(node.is_closing());
 }
+
+#[test]
+fn removed_volumes_are_forgotten_except_during_a_drain() {
+    let mut node = Node::with(&[], Selection::default());
+    let come_and_go = |node: &mut Node, disk: u32| {
+        node.mount(&[("/data", disk)]);
+        node.mount(&[]);
+        node.sync_facts();
+        let finds = |it: &&(Ticket, Task)| matches!(it.1, Task::FindRemoved(_));
+        let Some((_, task @ Task::FindRemoved(all))) = node.tasks.iter().find(finds) else {
+            return None;
+        };
+        let removed = all.iter().map(|(it, epoch)| (it.storage.id.clone(), *epoch));
+        Some((task.key(), Done::Removed(removed.collect())))
+    };
+    for disk in 10..300 {
+        if let Some((key, removed)) = come_and_go(&mut node, disk) {
+            node.finish(&key, Ok(removed));
+        }
+        assert!(node.model.world.volumes.iter().count() <= 50);
+    }
+
+    let (key, removed) = (300..400).find_map(|disk| come_and_go(&mut node, disk)).unwrap();
+    node.power_off();
+    let known = node.model.world.volumes.iter().count();
+    node.finish(&key, Ok(removed));
+    assert!(node.model.world.forgetting.is_empty());
+    assert_eq!(node.model.world.volumes.iter().count(), known);
+}

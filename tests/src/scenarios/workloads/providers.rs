@@ -74,3 +74,14 @@ pub fn files_and_shares(guest: &mut Guest) -> Result<()> {
     round_trip(guest, "! grep /srv /proc/swaps")?;
     guest.sh("grep /srv/data/swap /proc/swaps; grep 'last write' /srv/share/log; grep 'last write' /srv/image/log").map(drop)
 }
+
+/// Some go before the daemon has learnt who serves them.
+pub fn short_lived_fuse(guest: &mut Guest) -> Result<()> {
+    guest.mount_data()?;
+    guest.sh("mkdir -p /srv/union /srv/origin
+        for pause in 0.5 0.5 0.5 0.5 0.1 0.1 0 0; do bindfs /srv/origin /srv/union; sleep $pause; umount /srv/union; done")?;
+    guest.until("! pgrep -x bindfs")?;
+    guest
+        .sh("for _ in 1 2; do node-watcher drain --deadline 40s; node-watcher resume; done")
+        .map(drop)
+}
