@@ -133,7 +133,8 @@ impl Statement {
             Self::Final(summary) => {
                 let Summary { trigger, outcome, volumes, .. } = summary;
                 let gone = volumes.iter().filter(|volume| volume.verdict.is_gone()).count();
-                let detach = if summary.detach { "may be detached" } else { "detach nothing" };
+                let detach =
+                    if summary.detach { "may be detached" } else { "authorises no detach" };
                 let mut sentence = format!(
                     "{trigger} ends as {outcome}: {gone} of {} volumes gone, {detach}",
                     volumes.len()

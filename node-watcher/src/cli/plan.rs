@@ -51,7 +51,7 @@ pub fn describe(plan: &DryRun, drain_mode: Option<DrainMode>, leave: bool) -> St
     lines
         .extend(plan.exceptions.iter().map(|it| format!("Would leave {it}, which is {}", it.role)));
     lines.extend(leave.then(|| "Would stop the agent, and remove the node".to_owned()));
-    lines.extend(plan.forecast.caveats.iter().map(|caveat| format!("Mind: {caveat}")));
+    lines.extend(plan.forecast.caveats.iter().map(|caveat| format!("Note: {caveat}")));
     lines.extend(
         plan.forecast.refusals.iter().map(|it| format!("Would refuse without --force: {it}")),
     );

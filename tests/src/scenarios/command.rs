@@ -43,7 +43,7 @@ pub fn drain_and_resume(guest: &mut Guest) -> Result<()> {
     has_last_write(&guest.disk.snapshot()?)?;
     says(
         &guest.sh("node-watcher facts")?,
-        "drain ends as drained: 1 of 1 volumes gone, detach nothing",
+        "drain ends as drained: 1 of 1 volumes gone, authorises no detach",
     )?;
     guest.sh("curl -sf http://127.0.0.1:9917/metrics | promtool check metrics")?;
 
