@@ -25,7 +25,7 @@ use crate::node::Kubernetes;
 const LIFETIME: Duration = Duration::from_secs(300);
 
 /// For /proc, and for the state directory.
-const FILE_TIMEOUT: Duration = Duration::from_secs(3);
+pub(crate) const FILE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What has to be known while kubelet is stopped, even by a daemon that starts then.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,7 +67,11 @@ impl Kubernetes {
     pub(crate) async fn root(&self) -> PathBuf {
         let root =
             self.config.root_dir.clone().or(self.kubelet().await.root).unwrap_or(USUAL_ROOT.into());
-        root.canonicalize().unwrap_or(root)
+        let path = root.clone();
+        match timeout(FILE_TIMEOUT, spawn_blocking(move || path.canonicalize())).await {
+            Ok(Ok(Ok(resolved))) => resolved,
+            _ => root,
+        }
     }
 
     /// As it runs now, or else as it last did.

@@ -208,11 +208,29 @@ fn only_an_unstaged_volume_that_no_pod_wants_leaves_volumes_in_use() {
     let left = |name: &str, file: &str, wanted: &str| {
         let unstaged =
             model::cluster::Unstaged { claim: claim(name), staging_metadata: file.into() };
-        crate::unstaged::still_in_use(&node, &[unstaged], &[claim(wanted)])
+        let free = crate::unstaged::not_staged_again(&[unstaged]);
+        crate::unstaged::still_in_use(&node, &free, &[claim(wanted)])
     };
     let (deleted, present) = ("/proc/vol_data.json", "/proc/version");
     assert_eq!(left(names[0], deleted, names[1]).unwrap(), names[1..]);
     assert_eq!(left(names[0], present, names[1]), None, "its plugin is at work on it");
     assert_eq!(left(names[0], deleted, names[0]), None, "a pod wants it");
     assert_eq!(left("kubernetes.io/csi/other^a", deleted, names[1]), None);
+}
+
+#[test]
+fn a_pod_whose_claim_is_unresolved_or_in_tree_may_want_any_volume() {
+    let is_known = |volume: serde_json::Value, resolved: serde_json::Value| {
+        let pod = json!({ "spec": { "containers": [], "volumes": [volume] } });
+        crate::unstaged::are_all_known(
+            &serde_json::from_value(pod).unwrap(),
+            &serde_json::from_value(resolved).unwrap(),
+        )
+    };
+    let claim = || json!({ "name": "a", "persistentVolumeClaim": { "claimName": "a" } });
+    assert!(is_known(claim(), json!({ "pv": { "csi": { "driver": "d", "volumeHandle": "h" } } })));
+    assert!(is_known(json!({ "name": "a", "emptyDir": {} }), json!({})));
+    assert!(!is_known(claim(), json!({})));
+    assert!(!is_known(claim(), json!({ "pv": { "awsElasticBlockStore": { "volumeID": "h" } } })));
+    assert!(!is_known(json!({ "name": "a", "ephemeral": {} }), json!({})));
 }

@@ -7,7 +7,9 @@ use crate::settings::OrchestratorKind;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    #[error("the daemon only observes, so it changes nothing; try `drain --dry-run`")]
+    #[error(
+        "the daemon only observes, so it changes nothing; try `drain --dry-run`, or run `node-watcher doctor` to see how to leave observe mode"
+    )]
     Observing,
     #[error("no drain is under way")]
     NoDrain,
@@ -23,7 +25,9 @@ pub enum Refusal {
     NotManaged(VolumeId),
     #[error("other volumes are mounted inside it: {0}")]
     Nested(String),
-    #[error("{0} is the orchestrator's to unmount; stop its workload there")]
+    #[error(
+        "{0} was mounted by the orchestrator; stop the pod or allocation that uses it, and the orchestrator unmounts it"
+    )]
     Orchestrated(Text),
     #[error("the whole node is drained or being drained; `resume` undoes that")]
     NodeDrained,

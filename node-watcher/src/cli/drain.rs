@@ -26,7 +26,7 @@ pub struct DrainOptions {
     /// Give up after this long; with Nomad, stop what is left then [default: shutdown.deadline]
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     pub deadline: Option<Duration>,
-    /// Start as if `hurry` had been run; with Nomad, stop everything at once, room or no room;
+    /// Start as if `hurry` had been run; with Nomad, stop every allocation at once, even if no other node can run it;
     /// with Kubernetes, evict bare and emptyDir pods too
     #[arg(long)]
     pub force: bool,
@@ -36,13 +36,13 @@ pub struct DrainOptions {
     /// The machine is about to be taken away: go on as a shutdown would, and end by the deadline
     #[arg(long)]
     pub terminating: bool,
-    /// The whole cluster is going down: stop everything here, move nothing, and ask nobody
+    /// For a shutdown of the whole cluster: stop all workloads on this node, without moving them or asking the orchestrator
     #[arg(long, conflicts_with = "terminating")]
     pub in_place: bool,
     /// Take only this volume or disk out, stop only what needs it, and fence it. As for `check`, or a serial number
     #[arg(long, value_name = "TARGET", value_parser = super::target::parser(), conflicts_with_all = ["terminating", "in_place"])]
     pub volume: Option<Text>,
-    /// Return at once, and let the drain go on
+    /// Run the drain in the background and return at once. This detaches no disk
     #[arg(long)]
     pub detach: bool,
     /// Only say what would be done

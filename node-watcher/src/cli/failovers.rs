@@ -23,7 +23,7 @@ use crate::config::Config;
 pub struct Options {
     /// Only this node
     node: Option<String>,
-    /// Ask each node's fence agent for its status instead. Exits 1 if one could not be fenced
+    /// Test each node's fence agent instead, without switching any power. Exits 1 if a test fails
     #[arg(long)]
     check: bool,
 }

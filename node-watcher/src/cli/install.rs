@@ -127,7 +127,7 @@ fn retire(client: &Client) -> Result<()> {
     for fence in processes.into_iter().filter_map(host::fence::identify) {
         let pid = fence.pid;
         eprintln!(
-            "node-watcher: warning: a fence stands, and its fact with it; `kill {pid}` once nobody may detach its volume"
+            "node-watcher: warning: a volume is still fenced, and the fact log still says that it may be detached; once nobody will detach it, run `kill {pid}` to drop the fence"
         );
     }
     Ok(())

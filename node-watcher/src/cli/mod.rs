@@ -78,7 +78,7 @@ enum Verb {
     Volumes,
     /// Show the process trees by workload
     Ps,
-    /// Tell whether a volume is free. Exits 0 if gone, 1 if mounted or held, 3 if unknown
+    /// Tell whether a volume is free. Exits 0 if gone (unmounted and unused), 1 if mounted or held open, 3 if unknown
     Check {
         /// A block device, UUID=..., LABEL=..., a mount point, or an id from `volumes`
         #[arg(value_parser = target::parser())]
@@ -115,7 +115,7 @@ enum Verb {
     Confirm,
     /// Cut a drain short: kill what does not stop at once, unmount, and publish
     Hurry,
-    /// Disarm the hold for this boot, even if the daemon is wedged
+    /// Stop delaying shutdowns until the next boot or `resume`, even if the daemon hangs. A shutdown then goes ahead undrained
     Bypass {
         /// Why; it goes into the journal
         #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -138,7 +138,7 @@ enum Verb {
         #[arg(long)]
         follow: bool,
     },
-    /// Off the node: free the volumes of nodes that are proven to be down
+    /// Run the cluster-wide controller, which frees the volumes of nodes that are proven to be down
     Controller {
         /// Only say what would be done
         #[arg(long)]

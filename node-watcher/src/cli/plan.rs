@@ -85,7 +85,7 @@ fn workload_forecast(workload_forecast: &WorkloadForecast) -> impl Iterator<Item
         StopStage::Move if pinned.is_some() => format!("Would stop {name}"),
         StopStage::Move => format!("Would move {name}"),
         StopStage::Finish => format!("Would let {name} run until the deadline"),
-        StopStage::System => format!("Would stop {name} after the ordinary work"),
+        StopStage::System => format!("Would stop {name} after the ordinary workloads"),
         StopStage::Plugin => format!("Would stop {name} last"),
     };
     let notes = [

@@ -28,7 +28,7 @@ pub struct ReleaseOptions {
     /// As for `check`
     #[arg(value_parser = super::target::parser())]
     pub target: Text,
-    /// Leave it free to be mounted again; the fact then authorises no detach
+    /// Do not fence the volume. It can then be mounted again, so it is not safe to detach
     #[arg(long)]
     pub no_fence: bool,
     /// Send SIGTERM, and then SIGKILL, to the processes that hold it

@@ -105,7 +105,7 @@ impl Target {
         }
         ensure!(
             resolved.is_err(),
-            "nothing is mounted there, and what was is not known; name the device"
+            "nothing is mounted there, and no earlier mount there is on record; name the device instead"
         );
         bail!(
             "it is no volume id, and as a path: {}",

@@ -64,6 +64,7 @@ impl Daemon {
     pub(super) async fn begin_again(&mut self) -> Result<()> {
         self.performer.running.values().for_each(AbortHandle::abort);
         self.end_notice().await;
+        self.performer.workers.end_idle().await;
         tokio::time::sleep(SETTLE).await;
         let mut next = Command::new("/proc/self/exe");
         next.arg0(std::env::args_os().next().unwrap_or_default()).arg("run");

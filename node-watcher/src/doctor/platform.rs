@@ -55,7 +55,7 @@ pub fn limit(firmware: &Path, deadline: Duration) -> Option<Finding> {
     Some(match deadline + AFTER_HOLD <= limit {
         true => Check::Platform.ok(message),
         false => Check::Platform.warning(
-            format!("{message}, so a drain that takes its deadline of {} loses its volumes' unmount and its final fact", spoken(deadline)),
+            format!("{message}, so a drain that takes its deadline of {} is cut off before it unmounts the volumes and records the result", spoken(deadline)),
             format!("set shutdown.deadline = \"{}s\", then `systemctl reload node-watcher`", (limit - AFTER_HOLD).as_secs()),
         ),
     })

@@ -59,8 +59,9 @@ pub fn leftovers(guest: &mut Guest) -> Result<()> {
     )?;
     guest.sh("systemctl poweroff")?;
     guest.until("! systemctl is-active stubborn")?;
-    guest
-        .until_status("the plugin alone", |it| gate_says(it, "volume:", "; end my-csi-plugin["))?;
+    guest.until_status("the plugin alone", |it| {
+        gate_says(it, "volume:", "; stop what holds it: my-csi-plugin[")
+    })?;
     guest.sh("systemctl is-active plugin; systemctl stop --no-block plugin")?;
 
     let journal = guest.until_off()?;

@@ -39,7 +39,10 @@ pub async fn start(fleet: &impl Fleet, roll_options: &RollOptions, nodes: &[Node
         if let Some(roll) = taking_requests().find(|it| {
             roll_options.by_controller && !it.has_ended() && !it.roll_options.by_controller
         }) {
-            bail!("roll {} takes the requests, and may have gates; `roll abort` it first", roll.id);
+            bail!(
+                "roll {} already handles reboot requests, and may have --before or --after checks; run `roll abort` on it first",
+                roll.id
+            );
         }
         let last = taking_requests().next_back().map(|it| it.id);
         let is_replaced = |it: &&mut Roll| match roll_options.by_controller {

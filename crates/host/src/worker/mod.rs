@@ -89,6 +89,11 @@ impl Workers {
         serde_json::from_str::<Result<T, String>>(&answer)?.map_err(anyhow::Error::msg)
     }
 
+    /// Before an exec, after which nobody would reap them.
+    pub async fn end_idle(&self) {
+        self.idle.lock().await.clear();
+    }
+
     /// A long queue that moves is no fault. None means that no worker has ended for `timeout`.
     async fn place(&self, timeout: Duration) -> Option<OwnedSemaphorePermit> {
         let mut permit = std::pin::pin!(self.places.clone().acquire_owned());

@@ -97,7 +97,12 @@ impl Drain {
             let claim = view.attachments_of(&volume.claims).find(|it| it.in_use)?.claim.clone();
             Some(Unstaged { claim, staging_metadata })
         };
-        world.volumes.iter().filter(is_proven).filter_map(unstaged).collect()
+        // A disk that was attached before, under another name, has a second record.
+        let is_all_proven = |it: &Unstaged| {
+            let has_claim = |volume: &&Volume| volume.claims.iter().any(|own| own.is(&it.claim));
+            world.volumes.iter().filter(has_claim).all(|volume| is_proven(&volume))
+        };
+        world.volumes.iter().filter(is_proven).filter_map(unstaged).filter(is_all_proven).collect()
     }
 
     pub(crate) fn node_conditions(&self, world: &World) -> NodeConditions {

@@ -79,7 +79,9 @@ impl fmt::Display for CordonReason {
                 }
             }
             Self::Trouble(trouble) => write!(out, "{trouble}"),
-            Self::TakenOver(trouble) => write!(out, "{trouble}; what is left is stopped here"),
+            Self::TakenOver(trouble) => {
+                write!(out, "{trouble}; node-watcher stops the remaining workloads itself")
+            }
             Self::Uncordoned => write!(out, "someone has let the node take work again"),
             Self::IncompleteList(reason) => write!(out, "{reason}"),
             Self::Objections(objections) => write!(out, "{}", listed(objections)),
@@ -120,7 +122,7 @@ impl fmt::Display for Trouble {
                 write!(out, "{} does not hear from this node's agent", kind.title())
             }
             Self::EvictionsFail(kind, error) => {
-                write!(out, "{} stops nothing: {error}", kind.title())
+                write!(out, "{} fails to evict workloads: {error}", kind.title())
             }
             Self::Reported(reason) => write!(out, "{reason}"),
         }
@@ -258,7 +260,10 @@ impl fmt::Display for PostDrainReason {
             }
             Self::HookRan => write!(out, "the hook has run"),
             Self::DrainIncomplete => {
-                write!(out, "the node stays listed: only a whole drain may remove it")
+                write!(
+                    out,
+                    "the node was not removed from the cluster, because the drain did not finish normally"
+                )
             }
             Self::OutOfTime => write!(out, "there was no time left for it"),
             Self::LeaveFailed(error) => write!(out, "{error}; `resume` before trying again"),

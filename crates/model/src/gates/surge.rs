@@ -37,12 +37,17 @@ impl fmt::Display for SurgeReason {
         match self {
             Self::Asking => write!(out, "asking for one more instance"),
             Self::Starting(state) | Self::Healthy(state) => write!(out, "{state}"),
-            Self::Impossible(why) => write!(out, "none, so it stops first: {why}"),
+            Self::Impossible(why) => {
+                write!(out, "no extra instance can be started, so the old one stops first: {why}")
+            }
             Self::Failed(state) => write!(out, "{state}, so the old instance is left running"),
             Self::GivenUp(state) => write!(out, "{state}, and this drain waits no longer"),
             Self::Returning(state) => write!(out, "the count has yet to go back: {state}"),
             Self::NotReturned(state) => {
-                write!(out, "the count is left to the controller or to the next boot: {state}")
+                write!(
+                    out,
+                    "the replica count stays raised until the controller or the next boot restores it: {state}"
+                )
             }
             Self::Returned => write!(out, "the new instance took over, and the count is as before"),
         }

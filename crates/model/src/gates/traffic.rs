@@ -59,7 +59,7 @@ impl fmt::Display for TrafficReason {
             Self::Quiet(from, quiet) => {
                 write!(out, "{from}no request for {}, and none unanswered", spoken(*quiet))
             }
-            Self::TimeUp(from) => write!(out, "{from}its time is up"),
+            Self::TimeUp(from) => write!(out, "{from}timed out waiting for its requests to end"),
             Self::Hurried => write!(out, "skipped by hurry"),
             Self::ToldToStop => write!(out, "has been told to stop"),
             Self::DelayOver => write!(out, "the delay is over"),
@@ -118,7 +118,7 @@ impl fmt::Display for ExclusionReason {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Labelling => write!(out, "labelling the node as excluded"),
-            Self::Refused(reason) => write!(out, "the node stays in them: {reason}"),
+            Self::Refused(reason) => write!(out, "the node stays in the load balancers: {reason}"),
             Self::Labelled => write!(out, "the node is labelled as excluded"),
             Self::GivenUp(error) => write!(out, "the node cannot be labelled: {error}"),
         }

@@ -56,7 +56,7 @@ impl fmt::Display for VolumeReason {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NotDue(verdict) => write!(out, "is {verdict}"),
-            Self::AwaitsCluster => write!(out, "waits for the cluster's work"),
+            Self::AwaitsCluster => write!(out, "waits for the cluster's workloads to stop"),
             Self::AwaitsUsers(users) => write!(out, "waits for {}", listed(users)),
             Self::AwaitsAgent => write!(out, "waits for the agent to stop"),
             Self::AwaitsPluginUnmount => write!(out, "waits for its plugin to unmount it"),
@@ -83,14 +83,16 @@ impl fmt::Display for VolumeReason {
                 write!(out, "will not unmount ({error})")
             }
             Self::UnmountFails(error, holders) => {
-                write!(out, "will not unmount ({error}); end {}", listed(holders))
+                write!(out, "will not unmount ({error}); stop what holds it: {}", listed(holders))
             }
             Self::AwaitsCopies(holders) => {
                 write!(out, "is still mounted in a copy of the mount table, by {}", listed(holders))
             }
             Self::AwaitsVolumeOnIt(volume) => write!(out, "waits for {volume}, which lies on it"),
             Self::ReplacingFence(part) => write!(out, "takes the place of the fence on {part}"),
-            Self::ClosingMappings => write!(out, "has its mappings closed"),
+            Self::ClosingMappings => {
+                write!(out, "is having its device mappings (such as LVM or LUKS) closed")
+            }
             Self::Proving => write!(out, "is being proven free"),
             Self::ProvingAgain => write!(out, "is being proven free once more"),
             Self::Judged(report) => write!(out, "is {}", report.state()),

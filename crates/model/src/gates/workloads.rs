@@ -108,11 +108,14 @@ impl fmt::Display for EvictReason {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AwaitsLoadBalancers => write!(out, "waits for the load balancers"),
-            Self::AfterOrdinaryWork => write!(out, "stops after the ordinary work"),
+            Self::AfterOrdinaryWork => write!(out, "stops after the ordinary workloads"),
             Self::Last => write!(out, "stops last"),
             Self::AfterLowerPriority => write!(out, "stops after those of lower priority"),
-            Self::AfterReplica => write!(out, "stops after another whose traffic is leaving"),
-            Self::AfterServices => write!(out, "stops once the services have been told to"),
+            Self::AfterReplica => write!(
+                out,
+                "stops after another replica, which is being taken out of its load balancers"
+            ),
+            Self::AfterServices => write!(out, "stops once the services have been told to stop"),
             Self::KeepsFailing(reason, time) => write!(
                 out,
                 "is left running, because its eviction has failed for {}: {reason}",
@@ -135,7 +138,7 @@ impl fmt::Display for EvictReason {
             Self::Killed(processes) => write!(out, "sent SIGKILL to {}", listed(processes)),
             Self::Outlived { kind, id, processes } => {
                 let (title, noun, names) = (kind.title(), kind.noun(), listed(processes));
-                write!(out, "is over for {title}, but {names} of {noun} {id} lives on")
+                write!(out, "has ended according to {title}, but {names} of {noun} {id} still runs")
             }
             Self::Aborted => write!(out, "is left running"),
             Self::NoRoom(reason) => {
@@ -233,13 +236,18 @@ impl fmt::Display for ReplacementReason {
                 write!(out, "{state}, and this drain does not wait for that")
             }
             Self::Pinned(why) => {
-                write!(out, "none: it is down until this node is back, because {why}")
+                write!(
+                    out,
+                    "no replacement is possible: the workload is down until this node is back, because {why}"
+                )
             }
             Self::StillStarting(state) => write!(out, "{state}, and this drain waits no longer"),
             Self::InPlace => write!(out, "is not waited for"),
             Self::Unhealthy(state) => write!(out, "{state}"),
             Self::TimedOut(state, after) => write!(out, "{state}, after {}", spoken(*after)),
-            Self::TakenOver => write!(out, "cannot be followed"),
+            Self::TakenOver => {
+                write!(out, "cannot be checked, because the orchestrator is failing")
+            }
         }
     }
 }

@@ -115,7 +115,7 @@ fn the_system_job_waits_for_every_ordinary_gate_and_the_plugin_for_it() {
         view.workloads[0].data = Data::Copying("b".into());
         view.workloads[0].replacement = Replacement::Starting("b is starting".into());
     });
-    assert!(node.gate("stop:0").contains(&format!("app[50] of allocation {WEB} lives on")));
+    assert!(node.gate("stop:0").contains(&format!("app[50] of allocation {WEB} still runs")));
     node.exit();
     node.mount(&[]);
     assert!(node.task(&Key::Prove(id(1))).is_none(), "opened before its plugin had finished");

@@ -84,7 +84,7 @@ fn a_shutdown_goes_on_before_its_reserve_and_does_not_wait_for_ever_for_the_coun
     node.hear(|view| view.workloads[0].life = Life::Ended);
     node.tell_surge(Surge::Returning("stuck".into()));
     node.wait(7);
-    assert!(node.gate("surge:").starts_with("passed: the count is left to the controller"));
+    assert!(node.gate("surge:").starts_with("passed: the replica count stays raised"));
 }
 
 #[test]

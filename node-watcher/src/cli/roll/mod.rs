@@ -65,7 +65,7 @@ enum Verb {
     Status,
     /// Follow a roll that another process drives
     Watch { roll: Option<u64> },
-    /// Begin no further node
+    /// Pause a roll, so that it starts on no further node until `roll resume`
     Pause { roll: Option<u64> },
     /// Drive a roll on from here, and try its failed nodes again
     Resume {
@@ -90,7 +90,7 @@ struct Plan {
     /// The most nodes that are out at a time, those of other rolls included
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=MOST_SLOTS as i64))]
     max: u8,
-    /// Keep to nodes with one value of this label at a time
+    /// The label that names a failure domain, such as a rack or zone. Only one domain has nodes down at a time
     #[arg(long, value_name = "LABEL")]
     domain: Option<String>,
     /// How long a node and its workloads have to be healthy before the next node

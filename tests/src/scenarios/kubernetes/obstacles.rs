@@ -118,7 +118,7 @@ fn plans_and_pinned_pod(cluster: &Kubernetes, one: &mut Guest) -> Result<()> {
 
     says(
         &one.sh("node-watcher drain")?,
-        "default/local-0: none: it is down until this node is back",
+        "default/local-0: no replacement is possible: the workload is down until this node is back",
     )?;
     says(&one.sh("cat /srv/data/log")?, "last write")?;
     one.sh("node-watcher resume")?;

@@ -136,7 +136,7 @@ fn never_twice(cluster: &Kubernetes, one: &mut Guest) -> Result<()> {
     )?;
     says(
         &one.sh("node-watcher drain 2>&1")?,
-        "none, so it stops first: its Deployment's strategy is Recreate",
+        "no extra instance can be started, so the old one stops first: its Deployment's strategy is Recreate",
     )?;
     one.sh("node-watcher resume").map(drop)
 }

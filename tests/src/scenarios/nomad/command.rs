@@ -66,7 +66,7 @@ fn follows_and_forces(nomad: &Nomad, one: &mut Guest) -> Result<()> {
     ))?;
 
     one.sh("node-watcher drain --deadline 50s --detach")?;
-    let named = format!("of allocation {} lives on", id(&flaky));
+    let named = format!("of allocation {} still runs", id(&flaky));
     one.until_status("the orphan", |it| {
         gate_says(it, "stop:flaky", "tail[") && gate_says(it, "stop:flaky", &named)
     })?;

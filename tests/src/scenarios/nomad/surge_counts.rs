@@ -145,7 +145,10 @@ impl<'a> Cluster<'a> {
         solo::start_on_one(self.nomad, "")?;
         let daemon = start_daemon(self.nomad, &self.nomad.token, "")?;
         says(&daemon.run(0, "drain --dry-run")?, "no surge: the Nomad token lacks")?;
-        says(&daemon.run(0, "drain")?, "none, so it stops first: the Nomad token lacks")?;
+        says(
+            &daemon.run(0, "drain")?,
+            "no extra instance can be started, so the old one stops first: the Nomad token lacks",
+        )?;
         ensure!(self.nomad.get("job/solo")?["Version"] == 0);
         Ok(())
     }
