@@ -80,7 +80,7 @@ pub fn holders(subject: &Subject, scan: &Scan) -> Vec<Holder> {
             holders.push(loop_device(other.device.clone()));
         }
     }
-    holders.extend(scan.swaps().iter().cloned().filter(at).map(swap));
+    holders.extend(scan.swaps().iter().filter(|it| at(it)).cloned().map(swap));
     holders.extend(scan.kernel_servers().iter().filter(|it| at(&it.what)).cloned().map(|holder| {
         let is_raw = holder.what.as_path().starts_with("/dev");
         Holder { how: if is_raw { HoldKind::RawDevice } else { holder.how }, ..holder }
