@@ -34,9 +34,17 @@ pub struct Member {
     /// Its failure domain, or nothing.
     pub zone: String,
     pub is_control_plane: bool,
+    /// Those of its control plane that are no nodes of the cluster.
+    pub other_servers: Servers,
     pub is_excluded_from_fencing: bool,
     /// Its daemon has said that it is holding a shutdown.
     pub is_shutting_down: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Servers {
+    pub running: usize,
+    pub all: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

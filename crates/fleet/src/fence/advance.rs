@@ -73,7 +73,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
             (Stage::PoweringOff, Some(member)) => {
                 self.power_off(at, member, nodes, members, in_stage).await
             }
-            (Stage::Freeing, Some(member)) => self.free(at, member, nodes).await,
+            (Stage::Freeing, Some(member)) => self.free(at, member, nodes, in_stage).await,
             (Stage::Detaching, _) => self.detach(at, member).await,
             (Stage::PoweringOn, _) => self.power_on(at).await,
             (Stage::Starting, _) => self.await_start(at, in_stage).await,
@@ -138,7 +138,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
                 let detail =
                     format!("fact {seq} proves its volumes gone and fenced, and it stays on");
                 self.reach(at, Stage::Freeing, vec![Entry::now(Step::Evacuated, &detail)]).await?;
-                return self.free(at, member, nodes).await;
+                return self.free(at, member, nodes, Duration::ZERO).await;
             }
             Some(Evacuation::Failed(why)) => format!("the evacuation has failed: {why}"),
             Some(Evacuation::Pending) => {
@@ -178,7 +178,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
         let obstacle = match Job::finish(switching) {
             Some((Ok(()), _)) => {
                 self.seen_off(at, "the platform says that it is off").await?;
-                return self.free(at, member, nodes).await;
+                return self.free(at, member, nodes, Duration::ZERO).await;
             }
             Some((Err(error), _)) => Obstacle::Refused(one_line(error)),
             None if switching.is_some() => return Ok(()),
@@ -223,8 +223,8 @@ impl<P: FencePlatform> Fencer<'_, P> {
         nodes: &Reconciler<'_, P>,
     ) -> Result<(), Obstacle> {
         let record = nodes.node_records.get(&member.id).ok_or(Obstacle::Waiting)?;
-        let silent_for = self.silences.of(member).unwrap_or_default();
-        rules::explanation(member, record, silent_for, self.controller.config.return_timeout)
+        let time = self.silences.unchanged_for(member).unwrap_or_default();
+        rules::explanation(member, record, time, self.controller.config.return_timeout)
             .map_or(Ok(()), |why| Err(Obstacle::Needless(why)))
     }
 
@@ -259,6 +259,7 @@ impl<P: FencePlatform> Fencer<'_, P> {
         at: usize,
         member: &Member,
         nodes: &mut Reconciler<'_, P>,
+        in_stage: Duration,
     ) -> Result<()> {
         let fence = self.record.fences[at].clone();
         let Some(mut record) = nodes.node_records.get(&member.id).cloned() else { return Ok(()) };
@@ -268,11 +269,16 @@ impl<P: FencePlatform> Fencer<'_, P> {
         if fence.proof.is_some() {
             match self.judge_evacuation(&fence, member, nodes).await {
                 Some(Evacuation::Proven(_)) => {}
-                Some(Evacuation::Failed(_)) => {
+                None => return Ok(()),
+                // The detach of one disk has the fact retracted, and then stated again.
+                Some(Evacuation::Pending)
+                    if in_stage <= self.config.evacuation_timeout + PUBLISH_TIMEOUT =>
+                {
+                    return Ok(());
+                }
+                Some(Evacuation::Pending | Evacuation::Failed(_)) => {
                     return self.abandon(at, "its final fact no longer stands").await;
                 }
-                // The detach of one disk has the fact retracted, and then stated again.
-                Some(Evacuation::Pending) | None => return Ok(()),
             }
         }
         self.ensure_leading().await?;

@@ -9,7 +9,7 @@ use facts::text::{Text, one_line};
 use facts::words;
 use support::hook::{Call, Captured};
 
-use super::config::FenceConfig;
+use super::config::{AgentKind, FenceConfig};
 use super::devices::{Device, Devices};
 use super::ipmi;
 use super::record::Machine;
@@ -56,7 +56,8 @@ impl FenceAgent {
     /// None if fencing is off. It fails if the agent or the devices file cannot be used.
     pub fn open(config: &ControllerConfig) -> Result<Option<Self>> {
         let Some(name) = &config.fence.agent else { return Ok(None) };
-        Devices::read(&config.fence.devices_file).context("controller.fence.devices_file")?;
+        Devices::read(&config.fence.devices_file, config.fence.agent_kind())
+            .context("controller.fence.devices_file")?;
         let program = find(name).with_context(|| {
             format!("controller.fence.agent: {} is not installed here", Text::new(name))
         })?;
@@ -69,14 +70,14 @@ impl FenceAgent {
 
     /// The file is read each time, so that a password can be changed.
     async fn device(&self, machine: &Machine) -> Result<Device> {
-        let file = self.config.devices_file.clone();
-        tokio::task::spawn_blocking(move || Devices::read(&file)).await??.of(machine)
+        let (file, kind) = (self.config.devices_file.clone(), self.config.agent_kind());
+        tokio::task::spawn_blocking(move || Devices::read(&file, kind)).await??.of(machine)
     }
 
     async fn run(&self, device: &Device, action: &str, timeout: Duration) -> Result<Captured> {
-        let (device, variables) = match self.config.speaks_ipmi() {
-            true => ipmi::without_password(device),
-            false => (device.clone(), Vec::new()),
+        let (device, variables) = match self.config.agent_kind() {
+            AgentKind::Ipmi => ipmi::without_password(device),
+            _ => (device.clone(), Vec::new()),
         };
         let (command, input) = (std::slice::from_ref(&self.program), device.input(action));
         Call { command, variables, input, timeout: Some(timeout), quiet: false }.capture().await
@@ -102,7 +103,8 @@ impl FenceAgent {
     }
 
     async fn identify(&self, device: &Device, machine: &Machine) -> Result<Identity> {
-        if !self.config.speaks_ipmi() && device.is_addressed_by_identity {
+        let kind = self.config.agent_kind();
+        if kind == AgentKind::ByPlug && device.is_addressed_by_identity {
             return Ok(Identity::Instance);
         }
         if !self.config.check_identity {
@@ -111,8 +113,12 @@ impl FenceAgent {
         let remedy =
             "or set controller.fence.check_identity = false, and check the devices yourself";
         ensure!(
-            self.config.speaks_ipmi(),
+            kind != AgentKind::ByPlug,
             "nothing shows that its device is its own: use {{instance}} or {{uuid}} as plug, {remedy}"
+        );
+        ensure!(
+            kind == AgentKind::Ipmi,
+            "this agent cannot show that a device is the node's own: check the devices yourself, and set controller.fence.check_identity = false"
         );
         ensure!(
             !machine.uuid.is_empty(),

@@ -1,5 +1,6 @@
 //! Decides whether a silent node is fenced, and how: by its own daemon, or by its power.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -172,11 +173,15 @@ impl<P: FencePlatform> Fencer<'_, P> {
         if !is_inspecting && self.platform.movable_volumes(member).await?.is_empty() {
             return Err(NOTHING_TO_MOVE);
         }
-        self.ensure_within_limits(member)?;
+        self.ensure_within_limits()?;
         let inspection = match daemon {
             Some(_) => None,
             None => Some(self.inspect(member, nodes)?),
         };
+        if self.has_failed_to_switch_off(member) && !inspection.is_some_and(|it| it.is_off) {
+            let why = "it could not be switched off, and is tried again after an hour";
+            return Err(Obstacle::Refused(why.to_owned()));
+        }
         let volumes = self.platform.movable_volumes(member).await?;
         if volumes.is_empty() || !self.is_unchanged(member).await? {
             return Err(Obstacle::Waiting);
@@ -262,21 +267,20 @@ impl<P: FencePlatform> Fencer<'_, P> {
         Ok(())
     }
 
-    fn ensure_within_limits(&self, member: &Member) -> Result<(), Obstacle> {
-        let count =
-            |counts: fn(&Fence) -> bool| self.record.fences.iter().filter(|it| counts(it)).count();
-        let most = self.config.max_per_hour;
-        let has_failed = |it: &Fence| {
+    fn has_failed_to_switch_off(&self, member: &Member) -> bool {
+        self.record.fences.iter().any(|it| {
             it.stage == Stage::Abandoned
                 && !it.counts_for.is_zero()
                 && it.is_bound_to(member)
                 && it.timeline.iter().any(|entry| entry.step == Step::Fenced)
-        };
-        if self.record.fences.iter().any(has_failed) {
-            Err(Obstacle::Refused(
-                "it could not be switched off, and is tried again after an hour".to_owned(),
-            ))
-        } else if count(|it| !it.counts_for.is_zero()) >= most {
+        })
+    }
+
+    fn ensure_within_limits(&self) -> Result<(), Obstacle> {
+        let count =
+            |counts: fn(&Fence) -> bool| self.record.fences.iter().filter(|it| counts(it)).count();
+        let most = self.config.max_per_hour;
+        if count(|it| !it.counts_for.is_zero()) >= most {
             let why = format!("controller.fence.max_per_hour is {most}, and that many were fenced");
             Err(Obstacle::Refused(why))
         } else if count(Fence::is_seeking_proof) >= self.config.max_concurrent {
@@ -292,14 +296,14 @@ impl<P: FencePlatform> Fencer<'_, P> {
         member: &Member,
         nodes: &Reconciler<'_, P>,
     ) -> Result<Inspection, Obstacle> {
-        let is_going_off =
-            |it: &&Fence| it.stage == Stage::PoweringOff && it.machine.id != member.id;
-        let off = nodes
-            .node_records
-            .iter()
-            .filter(|(id, it)| **id != member.id && it.is_freed_by_power());
-        let dead = off.count() + self.record.fences.iter().filter(is_going_off).count();
-        if dead >= self.controller.config.max_dead_nodes {
+        let is_going_off = |it: &&Fence| {
+            it.stage == Stage::PoweringOff || it.stage == Stage::Freeing && it.proof.is_none()
+        };
+        let going = self.record.fences.iter().filter(is_going_off).map(|it| &it.machine.id);
+        let off = nodes.node_records.iter().filter(|(_, it)| it.is_freed_by_power());
+        let dead: BTreeSet<&String> =
+            off.map(|(id, _)| id).chain(going).filter(|id| **id != member.id).collect();
+        if dead.len() >= self.controller.config.max_dead_nodes {
             return Err(Obstacle::Refused("controller.max_dead_nodes are off already".to_owned()));
         }
         if self.record.foreign_devices.contains(&member.id) {

@@ -6,19 +6,23 @@ use std::time::Duration;
 use serde::{Deserializer, Serialize};
 use support::value;
 
-/// The agents that report a chassis's power, which no saved or paused machine can be mistaken for.
-/// `trust_off` adds to these. All but the last speak IPMI.
-const BMC_AGENTS: [&str; 8] = [
-    "fence_ipmilan",
-    "fence_ipmilanplus",
-    "fence_idrac",
-    "fence_ilo3",
-    "fence_ilo4",
-    "fence_ilo5",
-    "fence_imm",
-    REDFISH,
-];
-const REDFISH: &str = "fence_redfish";
+/// What is known of an agent from its source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AgentKind {
+    Ipmi,
+    Redfish,
+    /// It finds the machine by `plug`, which may be an instance's id or a UUID.
+    ByPlug,
+    /// It may ignore `plug`.
+    Other,
+}
+
+impl AgentKind {
+    /// A BMC reports a chassis's power, which no saved or paused machine can be mistaken for.
+    pub fn is_bmc(self) -> bool {
+        matches!(self, Self::Ipmi | Self::Redfish)
+    }
+}
 
 /// docs/configuration.md describes each key.
 #[derive(Clone, Debug, PartialEq, Serialize, confique::Config)]
@@ -64,11 +68,20 @@ impl FenceConfig {
 
     /// Whether the agent's "off" needs no confirmation by the power command.
     pub fn is_off_trusted(&self) -> bool {
-        self.trust_off || BMC_AGENTS.contains(&self.agent_name())
+        self.trust_off || self.agent_kind().is_bmc()
     }
 
-    pub(super) fn speaks_ipmi(&self) -> bool {
-        BMC_AGENTS.contains(&self.agent_name()) && self.agent_name() != REDFISH
+    pub(super) fn agent_kind(&self) -> AgentKind {
+        match self.agent_name().strip_prefix("fence_").unwrap_or_default() {
+            "ipmilan" | "ipmilanplus" | "idrac" | "ilo3" | "ilo4" | "ilo5" | "imm" => {
+                AgentKind::Ipmi
+            }
+            "redfish" => AgentKind::Redfish,
+            "virsh" | "aws" | "gce" | "openstack" | "azure_arm" | "vmware_soap" => {
+                AgentKind::ByPlug
+            }
+            _ => AgentKind::Other,
+        }
     }
 }
 

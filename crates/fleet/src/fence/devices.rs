@@ -9,6 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use facts::text::Text;
 use toml::{Table, Value};
 
+use super::config::AgentKind;
 use super::record::Machine;
 
 const LARGEST_FILE: u64 = 4 << 20;
@@ -17,9 +18,18 @@ const LARGEST_FILE: u64 = 4 << 20;
 /// at whether they are present, so even "0" turns them on.
 const FORBIDDEN: [&str; 6] =
     ["action", "missing_as_off", "network_fencing", "plug_separator", "help", "version"];
+/// A BMC's agent ignores these, or takes them for its address in the place of `ip`.
+const NOT_FOR_A_BMC: [&str; 3] = ["plug", "uuid", "port_as_ip"];
+/// The IPMI agents would give these secrets to ipmitool as arguments.
+const NOT_FOR_IPMI: [&str; 2] = ["password_script", "hexadecimal_kg"];
 /// The agents' older names for some options.
-const ALIASES: [(&str, &str); 4] =
-    [("ipaddr", "ip"), ("login", "username"), ("passwd", "password"), ("port", "plug")];
+const ALIASES: [(&str, &str); 5] = [
+    ("ipaddr", "ip"),
+    ("login", "username"),
+    ("passwd", "password"),
+    ("passwd_script", "password_script"),
+    ("port", "plug"),
+];
 /// These say which machine is meant.
 const ADDRESS: [&str; 11] = [
     "ip",
@@ -47,31 +57,32 @@ pub struct Devices {
 #[derive(Clone)]
 pub struct Device {
     options: Options,
-    /// The agent finds the machine by the node's instance id or UUID.
+    /// Its `plug` is the node's instance id or UUID.
     pub is_addressed_by_identity: bool,
 }
 
 impl Devices {
-    pub fn read(file: &Path) -> Result<Self> {
+    pub fn read(file: &Path, kind: AgentKind) -> Result<Self> {
         let read = || {
             let mut text = String::new();
             std::fs::File::open(file)?.take(LARGEST_FILE + 1).read_to_string(&mut text)?;
             ensure!(text.len() as u64 <= LARGEST_FILE, "it is larger than 4 MiB");
-            Self::parse(&text)
+            Self::parse(&text, kind)
         };
         read().with_context(|| Text::from(file).to_string())
     }
 
-    pub fn parse(text: &str) -> Result<Self> {
+    pub fn parse(text: &str, kind: AgentKind) -> Result<Self> {
         let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
             let before = &text.as_bytes()[..error.span().map_or(0, |it| it.start).min(text.len())];
             let line = 1 + before.iter().filter(|it| **it == b'\n').count();
             anyhow!("line {line} is not valid TOML; are its text values in straight quotes?")
         })?;
-        let all = table.remove("all").map(|it| options(it).context("[all]")).transpose()?;
+        let all = table.remove("all").map(|it| options(it, kind).context("[all]")).transpose()?;
         let mut nodes = BTreeMap::new();
         for (name, own) in section(table.remove("nodes").unwrap_or(Table::new().into()))? {
-            let own = options(own).with_context(|| format!("[nodes.{:?}]", Text::new(&name)))?;
+            let own =
+                options(own, kind).with_context(|| format!("[nodes.{:?}]", Text::new(&name)))?;
             nodes.insert(name, own);
         }
         if let Some(other) = table.keys().next() {
@@ -114,10 +125,10 @@ impl Devices {
             self.nodes.contains_key(&machine.name) || has_placeholder(&options),
             "the devices file has no entry for it"
         );
-        let is_addressed_by_identity = ["uuid", "plug"]
-            .iter()
-            .find_map(|key| options.get(*key))
-            .is_some_and(|it| it.contains("{instance}") || it.contains("{uuid}"));
+        // Some agents prefer `uuid` to `plug`, and others ignore it.
+        let is_identity = |it: &String| it.contains("{instance}") || it.contains("{uuid}");
+        let is_addressed_by_identity = options.get("plug").is_some_and(is_identity)
+            && options.get("uuid").is_none_or(is_identity);
         let instance = machine.instance.rsplit('/').next().unwrap_or_default();
         for (placeholder, word) in PLACEHOLDERS.iter().zip([&machine.name, instance, &machine.uuid])
         {
@@ -173,13 +184,21 @@ fn section(value: Value) -> Result<Table> {
     }
 }
 
-fn options(value: Value) -> Result<Options> {
+fn options(value: Value, kind: AgentKind) -> Result<Options> {
     let mut options = Options::new();
     for (key, value) in section(value)? {
         let (shown, key) = (Text::new(&key), key.replace('-', "_"));
         let key = ALIASES.iter().find(|(old, _)| *old == key).map_or(key.as_str(), |it| it.1);
         ensure!(is_plain(key), "{shown:?} is not the name of an option");
         ensure!(!FORBIDDEN.contains(&key), "{shown} is not allowed: \"off\" might not mean off");
+        ensure!(
+            !kind.is_bmc() || !NOT_FOR_A_BMC.contains(&key),
+            "{shown} is not allowed with this agent: give the BMC's address as ip"
+        );
+        ensure!(
+            kind != AgentKind::Ipmi || !NOT_FOR_IPMI.contains(&key),
+            "{shown} is not allowed with this agent, which would put the secret on ipmitool's command line"
+        );
         let value = match value {
             Value::String(text) => text,
             Value::Integer(number) => number.to_string(),

@@ -182,8 +182,9 @@ impl<'a, P: FencePlatform> Fencer<'a, P> {
 
     /// Why a silent node is expected to be so.
     pub(super) fn explain(&self, member: &Member, nodes: &Reconciler<P>) -> Option<&'static str> {
-        let (silent_for, record) = (self.silences.of(member)?, nodes.node_records.get(&member.id)?);
-        explanation(member, record, silent_for, self.controller.config.return_timeout)
+        let (time, record) =
+            (self.silences.unchanged_for(member)?, nodes.node_records.get(&member.id)?);
+        explanation(member, record, time, self.controller.config.return_timeout)
     }
 
     async fn forget_the_heard(&mut self, members: &[Member]) {

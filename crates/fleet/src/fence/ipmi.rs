@@ -48,7 +48,7 @@ pub(super) fn guid_command(config: &FenceConfig, device: &Device) -> Result<(Vec
     let is_lanplus = device.get("lanplus").map_or(is_by_default, |it| {
         ["1", "yes", "on", "true"].contains(&it.to_lowercase().as_str())
     });
-    let host = device.get("ip").or(device.get("plug")).context("its device has no ip")?;
+    let host = device.get("ip").context("its device has no ip")?;
     let mut command = vec![device.get("ipmitool_path").unwrap_or("ipmitool"), "-H", host];
     command.extend(["-I", if is_lanplus { "lanplus" } else { "lan" }, "-f", "/dev/stdin"]);
     for (option, flag) in FLAGS {

@@ -10,8 +10,8 @@ use facts::statement::{Statement, Summary};
 
 use super::record::Fence;
 use crate::decision::{is_clean, is_outlived};
-use crate::member::{LeftoverAttachments, Level, Member};
-use crate::node_record::NodeRecord;
+use crate::member::{LeftoverAttachments, Level, Member, Servers};
+use crate::node_record::{NodeRecord, shutdown_in};
 
 /// The summary, if the fact is a final one of the boot that the cluster knows.
 fn final_fact<'a>(fact: &'a Record, member: &Member, record: &NodeRecord) -> Option<&'a Summary> {
@@ -23,6 +23,21 @@ fn final_fact<'a>(fact: &'a Record, member: &Member, record: &NodeRecord) -> Opt
 /// The node's newest fact, verified or not. It is only ever used to forbid.
 fn last_word(member: &Member) -> Option<Record> {
     serde_json::from_str(member.facts.lines().last()?).ok()
+}
+
+/// How far a node has come in a reboot, by its own word.
+#[derive(PartialEq)]
+pub struct RebootProgress {
+    is_shutting_down: bool,
+    /// The boot of its newest fact, and whether that fact ends a shutdown.
+    newest: Option<(String, bool)>,
+}
+
+impl RebootProgress {
+    pub fn of(member: &Member) -> Self {
+        let newest = last_word(member).map(|it| (it.boot_id.clone(), shutdown_in(&it).is_some()));
+        Self { is_shutting_down: member.is_shutting_down, newest }
+    }
 }
 
 /// Whether a silent node is known to be off, and so is no sign of a storm however long it stays so.
@@ -37,10 +52,11 @@ pub fn is_parked(member: &Member, record: &NodeRecord) -> bool {
 }
 
 /// Why a node is expected to be silent, if it is. It is then no sign of a storm either.
+/// `unchanged_for` is how long it has been silent without [`RebootProgress`].
 pub fn explanation(
     member: &Member,
     record: &NodeRecord,
-    silent_for: Duration,
+    unchanged_for: Duration,
     return_timeout: Duration,
 ) -> Option<&'static str> {
     let fact = last_word(member);
@@ -60,7 +76,7 @@ pub fn explanation(
                 && record.heard > record.down_since
         }
     });
-    let has_time = silent_for < return_timeout;
+    let has_time = unchanged_for < return_timeout;
     if member.level == Level::Freed {
         Some("its volumes are freed already")
     } else if record.suspended {
@@ -86,7 +102,8 @@ pub fn spares_control_plane<'a>(
 ) -> bool {
     let plane: Vec<&Member> = members.filter(|it| it.is_control_plane && !it.deleted).collect();
     let running = plane.iter().filter(|it| it.id != member.id && is_heard(it)).count();
-    !member.is_control_plane || 2 * running > plane.len()
+    let Servers { running: others_running, all: others } = member.other_servers;
+    !member.is_control_plane || 2 * (running + others_running) > plane.len() + others
 }
 
 #[derive(Debug, PartialEq)]

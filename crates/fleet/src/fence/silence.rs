@@ -4,12 +4,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::rules::RebootProgress;
 use crate::member::Member;
 
 #[derive(Default)]
 pub struct Silences {
     /// By node: its last heartbeat, and for how long that has been the last.
     nodes: BTreeMap<String, (String, Duration)>,
+    /// By silent node: how far it has come in a reboot, and for how long it has come no further.
+    progress: BTreeMap<String, (RebootProgress, Duration)>,
     /// By zone, with None for the whole cluster: for how long there has been no storm.
     calm: BTreeMap<Option<String>, Duration>,
     /// The storms that there are now, each in words.
@@ -28,6 +31,22 @@ impl Silences {
             };
             self.nodes.insert(id, silence);
         }
+        let mut before = std::mem::take(&mut self.progress);
+        for member in members {
+            let Some(silent_for) = self.of(member) else { continue };
+            let now = RebootProgress::of(member);
+            let time = match before.remove(&member.id) {
+                None => silent_for,
+                Some((last, time)) if last == now => time + watched,
+                Some(_) => Duration::ZERO,
+            };
+            self.progress.insert(member.id.clone(), (now, time));
+        }
+    }
+
+    /// For how long it has been silent, and has neither begun a shutdown, nor ended one, nor booted.
+    pub fn unchanged_for(&self, member: &Member) -> Option<Duration> {
+        self.progress.get(&member.id).map(|(_, time)| *time)
     }
 
     /// None unless it has missed a heartbeat.

@@ -138,6 +138,7 @@ fn member(node: &Node, deleted: bool) -> Member {
         heartbeat: None,
         zone: node.labels().get("topology.kubernetes.io/zone").cloned().unwrap_or_default(),
         is_control_plane: CONTROL_PLANE.iter().any(|it| node.labels().contains_key(*it)),
+        other_servers: Default::default(),
         is_excluded_from_fencing: node.labels().contains_key("node-watcher/no-fence"),
         is_shutting_down: (status.conditions.iter().flatten())
             .any(|it| it.type_ == SHUTTING_DOWN && it.status == "True"),

@@ -2,13 +2,13 @@
 
 mod fence;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use facts::claim::Claim;
 use facts::{Record, last_word};
-use fleet::member::{LeftoverAttachments, Level, Member};
+use fleet::member::{LeftoverAttachments, Level, Member, Servers};
 use fleet::node_record::NodeRecord;
 use fleet::platform::Platform;
 use fleet::surge::Ending;
@@ -72,15 +72,14 @@ impl NomadController {
         }))
     }
 
-    /// The host names of the servers. Each calls itself NAME.REGION.
-    async fn servers(api: &Api) -> Result<BTreeSet<String>> {
+    /// Whether each server is alive, by its host name. Each calls itself NAME.REGION.
+    async fn servers(api: &Api) -> Result<BTreeMap<String, bool>> {
         let gossip: Value = api.get(Route::to(&["agent", "members"])).await?;
         let suffix = format!(".{}", text(&gossip["ServerRegion"]));
         let listed = gossip["Members"].as_array().into_iter().flatten();
         let staying = listed.filter(|it| it["Status"] != "left");
-        Ok(staying
-            .filter_map(|it| Some(text(&it["Name"]).strip_suffix(&suffix)?.to_owned()))
-            .collect())
+        let name = |it: &Value| text(&it["Name"]).strip_suffix(&suffix).map(str::to_owned);
+        Ok(staying.filter_map(|it| Some((name(it)?, it["Status"] == "alive"))).collect())
     }
 
     /// The node's allocations, and the volumes that they use.
@@ -202,7 +201,14 @@ impl Platform for NomadController {
         let mut members: Vec<Member> = seen.members.values().map(|(_, it)| it.clone()).collect();
         if self.is_fencing && members.iter().any(|it| !it.up) {
             let servers = Self::servers(&api).await?;
-            members.iter_mut().for_each(|it| it.is_control_plane = servers.contains(&it.name));
+            let others =
+                servers.iter().filter(|(name, _)| members.iter().all(|it| it.name != **name));
+            let running = others.clone().filter(|(_, is_alive)| **is_alive).count();
+            let other_servers = Servers { running, all: others.count() };
+            for member in &mut members {
+                (member.is_control_plane, member.other_servers) =
+                    (servers.contains_key(&member.name), other_servers);
+            }
         }
         Ok(members)
     }

@@ -13,8 +13,17 @@ const OFF: &str = "echo 'Status: OFF'; exit 2";
 
 /// `confirmation` is what the power command says.
 fn agent(script: &str, confirmation: &str) -> (FenceAgent, Machine, tempfile::TempDir) {
+    named("fence_virsh", "plug = '{instance}'\npasword = 'hunter2'", script, confirmation)
+}
+
+fn named(
+    name: &str,
+    options: &str,
+    script: &str,
+    confirmation: &str,
+) -> (FenceAgent, Machine, tempfile::TempDir) {
     let dir = tempfile::tempdir().unwrap();
-    let (program, devices) = (dir.path().join("fence_virsh"), dir.path().join("devices.toml"));
+    let (program, devices) = (dir.path().join(name), dir.path().join("devices.toml"));
     // A child writes it: another test's fork could keep it open for writing, and so unrunnable.
     let write = std::process::Command::new("sh")
         .args(["-c", "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\""])
@@ -23,7 +32,7 @@ fn agent(script: &str, confirmation: &str) -> (FenceAgent, Machine, tempfile::Te
         .status();
     assert!(write.unwrap().success());
     std::fs::set_permissions(&program, std::fs::Permissions::from_mode(0o700)).unwrap();
-    std::fs::write(&devices, "[all]\nplug = '{instance}'\npasword = 'hunter2'").unwrap();
+    std::fs::write(&devices, format!("[all]\n{options}")).unwrap();
     let mut config = ControllerConfig::builder().load().unwrap();
     config.power_command = ["echo", "i-1", confirmation].map(Into::into).into();
     config.fence.agent = Some(program.display().to_string());
@@ -60,4 +69,17 @@ async fn a_secret_is_in_no_argument_and_no_message() {
     let (agent, machine, _dir) = agent(script, "stopped");
     let error = format!("{:#}", agent.inspect(&machine).await.unwrap_err());
     assert!(error.ends_with("0 arguments; unknown option pasword=\"***\""), "{error}");
+}
+
+#[tokio::test]
+async fn only_an_option_that_the_agent_goes_by_shows_whose_device_it_is() {
+    for (name, options, is_shown) in [
+        ("fence_aws", "plug = '{instance}'", true),
+        ("fence_aws", "plug = 'i-2'\nuuid = '{instance}'", false),
+        ("fence_virsh", "plug = '{instance}'\nuuid = 'another'", false),
+        ("fence_amt", "plug = '{instance}'\nip = 'h'", false),
+    ] {
+        let (agent, machine, _dir) = named(name, options, OFF, "stopped");
+        assert_eq!(agent.inspect(&machine).await.is_ok(), is_shown, "{name}: {options}");
+    }
 }

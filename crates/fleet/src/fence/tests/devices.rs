@@ -1,12 +1,13 @@
 //! The devices file, and a BMC's GUID.
 
+use crate::fence::config::AgentKind;
 use crate::fence::devices::Devices;
 use crate::fence::ipmi::is_guid_of;
 use crate::fence::record::Machine;
 
 fn input(file: &str, name: &str, instance: &str) -> Result<String, String> {
     let machine = Machine { name: name.into(), instance: instance.into(), ..Machine::default() };
-    let device = Devices::parse(file).and_then(|it| it.of(&machine));
+    let device = Devices::parse(file, AgentKind::ByPlug).and_then(|it| it.of(&machine));
     device.map(|it| it.input("status")).map_err(|error| format!("{error:#}"))
 }
 
@@ -63,4 +64,18 @@ fn a_guid_matches_in_each_byte_order_that_bmcs_use_and_in_no_other() {
     }
     assert!(is_guid_of(&" 00".repeat(16), &"0".repeat(32)).is_err());
     assert!(is_guid_of("Error", uuid).is_err());
+}
+
+#[test]
+fn a_bmcs_file_has_no_option_that_hides_a_copied_address_or_shows_a_secret() {
+    for (kind, option, cause) in [
+        (AgentKind::Redfish, "plug = '{uuid}'", "give the BMC's address as ip"),
+        (AgentKind::Ipmi, "port_as_ip = true", "give the BMC's address as ip"),
+        (AgentKind::Ipmi, "passwd_script = '/bin/secret'", "ipmitool's command line"),
+        (AgentKind::Ipmi, "hexadecimal_kg = '00'", "ipmitool's command line"),
+    ] {
+        let file = format!("[all]\n{option}\n[nodes.a]\nip = 'h'");
+        let error = format!("{:#}", Devices::parse(&file, kind).err().unwrap());
+        assert!(error.contains(cause), "{error}");
+    }
 }

@@ -12,11 +12,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use confique::Config;
+use serde_json::json;
 use tokio::time::sleep;
 
 use crate::config::ControllerConfig;
 use crate::controller::Controller;
 use crate::fence::record::{Stage, Step};
+use crate::member::Servers;
 use crate::metrics::Metrics;
 use crate::roll::tests::simulation::Simulation as NoFleet;
 use platform::{Bmcs, Link, Shared};
@@ -242,4 +244,65 @@ fn a_new_leader_finishes_a_fence_and_does_not_repeat_it() {
         ("1-0", 1, 1)
     );
     assert_eq!(world.fences.0.fences.len(), 1);
+}
+
+#[test]
+fn a_node_that_boots_after_a_long_silence_has_its_time_to_come_back() {
+    let world = Run { seconds: 800, ..SMALL }.play(&|_, _| None, |world, second| {
+        let node = &mut world.nodes[9];
+        node.member.is_excluded_from_fencing = second < 700;
+        match second {
+            20 => world.fail(9, State::Silent, FOR_EVER),
+            690 => {
+                node.boot += 1;
+                node.publish(json!({"kind": "boot-started"}));
+            }
+            _ => {}
+        }
+    });
+    assert_eq!(world.switched_off, []);
+}
+
+#[test]
+fn a_machine_that_the_agent_could_not_switch_off_is_freed_once_someone_else_has() {
+    let world = Run { seconds: 460, ..SMALL }.play(&|_, _| None, |world, second| match second {
+        0 => world.ignores_off = true,
+        20 => world.fail(9, State::Silent, FOR_EVER),
+        420 => world.cut_power(9),
+        _ => {}
+    });
+    assert!(matches!(world.freed[..], [(420.., 9)]), "{:?}", world.freed);
+}
+
+#[test]
+fn a_node_that_hangs_after_retracting_its_evacuation_is_switched_off() {
+    let retracts = |world: &mut World, _: &str| {
+        let is_freeing = world.fences.0.fences.iter().any(|it| it.stage == Stage::Freeing);
+        let node = &mut world.nodes[9];
+        if is_freeing && node.state == State::Evacuated {
+            node.publish(json!({"kind": "retraction", "reason": "resume"}));
+            (node.state, node.until, node.is_writer) = (State::Silent, FOR_EVER, true);
+        }
+        None
+    };
+    let world = Run { seconds: 300, ..SMALL }.play(&retracts, |world, second| {
+        world.refuses_marks = second < 100;
+        if second == 20 {
+            world.fail(9, State::DeadKubelet, FOR_EVER);
+        }
+    });
+    assert_eq!((world.switched_off.len(), world.freed.len()), (1, 1));
+}
+
+#[test]
+fn servers_that_are_no_nodes_count_towards_the_majority() {
+    for (running, power_cuts) in [(0, 0), (1, 1)] {
+        let world = SMALL.play(&|_, _| None, |world, second| {
+            world.nodes[3].member.other_servers = Servers { running, all: 2 };
+            if second == 20 {
+                world.fail(3, State::Silent, FOR_EVER);
+            }
+        });
+        assert_eq!(world.switched_off.len(), power_cuts);
+    }
 }

@@ -100,6 +100,7 @@ impl Platform for &Link {
         self.call(|world| {
             let (now, number) = (world.now(), number(&member.id));
             ensure!(world.nodes[number].member.version == member.version, "it has changed");
+            ensure!(!world.refuses_marks, "refused");
             world.nodes[number].mark(level);
             if level == Level::Freed {
                 world.require(!world.nodes[number].is_writer, "never two writers", number);
@@ -225,7 +226,7 @@ impl PowerSwitch for Bmcs {
         let answered = self.reach().await;
         {
             let mut world = self.0.lock().unwrap();
-            if !world.rarely(5) {
+            if !world.rarely(5) && !world.ignores_off {
                 world.cut_power(number(&machine.id));
             }
         }

@@ -60,6 +60,9 @@ pub struct World {
     /// Whether requests fail or are slow, and operators interfere.
     pub has_faults: bool,
     pub api_down_until: u64,
+    /// The BMCs take an order to switch off, and do not carry it out.
+    pub ignores_off: bool,
+    pub refuses_marks: bool,
     /// The holder, and the second of its last renewal.
     pub lease: (String, u64),
     pub node_records: BTreeMap<String, NodeRecord>,
@@ -85,7 +88,7 @@ impl Node {
     }
 
     /// Its own clock is years out, which nothing may depend on.
-    fn publish(&mut self, mut fact: Value) {
+    pub fn publish(&mut self, mut fact: Value) {
         self.seq += 1;
         fact["boot_id"] = format!("{}-{}", self.member.id, self.boot).into();
         let key = self.key.get_or_insert_with(|| Key::generate().unwrap());
@@ -141,6 +144,8 @@ impl World {
             random: seed,
             has_faults: false,
             api_down_until: 0,
+            ignores_off: false,
+            refuses_marks: false,
             lease: (String::new(), 0),
             node_records: BTreeMap::new(),
             fences: Default::default(),
