@@ -33,8 +33,8 @@ pub fn story_with(site: &Site, versions: Versions) -> Result<()> {
     drop(first);
     site.until_logged("second", 0, "Leading")?;
 
-    // A reboot from which it does not return. The console gets systemd-shutdown's warnings.
-    one.sh("dmesg --console-level=info; systemctl reboot")?;
+    // A reboot from which it does not return.
+    one.sh("systemctl reboot")?;
     let detached = cluster.until_move("the detach", 0, |it| it.detached_clean.is_some())?;
     ensure!(detached.detached_clean == Some(true) && detached.disk == "disk-db");
     says(&site.read("second.log")?, "with every volume gone, and has not come back")?;
@@ -44,9 +44,7 @@ pub fn story_with(site: &Site, versions: Versions) -> Result<()> {
         "node_watcher_controller_changes_total{level=\"freed\"} 1",
     )?;
     one.until_off()?;
-    let console = one.console()?;
-    let waited = console.lines().find(|line| line.contains("Waiting for process"));
-    ensure!(waited.is_none(), "{waited:?}");
+    ensure!(!one.console()?.contains("stop running (1min"), "systemd has waited for a container");
     one.power_on()?;
     cluster.until_node("one", "no taints", |it| {
         !has_taint(it, "/shutdown") && !has_taint(it, "/out-of-service")
