@@ -1,4 +1,5 @@
-//! The guides for Nomad and for a roll, on two clients that each run a part of a service.
+//! The guides for Nomad and for a roll, on two clients that each run a part of a service. One has
+//! a volume too.
 
 use anyhow::{Result, ensure};
 
@@ -23,11 +24,17 @@ pub fn story(site: &Site) -> Result<()> {
         guest.sh("cd /etc/node-watcher; rm config.toml environment token; systemctl restart node-watcher")?;
         nomad.until_ready(name)?;
     }
+    nomad.add_volume(NODES.len())?;
+    nomad.set_eligible("spare", false)?;
     nomad.only_on("one", &NODES)?;
+    nomad.run("db", "db", "")?;
+    nomad.until_running("db", "one", 1)?;
     nomad.run("web", "web", "")?;
     nomad.spread("web", &NODES)?;
     nomad.set_eligible("spare", true)?;
     install(Guide::open(site.lab, "nomad")?, &nomad, &mut guests)?;
+    nomad.until_running("db", "two", 1)?;
+    nomad.until_plugins(NODES.len())?;
     patch_a_fleet(Guide::open(site.lab, "patch-a-fleet")?, &nomad, &mut guests)
 }
 
