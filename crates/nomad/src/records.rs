@@ -224,7 +224,17 @@ pub struct Task {
     #[serde(deserialize_with = "nullable")]
     pub services: Vec<Service>,
     #[serde(rename = "CSIPluginConfig")]
-    pub plugin: Option<IgnoredAny>,
+    pub plugin: Option<Plugin>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Plugin {
+    #[serde(rename = "ID")]
+    pub id: String,
+    /// `node`, `controller` or `monolith`.
+    #[serde(rename = "Type")]
+    pub kind: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, Route, has_status, optional};
 use crate::config::NomadConfig;
-use crate::records::{Allocation, LastDrain};
+use crate::records::{Allocation, Group, LastDrain};
 use crate::roll_messages::{ORDERS, REBOOT_REQUESTS, REPORTS, item};
 use crate::succession::JobAllocations;
 use crate::{access, batch, watch};
@@ -64,6 +64,21 @@ impl NomadFleet {
                 report: item(&report, "report"),
             }),
         ))
+    }
+
+    /// A CSI plugin runs for some seconds before the servers place any volume on its node.
+    async fn plugin_problem(&self, group: &Group, node: &Node) -> Result<Option<String>> {
+        let plugins = group.tasks.iter().filter_map(|task| task.plugin.as_ref());
+        for plugin in plugins.filter(|it| it.kind != "controller") {
+            let found: Value = self.0.get(Route::to(&["node", &node.id])).await?;
+            if found["CSINodePlugins"][&plugin.id]["Healthy"] != true {
+                return Ok(Some(format!(
+                    "its CSI plugin {} is not healthy yet",
+                    Text::new(&plugin.id)
+                )));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns false if it has changed since `version`.
@@ -221,7 +236,10 @@ impl Fleet for NomadFleet {
             let Some(node) = node else { return Ok(None) };
             let runs = members
                 .any(|it| it.node_id == node.id && it.stays() && it.client_status == "running");
-            return Ok((!runs).then(|| format!("{title} does not run on it yet")));
+            return match runs {
+                true => self.plugin_problem(group, node).await,
+                false => Ok(Some(format!("{title} does not run on it yet"))),
+            };
         }
         let mut healthy: Vec<&Allocation> =
             members.filter(|it| JobAllocations::is_healthy(it)).collect();

@@ -96,6 +96,8 @@ impl Explain for EvictReason {
         matches!(
             self,
             Self::AfterOrdinaryWork
+                | Self::Last
+                | Self::AfterServices
                 | Self::AfterLowerPriority
                 | Self::AfterReplica
                 | Self::AwaitsSurge
