@@ -1,6 +1,7 @@
 //! Finds what serves each volume, and the volumes that this needs in turn.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
@@ -28,6 +29,7 @@ pub struct Evidence<'a> {
     pub holders: &'a BTreeMap<VolumeId, Vec<Holder>>,
     pub exports: &'a [Export],
     pub scan: &'a Scan,
+    pub by_mount_point: OnceCell<HashMap<&'a Path, &'a Subject>>,
 }
 
 /// The name under which a drain withdraws the exports on one volume.
@@ -102,12 +104,13 @@ impl Evidence<'_> {
 
     /// The mounted volume that a path lies on.
     pub fn volume_at(&self, path: &Path) -> Option<&Subject> {
-        let points = self
-            .subjects
-            .iter()
-            .flat_map(|subject| subject.points.iter().map(move |it| (it, subject)));
-        let around = points.filter(|(point, _)| path.starts_with(point.as_path()));
-        around.max_by_key(|(point, _)| point.as_bytes().len()).map(|(_, subject)| subject)
+        let by_mount_point = self.by_mount_point.get_or_init(|| {
+            let subjects = self.subjects.iter();
+            subjects
+                .flat_map(|it| it.points.iter().map(move |point| (point.as_path(), it)))
+                .collect()
+        });
+        path.ancestors().find_map(|dir| by_mount_point.get(dir).copied())
     }
 
     /// A process needs the volumes that it has open, and those that its command line names.

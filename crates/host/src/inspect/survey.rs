@@ -58,8 +58,13 @@ pub fn survey(subjects: &[Subject], reader: Option<KernelReader>) -> io::Result<
         ..Survey::default()
     };
     let exports = nfs_exports::active();
-    let evidence =
-        Evidence { subjects: &all, holders: &survey.holders, exports: &exports, scan: &scan };
+    let evidence = Evidence {
+        subjects: &all,
+        holders: &survey.holders,
+        exports: &exports,
+        scan: &scan,
+        by_mount_point: Default::default(),
+    };
     let providers = evidence.providers();
     let exports = exports
         .iter()
