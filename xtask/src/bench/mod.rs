@@ -26,6 +26,7 @@ pub const PEERS: &[&str] =
 pub enum Part {
     Mounts,
     Spawns,
+    Probes,
     /// A million of them.
     ManySpawns,
     Drains,
@@ -55,6 +56,7 @@ pub fn on_this_kernel(program: &Path, parts: &[Part]) -> Result<()> {
         let measure = match part {
             Part::Mounts => mounts::run,
             Part::Spawns => spawns::beside_peers,
+            Part::Probes => spawns::probes,
             Part::ManySpawns => spawns::a_million,
             Part::Drains => drains::idle,
             Part::DrainBesideContainers => drains::beside_containers,

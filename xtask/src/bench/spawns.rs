@@ -36,13 +36,19 @@ pub fn beside_peers(rig: &Rig) -> Result<()> {
     for (name, theirs) in peers {
         println!("  node-watcher's CPU is {:.2} of {name}'s", ours / theirs);
     }
+    tally(rig, RUNS * SPAWNS)
+}
+
+pub fn probes(rig: &Rig) -> Result<()> {
+    println!("\nThe probes' time for each spawn");
+    let daemon = rig.daemon()?;
     let _statistics = enable_stats(Stats::RunTime)?;
     let [probes] = medians(RUNS, || {
         let before = of_bpf(&daemon, "prog_id:", "run_time_ns:")?;
         spawn(SPAWNS)?;
         Ok([(of_bpf(&daemon, "prog_id:", "run_time_ns:")? - before) / 1e3 / SPAWNS as f64])
     })?;
-    tally(rig, 2 * RUNS * SPAWNS)?;
+    tally(rig, RUNS * SPAWNS)?;
     drop(daemon);
     let empty = empty_probes()?;
     println!(
