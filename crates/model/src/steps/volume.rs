@@ -107,7 +107,7 @@ fn prove_unmounted(volume: &Volume, is_ours: bool, cx: &mut Context<'_>) -> Volu
     if volume.storage.kind == StorageKind::Fuse
         && volume.storage.servers.is_empty()
         && !volume.orchestrated
-        && volume.last_seen < cx.rules.schedule.started
+        && volume.unmounted_at < cx.rules.schedule.started
         && is_hopeless(volume, cx)
     {
         return give_up_on(volume, LeftInUse::ServerUnknown, cx);

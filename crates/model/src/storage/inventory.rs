@@ -140,7 +140,7 @@ impl Volumes {
                 if volume.is_mounted() && !present.contains(&volume.storage.id) {
                     volume.verdict = Verdict::unknown("unmounted, and not yet proven free");
                     volume.epoch = epoch;
-                    volume.judged_at = BootTime(0);
+                    (volume.judged_at, volume.unmounted_at) = (BootTime(0), table.read_at);
                     changed.push(volume.clone());
                     if volume.role == Role::Managed {
                         volume.points.clone_from(&volume.known_at);

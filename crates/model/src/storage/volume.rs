@@ -77,6 +77,8 @@ pub struct Volume {
     pub last_seen: BootTime,
     /// That reading was torn, so the volume may have gone before `last_seen`.
     pub seen_torn: bool,
+    /// When a reading of the mount table first lacked it. `last_seen` can be long before its unmount.
+    pub unmounted_at: BootTime,
 }
 
 /// Whether the orchestrator believes a volume to be in use here.
@@ -134,6 +136,7 @@ impl Volume {
             staging_metadata: None,
             last_seen: BootTime(0),
             seen_torn: false,
+            unmounted_at: BootTime(0),
         }
     }
 

@@ -179,3 +179,26 @@ fn a_fuse_server_that_the_system_has_started_does_not_make_its_disk_resident() {
     node.sync_facts();
     assert_eq!(node.to_unmount(1), ["/data"]);
 }
+
+#[test]
+fn a_fuse_volume_with_no_known_server_is_excused_only_if_it_was_unmounted_before_the_drain() {
+    for is_earlier in [true, false] {
+        let mut node = Node::with(&[("/data", 1)], Selection::default());
+        node.model.world.volumes.get_mut(&id(1)).unwrap().storage.kind = StorageKind::Fuse;
+        let hopeless = Verdict::Unknown { reason: "its server is not known".into(), lasting: true };
+        if is_earlier {
+            node.mount(&[]);
+        }
+        node.wait(5);
+        node.power_off();
+        node.finish(&Key::Survey, Ok(surveyed(Survey::default())));
+        if !is_earlier {
+            node.unmounted(1, &[]);
+        }
+        node.judge(1, hopeless);
+        node.sync_facts();
+        node.wait(900);
+        let expected = if is_earlier { Outcome::Drained } else { Outcome::Incomplete };
+        assert_eq!(node.final_fact().outcome, expected);
+    }
+}

@@ -58,7 +58,7 @@ impl World {
         }
         settings.selection.root.clone_from(&cluster.root);
         // A volume that an earlier daemon knew may have been mounted up to this moment.
-        volumes.iter_mut().for_each(|volume| volume.last_seen = now);
+        volumes.iter_mut().for_each(|it| (it.last_seen, it.unmounted_at) = (now, now));
         let (processes, tasks, stacks, actions) = Default::default();
         let (network_changed, disks_changed) = (true, true);
         Self {
