@@ -1,5 +1,6 @@
 //! Block devices as sysfs describes them. Nothing here opens a device.
 
+use std::io::Read;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -22,7 +23,9 @@ pub fn sysfs(number: DeviceNumber) -> PathBuf {
 }
 
 pub fn attribute(dir: &Path, name: &str) -> Option<String> {
-    Some(fs::read_to_string(dir.join(name)).ok()?.trim().to_owned())
+    // Through `take`, the file is not asked for its size, which sysfs does not know.
+    let file = fs::File::open(dir.join(name)).ok()?.take(u64::MAX);
+    Some(io::read_to_string(file).ok()?.trim().to_owned())
 }
 
 pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -31,7 +34,11 @@ pub fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 /// The device whose directory in sysfs this is, or leads to.
 pub fn at(dir: &Path) -> Option<BlockDevice> {
-    let dir = fs::canonicalize(dir).ok()?;
+    // Most are links straight to the device, and `canonicalize` costs a call for each component.
+    let dir = match fs::read_link(dir) {
+        Ok(target) => dir.with_file_name(target),
+        Err(_) => fs::canonicalize(dir).ok()?,
+    };
     // sysfs writes "!" where the node's name has a "/".
     let name = dir.file_name()?.to_str()?.replace('!', "/");
     Some(BlockDevice {

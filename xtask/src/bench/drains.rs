@@ -68,6 +68,27 @@ pub fn idle(rig: &Rig) -> Result<()> {
     [25, 250, 1000].into_iter().try_for_each(|count| compare(rig, &volumes[..count]))
 }
 
+/// A proof of a disk that has a serial number looks for other paths to it, among all disks.
+pub fn with_serials(rig: &Rig) -> Result<()> {
+    println!("\nDrain of idle volumes, each with a bind, on disks that have serial numbers");
+    rig.let_the_daemon_unmount()?;
+    attach("udev", Path::new("/run"), "tmpfs")?;
+    fs::create_dir_all("/run/udev/data")?;
+    let mut volumes = Vec::new();
+    let result = [25, 100, 250].into_iter().try_for_each(|count| {
+        for number in volumes.len()..count {
+            let volume = rig.volume()?;
+            let name = volume.0.trim_start_matches("/dev/");
+            let device = fs::read_to_string(format!("/sys/block/{name}/dev"))?;
+            let record = format!("E:ID_SERIAL=disk-{number}\n");
+            fs::write(format!("/run/udev/data/b{}", device.trim()), record)?;
+            volumes.push(volume);
+        }
+        compare(rig, &volumes)
+    });
+    result.and(detach(Path::new("/run")))
+}
+
 pub fn beside_containers(rig: &Rig) -> Result<()> {
     println!("\nThe same, beside 500 overlays of 10 layers and 3,000 binds");
     rig.let_the_daemon_unmount()?;

@@ -29,6 +29,7 @@ pub enum Part {
     Probes,
     /// A million of them.
     ManySpawns,
+    DrainWithSerials,
     Drains,
     DrainBesideContainers,
     DrainHalfHeld,
@@ -58,6 +59,7 @@ pub fn on_this_kernel(program: &Path, parts: &[Part]) -> Result<()> {
             Part::Spawns => spawns::beside_peers,
             Part::Probes => spawns::probes,
             Part::ManySpawns => spawns::a_million,
+            Part::DrainWithSerials => drains::with_serials,
             Part::Drains => drains::idle,
             Part::DrainBesideContainers => drains::beside_containers,
             Part::DrainHalfHeld => drains::half_held,

@@ -92,6 +92,9 @@ impl Footprint {
 /// btrfs gives each subvolume an anonymous number that no table lists. `statfs` ties one to its
 /// filesystem: the first word of the id that it reports is folded from the filesystem's UUID.
 fn btrfs_numbers(devices: &[BlockDevice], scan: &Scan) -> Vec<DeviceNumber> {
+    if scan.found_references.is_empty() {
+        return Vec::new();
+    }
     let on_them =
         devices::live_btrfs().filter(|it| it.devices.iter().any(|it| devices.contains(it)));
     let folded: Vec<u32> = on_them

@@ -56,9 +56,14 @@ fn has_changed(table: &File) -> io::Result<bool> {
 /// Reads a mount table, and again if it changed meanwhile, up to three times.
 pub fn read(file: &Path) -> io::Result<MountTable> {
     let mut table = MountTable::default();
-    for _ in 0..3 {
+    for tries_left in (0..3).rev() {
         let file = File::open(file)?;
-        table = table_of(mountinfo::read_from(&file)?);
+        let mounts = mountinfo::read_from(&file)?;
+        // To identify the storage takes longer than the reading, so a torn one is spared that.
+        if tries_left > 0 && has_changed(&file)? {
+            continue;
+        }
+        table = table_of(mounts);
         table.complete = !has_changed(&file)?;
         if table.complete {
             break;

@@ -54,9 +54,9 @@ pub fn is_hopeless(volume: &Volume, cx: &Context<'_>) -> bool {
 pub fn prove(volume: &Volume, cx: &mut Context<'_>) -> VolumeReason {
     let id = &volume.storage.id;
     let is_current = cx.is_current(volume);
-    let is_covered = cx.scope.disks_beneath(volume, cx.world).is_some();
+    let is_covered = || cx.scope.disks_beneath(volume, cx.world).is_some();
     let (is_stale, fence) = match cx.states.final_proofs {
-        FinalProofs::Due { since, raise_fences } if !is_covered => {
+        FinalProofs::Due { since, raise_fences } if !is_covered() => {
             (volume.judged_at + FRESH < since, raise_fences && volume.lacks_fence())
         }
         _ => (false, false),
