@@ -59,7 +59,7 @@ spec:
       tolerations: [{operator: Exists}]
       containers:
         - name: agent
-          image: "node-watcher:0.1.0"
+          image: "node-watcher:0.2.0"
           imagePullPolicy: IfNotPresent
           resources: {"requests":{"cpu":"5m","memory":"32Mi"}}
           args:

@@ -141,7 +141,7 @@ spec:
                 matchLabels: {app: node-watcher-controller}
       containers:
         - name: controller
-          image: "node-watcher:0.1.0"
+          image: "node-watcher:0.2.0"
           imagePullPolicy: IfNotPresent
           resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           args: [controller]

@@ -132,7 +132,8 @@ impl Operator<'_> {
                 .join(" ")
         };
         ensure!(
-            row(&status, "one") == "one 0.1.0 armed 5m 1 in use - -"
+            row(&status, "one")
+                == concat!("one ", env!("CARGO_PKG_VERSION"), " armed 5m 1 in use - -")
                 && row(&status, "two").contains("armed 5m 0 in use"),
             status
         );
