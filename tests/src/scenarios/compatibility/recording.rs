@@ -63,6 +63,7 @@ impl Recording {
             "cd $(mktemp -d); daemon=$(systemctl show -P MainPID node-watcher); kill -STOP $daemon
              cp -r /var/lib/node-watcher state; cp -r /run/node-watcher runtime; kill -CONT $daemon
              cp /etc/node-watcher/config.toml /etc/machine-id /proc/sys/kernel/random/boot_id .
+             cat /sys/class/dmi/id/product_uuid >product_uuid
              find * -type f -size +0 | while read -r file; do echo $file $(base64 -w0 $file); done",
         )?;
         for (file, content) in listing.lines().filter_map(|line| line.split_once(' ')) {

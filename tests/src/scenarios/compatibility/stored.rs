@@ -20,6 +20,7 @@ pub fn story(site: &Site) -> Result<()> {
     guest.sh(&format!(
         "systemctl start node-watcher multi-user.target; tar -xmf /usr/local/bin/stored.tar -C /root
          cat /etc/machine-id >/root/machine-id; mount --bind /root/machine-id /etc/machine-id
+         touch /root/product_uuid; mount --bind /root/product_uuid /sys/class/dmi/id/product_uuid
          cat {BOOT_ID} >/root/boot_id; mount --bind /root/boot_id {BOOT_ID}"
     ))?;
     guest.mount_data()?;
@@ -89,6 +90,7 @@ fn open(guest: &mut Guest, moment: &str, change: &str) -> Result<Value> {
          rm -rf /var/lib/node-watcher/* /run/node-watcher/*
          cp -r state/* /var/lib/node-watcher; cp runtime/* /run/node-watcher
          cp config.toml /etc/node-watcher; cp machine-id boot_id /root
+         if test -e product_uuid; then cat product_uuid; fi >/root/product_uuid
          {change}
          systemctl start node-watcher
          cmp -n $(wc -c <state/facts.log) state/facts.log /var/lib/node-watcher/facts.log
