@@ -232,7 +232,7 @@ impl Model {
             Statement::Retraction { .. } => {
                 world.report(event);
                 match (seq, &mut self.drain) {
-                    (Ok(_), Some(drain)) => drain.retraction_recorded(),
+                    (Ok(_), Some(drain)) => drain.retraction_recorded(world),
                     (seq, _) => world.tasks.back_off(key, seq.err(), world.now),
                 }
             }

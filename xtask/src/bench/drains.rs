@@ -49,6 +49,8 @@ fn compare(rig: &Rig, volumes: &[Volume]) -> Result<()> {
         let daemon = fresh_daemon(rig)?;
         let before = cpu(&daemon)?;
         let wall = milliseconds(|| output(&mut rig.verb("drain")).map(drop))?;
+        // A worker's CPU counts only when it has ended, a second after its last job.
+        std::thread::sleep(Duration::from_millis(1300));
         let used = 1e3 * (cpu(&daemon)? - before);
         ensure!(rig.count_gone()? == volumes.len(), "not every volume is gone");
         Ok([plain, wall, used])

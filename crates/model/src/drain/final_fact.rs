@@ -11,6 +11,7 @@ use super::state::{Authorisation, Drain, PostDrainState};
 use crate::event::{Event, EventKind};
 use crate::gates::node::PublishReason;
 use crate::gates::status::GateStatus;
+use crate::steps::state::FinalProofs;
 use crate::storage::volume::Volume;
 use crate::task::{Key, PostDrainAction};
 use crate::time::spoken;
@@ -54,9 +55,17 @@ impl Drain {
         }
     }
 
-    pub(crate) fn retraction_recorded(&mut self) {
+    pub(crate) fn retraction_recorded(&mut self, world: &World) {
         self.authorisation = Authorisation::default();
         self.execution.undo.retracted = true;
+        // The daemon died before its final fact was recorded, and the outcome no longer holds.
+        if self.phase == (Phase::Publishing { outcome: Outcome::Drained })
+            && matches!(self.post_drain, PostDrainState::AwaitingFact(_))
+            && !world.tasks.is_running(&FINAL_FACT)
+        {
+            self.phase = Phase::Draining;
+            self.execution.states.final_proofs = FinalProofs::NotDue;
+        }
     }
 
     /// The detach of one disk ends its fence, and so has the final fact retracted. That must not

@@ -247,6 +247,30 @@ fn a_restarted_daemon_keeps_the_deadline_and_remembers_a_lazily_unmounted_volume
 }
 
 #[test]
+fn a_fence_that_dies_with_the_daemon_before_the_final_fact_is_raised_again() {
+    let mut node = Node::proving();
+    node.judge(1, GONE);
+    node.sync_facts();
+    node.judge(1, GONE);
+    node.finish(&Key::VolumeFact(id(1)), Ok(Done::Recorded(2)));
+    assert_eq!(node.model.drain().unwrap().phase().word(), "publishing");
+    node.restart();
+    node.mount(&[]);
+    node.power_off();
+    node.sync_facts();
+    assert!(node.model.wants_lock(), "released after {:?}", node.facts.last());
+    node.model.world.processes.seed(processes(None));
+    for _ in 0..2 {
+        if node.task(&Key::Prove(id(1))).is_some() {
+            node.judge(1, GONE);
+            node.sync_facts();
+        }
+    }
+    let last = node.final_fact();
+    assert!(last.detach && last.volumes[0].fenced, "{last:?}");
+}
+
+#[test]
 fn a_shutdown_that_is_not_held_touches_nothing() {
     let mut node = Node::with(&[("/data", 1)], Selection::default());
     node.see(Observation::ShutdownJob(ShutdownKind::Reboot));
