@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use facts::volume::VolumeReport;
 use model::Command;
@@ -17,6 +17,12 @@ use crate::report::status::Status;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a worker may take.
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(330);
+
+/// Sleeps between two looks at work that `began` then. Quick work is looked at more often.
+pub fn pause(began: Instant) {
+    let (shortest, longest) = (Duration::from_millis(5), Duration::from_millis(200));
+    std::thread::sleep((began.elapsed() / 8).clamp(shortest, longest));
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -100,11 +106,11 @@ impl Client {
 
     /// The status, for a verb that watches a drain and should outlast a restart of the daemon.
     pub fn status_across_restarts(&self) -> Result<Status, ClientError> {
-        let give_up = std::time::Instant::now() + 3 * TIMEOUT;
+        let give_up = Instant::now() + 3 * TIMEOUT;
         loop {
             match self.status() {
                 Err(ClientError::NotRunning(_) | ClientError::Gone | ClientError::Silent)
-                    if std::time::Instant::now() < give_up =>
+                    if Instant::now() < give_up =>
                 {
                     std::thread::sleep(Duration::from_millis(200));
                 }

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stdout};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
@@ -15,7 +15,7 @@ use model::settings::Mode;
 use model::time::duration;
 use model::{Command, Request};
 
-use super::client::Client;
+use super::client::{Client, pause};
 use super::output::Output;
 use super::plan;
 use super::status::headline;
@@ -59,8 +59,6 @@ impl DrainOptions {
         ExitCode::from(u8::from(self.strict && !plan.would_finish))
     }
 }
-
-const REFRESH: Duration = Duration::from_millis(200);
 
 pub fn run(client: &Client, options: &DrainOptions, leave: bool, out: Output) -> Result<ExitCode> {
     let DrainOptions { deadline, force, kill_holders, terminating, in_place, .. } = *options;
@@ -115,6 +113,7 @@ pub fn watch(
     }
     let line = |gate: &Gate| format!("{:<7}  {gate}", gate.state);
     let mut shown: Vec<Gate> = Vec::new();
+    let began = Instant::now();
     loop {
         let drain = pick(client.status_across_restarts()?).context("the drain was undone")?;
         for gate in drain.gates.iter().filter(|gate| !shown.contains(gate)) {
@@ -144,6 +143,6 @@ pub fn watch(
         );
         live.tick();
         shown = drain.gates;
-        std::thread::sleep(REFRESH);
+        pause(began);
     }
 }

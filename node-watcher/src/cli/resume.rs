@@ -8,7 +8,7 @@ use facts::volume::VolumeReport;
 use model::Command;
 use model::drain::Phase;
 
-use super::client::{Client, ClientError};
+use super::client::{Client, ClientError, pause};
 use super::output::Output;
 use crate::daemon::protocol::{Question, Reply};
 use crate::report::status::{DrainStatus, Status};
@@ -82,11 +82,11 @@ pub fn dry_run(client: &Client, target: Option<Text>, strict: bool, out: Output)
 
 /// Returns once `pick` finds no drain any more.
 pub fn await_undone(client: &Client, pick: impl Fn(Status) -> Option<DrainStatus>) -> Result<()> {
-    let give_up = Instant::now() + TIMEOUT;
-    while Instant::now() < give_up {
+    let began = Instant::now();
+    while began.elapsed() < TIMEOUT {
         match pick(client.status_across_restarts()?).map(|drain| drain.phase) {
             None => return Ok(()),
-            Some(Phase::Resuming) => std::thread::sleep(Duration::from_millis(100)),
+            Some(Phase::Resuming) => pause(began),
             Some(Phase::ResumeFailed { reason }) => bail!("{reason}. Mend that, and resume again"),
             Some(_) => bail!("a new drain has begun"),
         }
