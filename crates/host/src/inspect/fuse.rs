@@ -1,9 +1,10 @@
 //! A FUSE filesystem's server, which may still be writing after the kernel has let go.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use facts::process::Pid;
+use facts::process::{Pid, ProcessId};
 use model::storage::inspection::Subject;
 use model::storage::mounts::{Mount, Server};
 
@@ -13,41 +14,60 @@ fn command(pid: Pid) -> Vec<u8> {
     fs::read(procfs::dir(pid).join("cmdline")).unwrap_or_default()
 }
 
-/// Those that have /dev/fuse open, each with its connections where the kernel tells (Linux 6.16).
-fn candidates() -> Vec<(Pid, Vec<u32>)> {
-    let connections = |pid: Pid| {
+/// A server that forks into the background, and then once more, can escape two listings of /proc.
+const LISTINGS: usize = 3;
+
+/// A process that has /dev/fuse open.
+struct Candidate {
+    process: ProcessId,
+    command: Vec<u8>,
+    /// Known from Linux 6.16 on.
+    connections: Vec<u32>,
+}
+
+impl Candidate {
+    fn of(pid: Pid) -> Option<Self> {
         let dir = procfs::dir(pid);
         let is_fuse = |link: &std::path::PathBuf| {
             fs::read_link(link).is_ok_and(|it| it == Path::new("/dev/fuse"))
         };
         let links: Vec<_> = devices::entries(&dir.join("fd")).filter(is_fuse).collect();
+        if links.is_empty() {
+            return None;
+        }
         let numbers = links.iter().filter_map(|link| {
             let info = fs::read_to_string(dir.join("fdinfo").join(link.file_name()?)).ok()?;
             info.lines().find_map(|line| line.strip_prefix("fuse_connection:")?.trim().parse().ok())
         });
-        (!links.is_empty()).then(|| (pid, numbers.collect()))
-    };
-    procfs::pids(Path::new("/proc"))
-        .unwrap_or_default()
-        .into_iter()
-        .filter_map(connections)
-        .collect()
+        let (connections, command) = (numbers.collect(), command(pid));
+        let process = procfs::sight(pid).ok()??.id;
+        // One that has exited meanwhile has no command line, just like every kernel thread.
+        (!command.is_empty()).then_some(Self { process, command, connections })
+    }
+}
+
+/// What `read` finds among the processes that `list` names. One that exits before it is read may
+/// have left a child, which only a later listing has.
+fn among_processes<T>(
+    mut list: impl FnMut() -> Vec<Pid>,
+    read: impl Fn(Pid) -> Option<T>,
+) -> Vec<T> {
+    let mut seen: BTreeSet<Pid> = BTreeSet::new();
+    let pids = (0..LISTINGS).flat_map(|_| list());
+    pids.filter(|pid| seen.insert(*pid)).filter_map(read).collect()
 }
 
 /// Errs towards too many: one server too many only delays a `gone`.
 pub fn servers(subject: &Subject) -> Vec<Server> {
-    let server = |pid: Pid| {
-        Some(Server {
-            process: procfs::sight(pid).ok()??.id,
-            command: crc32fast::hash(&command(pid)),
-        })
-    };
-    possible_servers(subject).0.into_iter().filter_map(server).collect()
+    let server =
+        |it: Candidate| Server { process: it.process, command: crc32fast::hash(&it.command) };
+    possible_servers(subject).0.into_iter().map(server).collect()
 }
 
 /// Errs towards too few, since a drain may stop their units.
 pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
-    let (pids, is_certain) = possible_servers(subject);
+    let (found, is_certain) = possible_servers(subject);
+    let pids: Vec<Pid> = found.iter().map(|it| it.process.pid).collect();
     let is_fuse =
         |it: &&Mount| matches!(it.fstype.as_str().split('.').next(), Some("fuse" | "fuseblk"));
     // If its own server has died, the one that is left may be another filesystem's.
@@ -57,21 +77,21 @@ pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
 }
 
 /// With whether no other filesystem's server is among them.
-fn possible_servers(subject: &Subject) -> (Vec<Pid>, bool) {
-    let mut found = candidates();
+fn possible_servers(subject: &Subject) -> (Vec<Candidate>, bool) {
+    let list = || procfs::pids(Path::new("/proc")).unwrap_or_default();
+    let mut found = among_processes(list, Candidate::of);
     let number = subject.storage.filesystem.map_or(0, |number| number.minor);
-    found.retain(|(_, connections)| connections.is_empty() || connections.contains(&number));
-    let names_it = |pid: Pid| {
-        let command = command(pid);
-        let mut words = command.split(|byte| *byte == 0);
+    found.retain(|it| it.connections.is_empty() || it.connections.contains(&number));
+    let names_it = |it: &Candidate| {
+        let mut words = it.command.split(|byte| *byte == 0);
         words.any(|word| subject.points.iter().any(|point| point.as_bytes() == word))
     };
-    if found.iter().any(|(pid, _)| names_it(*pid)) {
-        found.retain(|(pid, connections)| !connections.is_empty() || names_it(*pid));
+    let is_own = |it: &Candidate| !it.connections.is_empty() || names_it(it);
+    if found.iter().any(names_it) {
+        found.retain(is_own);
     }
-    let is_certain =
-        found.iter().all(|(pid, connections)| !connections.is_empty() || names_it(*pid));
-    (found.into_iter().map(|(pid, _)| pid).collect(), is_certain)
+    let is_certain = found.iter().all(is_own);
+    (found, is_certain)
 }
 
 /// The servers that still run. Most fork into the background after mounting, so a later process
@@ -89,4 +109,24 @@ pub fn survivors(servers: &[Server]) -> std::io::Result<Vec<Pid>> {
         }
     }
     Ok(alive)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_server_that_forks_twice_while_proc_is_read_is_found() {
+        let server = Cell::new(10);
+        let list = || vec![Pid(1), Pid(server.get())];
+        let read = |pid: Pid| {
+            if pid.0 == server.get() && pid.0 < 12 {
+                server.set(pid.0 + 1);
+            }
+            (pid.0 == server.get()).then_some(pid)
+        };
+        assert_eq!(among_processes(list, read), [Pid(12)]);
+    }
 }
