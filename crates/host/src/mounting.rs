@@ -346,6 +346,17 @@ mod tests {
     }
 
     #[test]
+    fn a_mount_is_not_put_back_from_a_device_that_has_gone() {
+        let (dir, step) = two_mounts();
+        sh(&dir, "umount user/disk other/disk");
+        let number = facts::device::DeviceNumber { major: 4095, minor: 1 };
+        let device = BlockDevice { path: "/dev/removed".into(), number, ..BlockDevice::default() };
+        let step = UnmountStep { storage: Some(Storage::raw(device)), ..step };
+        let error = remount(&step, &[]).unwrap_err().to_string();
+        assert_eq!(error, "/dev/removed is not the device that it was");
+    }
+
+    #[test]
     fn a_mount_is_not_put_back_through_a_link() {
         let (dir, step) = two_mounts();
         sh(&dir, "umount user/disk other/disk; rmdir user/disk; ln -s ../other/disk user/disk");

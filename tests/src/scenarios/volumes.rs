@@ -63,8 +63,8 @@ pub fn other_storage(guest: &mut Guest) -> Result<()> {
     ];
     ensure!(proofs == expected, "{proofs:?}");
 
-    // `mount -o loop` gave its device up with the mount, so that one cannot be put back.
-    says(&guest.sh_exits(1, "node-watcher resume")?, "is not the device that it was")?;
-    guest.sh("mountpoint /srv/btrfs; mountpoint /srv/part; mount -o loop /var/xfs.img /srv/xfs")?;
-    guest.sh("node-watcher resume").map(drop)
+    // `mount -o loop` gave its device up with the mount, so that one is mounted from its image.
+    says(&guest.sh("node-watcher resume")?, "start pin.service again by hand")?;
+    guest.sh("mountpoint /srv/btrfs; mountpoint /srv/part")?;
+    says(&guest.sh("losetup -nO BACK-FILE $(findmnt -no SOURCE /srv/xfs)")?, "/var/xfs.img")
 }

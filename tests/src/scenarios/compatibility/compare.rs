@@ -40,7 +40,7 @@ pub fn losses(path: &str, old: &Value, new: &Value) -> Vec<String> {
                 let nearest = candidates.map(|new| losses(&path, old, new)).min_by_key(Vec::len);
                 nearest.unwrap_or_else(|| vec![format!("{path} is missing: {old}")])
             };
-            old.iter().enumerate().flat_map(item).collect()
+            old.iter().enumerate().filter(|it| !is_short_wait(path, it.1)).flat_map(item).collect()
         }
         _ if is_same(old, new) => Vec::new(),
         _ => vec![format!("{path} was {old}, and is {new}")],
@@ -54,6 +54,11 @@ fn is_same(old: &Value, new: &Value) -> bool {
         Some((name, rest.get(8..)?))
     }
     old == new || around_id(old).is_some_and(|it| Some(it) == around_id(new))
+}
+
+/// `drain` prints the gates as it finds them, so it may miss a short wait.
+fn is_short_wait(path: &str, line: &Value) -> bool {
+    path.ends_with("drain (drained).json") && line["state"] == "waiting"
 }
 
 fn is_fence_in_final(path: &str) -> bool {
