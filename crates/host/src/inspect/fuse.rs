@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use facts::process::{Pid, ProcessId};
 use model::storage::inspection::Subject;
@@ -16,6 +17,8 @@ fn command(pid: Pid) -> Vec<u8> {
 
 /// A server that forks into the background, and then once more, can escape two listings of /proc.
 const LISTINGS: usize = 3;
+/// How long `fusermount` gets to hand /dev/fuse to the server.
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A process that has /dev/fuse open.
 struct Candidate {
@@ -40,9 +43,28 @@ impl Candidate {
             info.lines().find_map(|line| line.strip_prefix("fuse_connection:")?.trim().parse().ok())
         });
         let (connections, command) = (numbers.collect(), command(pid));
-        let process = procfs::sight(pid).ok()??.id;
-        // One that has exited meanwhile has no command line, just like every kernel thread.
-        (!command.is_empty()).then_some(Self { process, command, connections })
+        Some(Self { process: procfs::sight(pid).ok()??.id, command, connections })
+    }
+
+    /// Whether it is the helper that mounts for a server, or is in the middle of an exec.
+    fn is_transient(&self) -> bool {
+        let program = self.command.split(|byte| *byte == 0).next().unwrap_or_default();
+        let name = program.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        self.command.is_empty() || matches!(name, b"fusermount" | b"fusermount3")
+    }
+}
+
+/// What `look` finds once the server itself has /dev/fuse. None is better than a wrong one, whose
+/// exit would count as the server's.
+fn settled(mut look: impl FnMut() -> Vec<Candidate>) -> Vec<Candidate> {
+    let give_up = Instant::now() + HANDOVER_TIMEOUT;
+    loop {
+        let mut found = look();
+        if Instant::now() >= give_up || !found.iter().any(Candidate::is_transient) {
+            found.retain(|it| !it.is_transient());
+            return found;
+        }
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 
@@ -79,7 +101,7 @@ pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
 /// With whether no other filesystem's server is among them.
 fn possible_servers(subject: &Subject) -> (Vec<Candidate>, bool) {
     let list = || procfs::pids(Path::new("/proc")).unwrap_or_default();
-    let mut found = among_processes(list, Candidate::of);
+    let mut found = settled(|| among_processes(list, Candidate::of));
     let number = subject.storage.filesystem.map_or(0, |number| number.minor);
     found.retain(|it| it.connections.is_empty() || it.connections.contains(&number));
     let names_it = |it: &Candidate| {
@@ -97,6 +119,12 @@ fn possible_servers(subject: &Subject) -> (Vec<Candidate>, bool) {
 /// The servers that still run. Most fork into the background after mounting, so a later process
 /// with the same command line is the same server.
 pub fn survivors(servers: &[Server]) -> std::io::Result<Vec<Pid>> {
+    let alive = listed_survivors(servers)?;
+    // One that forked during the listing is in the next.
+    if alive.is_empty() { listed_survivors(servers) } else { Ok(alive) }
+}
+
+fn listed_survivors(servers: &[Server]) -> std::io::Result<Vec<Pid>> {
     let mut alive = Vec::new();
     for process in procfs::list()? {
         let same = |server: &Server| {
@@ -116,6 +144,18 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+
+    #[test]
+    fn neither_fusermount_nor_a_process_in_an_exec_is_taken_for_the_server() {
+        let process = procfs::sight(Pid(1)).unwrap().unwrap().id;
+        let holding = |command: &str| {
+            vec![Candidate { process, command: command.into(), connections: Vec::new() }]
+        };
+        let mut commands = ["/bin/fusermount3\0--\0/mnt\0", "", "rclone\0/mnt\0"].into_iter();
+        let found = settled(|| holding(commands.next().unwrap()));
+        assert_eq!(found[0].command, b"rclone\0/mnt\0");
+        assert!(settled(|| holding("fusermount\0/mnt\0")).is_empty());
+    }
 
     #[test]
     fn a_server_that_forks_twice_while_proc_is_read_is_found() {
