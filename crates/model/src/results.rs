@@ -231,8 +231,10 @@ impl Model {
             }
             Statement::Retraction { .. } => {
                 world.report(event);
+                let can_hold =
+                    self.bypass.is_none() && (!self.has_shutdown_job || self.has_stop_unit);
                 match (seq, &mut self.drain) {
-                    (Ok(_), Some(drain)) => drain.retraction_recorded(world),
+                    (Ok(_), Some(drain)) => drain.retraction_recorded(can_hold, world),
                     (seq, _) => world.tasks.back_off(key, seq.err(), world.now),
                 }
             }

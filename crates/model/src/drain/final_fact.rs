@@ -55,13 +55,15 @@ impl Drain {
         }
     }
 
-    pub(crate) fn retraction_recorded(&mut self, world: &World) {
+    /// `can_hold` says whether a shutdown would still wait for a drain.
+    pub(crate) fn retraction_recorded(&mut self, can_hold: bool, world: &World) {
         self.authorisation = Authorisation::default();
         self.execution.undo.retracted = true;
         // The daemon died before its final fact was recorded, and the outcome no longer holds.
         if self.phase == (Phase::Publishing { outcome: Outcome::Drained })
             && matches!(self.post_drain, PostDrainState::AwaitingFact(_))
             && !world.tasks.is_running(&FINAL_FACT)
+            && can_hold
         {
             self.phase = Phase::Draining;
             self.execution.states.final_proofs = FinalProofs::NotDue;

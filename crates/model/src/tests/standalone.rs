@@ -246,8 +246,8 @@ fn a_restarted_daemon_keeps_the_deadline_and_remembers_a_lazily_unmounted_volume
     assert_eq!((last.outcome, last.unfinished[0].state), (Outcome::Deadline, GateState::Waiting));
 }
 
-#[test]
-fn a_fence_that_dies_with_the_daemon_before_the_final_fact_is_raised_again() {
+/// The daemon and its fence have died before the final fact was recorded.
+fn restarted_while_publishing() -> Node {
     let mut node = Node::proving();
     node.judge(1, GONE);
     node.sync_facts();
@@ -257,6 +257,25 @@ fn a_fence_that_dies_with_the_daemon_before_the_final_fact_is_raised_again() {
     node.restart();
     node.mount(&[]);
     node.power_off();
+    node
+}
+
+#[test]
+fn a_drain_is_not_taken_up_again_after_a_bypass_or_once_systemd_has_gone_on() {
+    let mut bypassed = restarted_while_publishing();
+    bypassed.model.command(Command::Bypass { reason: "now".into() }, bypassed.now).unwrap();
+    let mut overtaken = restarted_while_publishing();
+    overtaken.see(Observation::ShutdownJob(ShutdownKind::Poweroff));
+    for mut node in [bypassed, overtaken] {
+        node.sync_facts();
+        assert_eq!(node.model.drain().unwrap().phase().word(), "ended");
+        assert!(matches!(node.facts.last(), Some(Statement::Final(last)) if !last.detach));
+    }
+}
+
+#[test]
+fn a_fence_that_dies_with_the_daemon_before_the_final_fact_is_raised_again() {
+    let mut node = restarted_while_publishing();
     node.sync_facts();
     assert!(node.model.wants_lock(), "released after {:?}", node.facts.last());
     node.model.world.processes.seed(processes(None));
