@@ -60,11 +60,10 @@ pub fn new_nodes_facts(site: &Site) -> Result<()> {
          node-watcher release /srv/stacked; node-watcher release /srv/returns"
     ))?;
     guest.qemu.monitor.unplug("returns")?;
-    crate::wait_for("QEMU to drop the device", || {
-        let devices = guest.qemu.monitor.ask("qom-list /machine/peripheral")?;
-        Ok((!devices.contains("returns-disk")).then_some(()))
+    // The drive's name stays taken for a while after the device has gone.
+    crate::wait_for("QEMU to take the disk again", || {
+        Ok(guest.qemu.monitor.plug("returns", &site.dir.join("returns.img")).ok())
     })?;
-    guest.qemu.monitor.plug("returns", &site.dir.join("returns.img"))?;
     guest.until("mount /dev/disk/by-id/virtio-returns /srv/returns")?;
     // An opener that gets past the fence gives a fact that names a holder.
     guest.sh_exits(1, &format!("exec 4<{stacked}; node-watcher check {stacked}"))?;
