@@ -13,6 +13,9 @@ use super::rig::{Rig, attach, attach_with, bind, detach, sleeper};
 
 type Volume = (String, PathBuf);
 
+/// A worker's CPU counts only when it has ended, a second after its last job.
+const WORKERS_END: Duration = Duration::from_millis(1300);
+
 fn bind_point(rig: &Rig, name: impl std::fmt::Display) -> PathBuf {
     rig.mounts.join(format!("volumes/binds/{name}"))
 }
@@ -34,7 +37,7 @@ fn fresh_daemon(rig: &Rig) -> Result<Process> {
     let daemon = rig.daemon()?;
     until("the daemon to settle", || {
         let before = cpu(&daemon)?;
-        std::thread::sleep(Duration::from_millis(600));
+        std::thread::sleep(WORKERS_END);
         Ok(cpu(&daemon)? - before < 0.01)
     })?;
     Ok(daemon)
@@ -49,8 +52,7 @@ fn compare(rig: &Rig, volumes: &[Volume]) -> Result<()> {
         let daemon = fresh_daemon(rig)?;
         let before = cpu(&daemon)?;
         let wall = milliseconds(|| output(&mut rig.verb("drain")).map(drop))?;
-        // A worker's CPU counts only when it has ended, a second after its last job.
-        std::thread::sleep(Duration::from_millis(1300));
+        std::thread::sleep(WORKERS_END);
         let used = 1e3 * (cpu(&daemon)? - before);
         ensure!(rig.count_gone()? == volumes.len(), "not every volume is gone");
         Ok([plain, wall, used])
