@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use anyhow::{Result, ensure};
 use facts::process::{Pid, ProcessId};
 use model::storage::inspection::Subject;
 use model::storage::mounts::{Mount, Server};
@@ -17,10 +18,11 @@ fn command(pid: Pid) -> Vec<u8> {
 
 /// A server that forks into the background, and then once more, can escape two listings of /proc.
 const LISTINGS: usize = 3;
-/// How long `fusermount` gets to hand /dev/fuse to the server.
-const HANDOVER_TIMEOUT: Duration = Duration::from_millis(500);
+/// Before each look for the server. `fusermount` gets their sum to hand /dev/fuse to it.
+const HANDOVER_PAUSES_MS: [u64; 5] = [0, 10, 40, 150, 300];
 
 /// A process that has /dev/fuse open.
+#[derive(PartialEq)]
 struct Candidate {
     process: ProcessId,
     command: Vec<u8>,
@@ -54,18 +56,44 @@ impl Candidate {
     }
 }
 
-/// What `look` finds once the server itself has /dev/fuse. None is better than a wrong one, whose
-/// exit would count as the server's.
-fn settled(mut look: impl FnMut() -> Vec<Candidate>) -> Vec<Candidate> {
-    let give_up = Instant::now() + HANDOVER_TIMEOUT;
-    loop {
-        let mut found = look();
-        if Instant::now() >= give_up || !found.iter().any(Candidate::is_transient) {
-            found.retain(|it| !it.is_transient());
-            return found;
-        }
-        std::thread::sleep(Duration::from_millis(10));
+/// Those of the processes that may serve the filesystem, with whether its server is known.
+fn narrowed(mut found: Vec<Candidate>, subject: &Subject) -> (Vec<Candidate>, bool) {
+    let number = subject.storage.filesystem.map_or(0, |number| number.minor);
+    found.retain(|it| it.connections.is_empty() || it.connections.contains(&number));
+    let names_it = |it: &Candidate| {
+        let mut words = it.command.split(|byte| *byte == 0);
+        words.any(|word| subject.points.iter().any(|point| point.as_bytes() == word))
+    };
+    let is_own =
+        |it: &Candidate| !it.is_transient() && (!it.connections.is_empty() || names_it(it));
+    let is_certain = found.iter().any(is_own);
+    if is_certain {
+        // One that is in an exec may be the server's child.
+        found.retain(|it| is_own(it) || it.command.is_empty());
     }
+    (found, is_certain)
+}
+
+/// The server, or else all that `look` finds while a new mount may still be on its way to it. A
+/// list without the server would be worse than none: their exit would count as the server's.
+fn after_handover(
+    subject: &Subject,
+    mut look: impl FnMut() -> Vec<Candidate>,
+) -> Result<Vec<Candidate>> {
+    let mut possible: Vec<Candidate> = Vec::new();
+    let mut is_handing_over = false;
+    for pause in HANDOVER_PAUSES_MS {
+        std::thread::sleep(Duration::from_millis(pause));
+        let (mut found, is_certain) = narrowed(look(), subject);
+        is_handing_over = found.iter().any(Candidate::is_transient);
+        if is_certain && !is_handing_over {
+            return Ok(found);
+        }
+        found.retain(|it| !it.is_transient() && !possible.contains(it));
+        possible.extend(found);
+    }
+    ensure!(!is_handing_over, "fusermount may have yet to hand the mount to its server");
+    Ok(possible)
 }
 
 /// What `read` finds among the processes that `list` names. One that exits before it is read may
@@ -80,16 +108,17 @@ fn among_processes<T>(
 }
 
 /// Errs towards too many: one server too many only delays a `gone`.
-pub fn servers(subject: &Subject) -> Vec<Server> {
+pub fn servers(subject: &Subject) -> Result<Vec<Server>> {
     let server =
         |it: Candidate| Server { process: it.process, command: crc32fast::hash(&it.command) };
-    possible_servers(subject).0.into_iter().map(server).collect()
+    Ok(after_handover(subject, candidates)?.into_iter().map(server).collect())
 }
 
 /// Errs towards too few, since a drain may stop their units.
 pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
-    let (found, is_certain) = possible_servers(subject);
-    let pids: Vec<Pid> = found.iter().map(|it| it.process.pid).collect();
+    let (found, is_certain) = narrowed(candidates(), subject);
+    let pids: Vec<Pid> =
+        found.iter().filter(|it| !it.is_transient()).map(|it| it.process.pid).collect();
     let is_fuse =
         |it: &&Mount| matches!(it.fstype.as_str().split('.').next(), Some("fuse" | "fuseblk"));
     // If its own server has died, the one that is left may be another filesystem's.
@@ -98,22 +127,8 @@ pub fn certain_servers(subject: &Subject, mounts: &[Mount]) -> Vec<Pid> {
     if is_certain || is_alone && pids.len() == 1 { pids } else { Vec::new() }
 }
 
-/// With whether no other filesystem's server is among them.
-fn possible_servers(subject: &Subject) -> (Vec<Candidate>, bool) {
-    let list = || procfs::pids(Path::new("/proc")).unwrap_or_default();
-    let mut found = settled(|| among_processes(list, Candidate::of));
-    let number = subject.storage.filesystem.map_or(0, |number| number.minor);
-    found.retain(|it| it.connections.is_empty() || it.connections.contains(&number));
-    let names_it = |it: &Candidate| {
-        let mut words = it.command.split(|byte| *byte == 0);
-        words.any(|word| subject.points.iter().any(|point| point.as_bytes() == word))
-    };
-    let is_own = |it: &Candidate| !it.connections.is_empty() || names_it(it);
-    if found.iter().any(names_it) {
-        found.retain(is_own);
-    }
-    let is_certain = found.iter().all(is_own);
-    (found, is_certain)
+fn candidates() -> Vec<Candidate> {
+    among_processes(|| procfs::pids(Path::new("/proc")).unwrap_or_default(), Candidate::of)
 }
 
 /// The servers that still run. Most fork into the background after mounting, so a later process
@@ -145,16 +160,42 @@ mod tests {
 
     use super::*;
 
+    const OTHER: &str = "lxcfs\0/var/lib/lxcfs\0";
+    const HELPER: &str = "/bin/fusermount3\0--\0/mnt\0";
+
+    /// The commands of the servers of /mnt, given those with /dev/fuse at each look. The last lasts.
+    fn servers_after(looks: &[&[&str]]) -> Result<Vec<String>> {
+        let process = procfs::sight(Pid(1)).unwrap().unwrap().id;
+        let holding = |command: &&str| Candidate {
+            process,
+            command: (*command).into(),
+            connections: Vec::new(),
+        };
+        let subject =
+            Subject { points: vec!["/mnt".into()], ..Subject::unmounted(Default::default()) };
+        let mut looks = looks.iter().chain(std::iter::repeat(looks.last().unwrap()));
+        let found =
+            after_handover(&subject, || looks.next().unwrap().iter().map(holding).collect())?;
+        Ok(found.into_iter().map(|it| String::from_utf8(it.command).unwrap()).collect())
+    }
+
     #[test]
     fn neither_fusermount_nor_a_process_in_an_exec_is_taken_for_the_server() {
-        let process = procfs::sight(Pid(1)).unwrap().unwrap().id;
-        let holding = |command: &str| {
-            vec![Candidate { process, command: command.into(), connections: Vec::new() }]
-        };
-        let mut commands = ["/bin/fusermount3\0--\0/mnt\0", "", "rclone\0/mnt\0"].into_iter();
-        let found = settled(|| holding(commands.next().unwrap()));
-        assert_eq!(found[0].command, b"rclone\0/mnt\0");
-        assert!(settled(|| holding("fusermount\0/mnt\0")).is_empty());
+        let server = "rclone\0/mnt\0";
+        assert_eq!(servers_after(&[&[HELPER], &["", server], &[server]]).unwrap(), [server]);
+    }
+
+    #[test]
+    fn other_servers_are_not_recorded_alone_while_the_mount_is_handed_over() {
+        assert!(servers_after(&[&[OTHER, HELPER]]).is_err());
+        // No process has the descriptor while it is in the socket between the two.
+        assert_eq!(servers_after(&[&[OTHER], &[OTHER, "s3\0"]]).unwrap(), [OTHER, "s3\0"]);
+    }
+
+    #[test]
+    fn the_fusermount_of_another_mount_does_not_hide_a_known_server() {
+        let server = "rclone\0/mnt\0";
+        assert_eq!(servers_after(&[&[server, "fusermount\0/other\0"]]).unwrap(), [server]);
     }
 
     #[test]

@@ -43,10 +43,16 @@ pub fn learn(subject: &Subject) -> Storage {
     storage.peers.dedup();
     storage.aliases.sort();
     storage.aliases.dedup();
-    if storage.kind == StorageKind::Fuse && !subject.points.is_empty() {
-        storage.servers = fuse::servers(subject);
-    }
     storage
+}
+
+/// For a volume that is mounted, which is the only time that a FUSE server can be told.
+pub fn identify(subject: &Subject) -> Result<Storage> {
+    let mut storage = learn(subject);
+    if storage.kind == StorageKind::Fuse {
+        storage.servers = fuse::servers(subject)?;
+    }
+    Ok(storage)
 }
 
 fn mapper_link(device: &BlockDevice) -> Option<Text> {

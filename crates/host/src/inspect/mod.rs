@@ -21,7 +21,7 @@ mod survey;
 pub use binds::copies;
 pub use containers::{Invocation, Sighting};
 pub use holders::of_held as holders_of_held;
-pub use identity::{addresses, learn, tagged};
+pub use identity::{addresses, identify, learn, tagged};
 pub use openers::ensure_idle;
 pub use proof::{Proved, is_removed, prove};
 pub use providers::exports_unit;

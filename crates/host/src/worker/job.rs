@@ -118,7 +118,7 @@ impl Job {
                     volumes.into_iter().map(|(it, epoch)| (it.storage.id, epoch)),
                 ))?
             }
-            Self::Identify(subject) => to_value(inspect::learn(&subject))?,
+            Self::Identify(subject) => to_value(inspect::identify(&subject)?)?,
             Self::Claims(csi_metadata) => to_value(kubelet::claims(&csi_metadata)?)?,
             Self::DetachLoop(path, on) => to_value(kubelet::detach_loop(&path, &on)?)?,
             Self::Audit(subject) => to_value(inspect::audit(&subject)?)?,
