@@ -28,9 +28,6 @@ use crate::pinned::Pinned;
 use crate::writeback::Unmounting;
 use crate::{devices, mountinfo, mounts};
 
-/// The table of the namespace in which this thread mounts and unmounts.
-const TABLE: &str = "/proc/thread-self/mountinfo";
-
 /// Takes the mounts down in order. Never lazily and never by force: either would hide a holder.
 pub fn unmount(steps: &[UnmountStep], reader: Option<KernelReader>) -> Unmounted {
     let own = steps.iter().rev().find(|step| step.storage.is_some() && is_on_top(&step.mount));
@@ -92,7 +89,7 @@ fn unmount_one(mount: &Mount) -> Result<()> {
             .map_err(|errno| anyhow::anyhow!(errno.desc().to_lowercase()));
     }
     // It has gone along with a peer, or someone else has unmounted it.
-    let table = mountinfo::read(TABLE)?;
+    let table = mountinfo::read(mounts::OWN_TABLE)?;
     let same = |other: &Mount| (other.id, other.filesystem) == (mount.id, mount.filesystem);
     ensure!(!table.iter().any(same), "another mount covers it, or it has been moved");
     Ok(())
@@ -120,7 +117,7 @@ pub fn leads_to(path: &Path, flags: AtFlags, mount: &Mount) -> bool {
 /// Puts back mounts of one volume that waits for no provider, up to the first that fails. Returns how many
 /// are in place.
 pub fn remount_run(steps: &[UnmountStep], providers: &[ProviderKind]) -> Result<usize> {
-    let mut table = mountinfo::read(TABLE)?;
+    let mut table = mountinfo::read(mounts::OWN_TABLE)?;
     // The first mount of the volume, from which the others are bound.
     let mut origin: Option<Mount> = None;
     for (done, step) in steps.iter().enumerate() {
@@ -145,7 +142,7 @@ pub fn remount_run(steps: &[UnmountStep], providers: &[ProviderKind]) -> Result<
         }
         // One that was there before may be an operator's replacement, on another device.
         if origin.is_none() && !table.iter().any(|it| it.point == wanted.point) {
-            table = mountinfo::read(TABLE)?;
+            table = mountinfo::read(mounts::OWN_TABLE)?;
             origin = table
                 .iter()
                 .rfind(|it| (&it.point, &it.root) == (&wanted.point, &wanted.root))
@@ -169,7 +166,7 @@ pub fn remount(step: &UnmountStep, providers: &[ProviderKind]) -> Result<()> {
         // It mounts on access. If that fails, or this is a further bind, the rest has its turn.
         let _ = wanted.point.as_path().read_dir();
     }
-    let table = mountinfo::read(TABLE)?;
+    let table = mountinfo::read(mounts::OWN_TABLE)?;
     // It may be on another device now, if an operator has mounted a replacement.
     if table.iter().any(|it| (&it.point, &it.fstype) == (&wanted.point, &wanted.fstype)) {
         return Ok(());
@@ -297,7 +294,7 @@ mod tests {
             &dir,
             "mount --make-rprivate /; for it in user other; do mkdir -p $it/disk; mount -t tmpfs $it $it/disk; done",
         );
-        let table = mountinfo::read(TABLE).unwrap();
+        let table = mountinfo::read(mounts::OWN_TABLE).unwrap();
         let mount = table
             .into_iter()
             .find(|it| it.point.as_path() == dir.path().join("user/disk"))
@@ -333,7 +330,7 @@ mod tests {
     fn a_run_puts_binds_back_with_their_flags_and_stops_at_the_first_that_fails() {
         let (dir, first) = two_mounts();
         sh(&dir, "mkdir a b c; for it in a b c; do mount --bind -o ro user/disk $it; done");
-        let table = mountinfo::read(TABLE).unwrap();
+        let table = mountinfo::read(mounts::OWN_TABLE).unwrap();
         let own = table.into_iter().filter(|it| it.filesystem == first.mount.filesystem);
         let steps: Vec<UnmountStep> =
             own.map(|mount| UnmountStep { mount, storage: None }).collect();

@@ -205,6 +205,7 @@ impl Model {
     }
 
     fn recorded(&mut self, statement: Statement, epoch: Epoch, seq: Result<u64, String>) {
+        let can_hold = self.can_hold();
         let world = &mut self.world;
         let event = match &seq {
             Ok(seq) => {
@@ -231,8 +232,6 @@ impl Model {
             }
             Statement::Retraction { .. } => {
                 world.report(event);
-                let can_hold =
-                    self.bypass.is_none() && (!self.has_shutdown_job || self.has_stop_unit);
                 match (seq, &mut self.drain) {
                     (Ok(_), Some(drain)) => drain.retraction_recorded(can_hold, world),
                     (seq, _) => world.tasks.back_off(key, seq.err(), world.now),

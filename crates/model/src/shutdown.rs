@@ -23,6 +23,11 @@ impl Model {
         }
     }
 
+    /// Whether a shutdown would wait for a drain. Once systemd has begun it, only the stop unit can.
+    pub(crate) fn can_hold(&self) -> bool {
+        self.bypass.is_none() && (!self.has_shutdown_job || self.has_stop_unit)
+    }
+
     /// How long logind and the stop unit together can hold a shutdown, given how long logind will.
     pub fn limit(&self, loginds: Option<Duration>) -> Option<Duration> {
         match self.has_stop_unit {
@@ -64,9 +69,10 @@ impl Model {
             self.world.abandon(|key| matches!(key, Key::Unit(_) | Key::Agent));
         }
         self.shutdown_began(kind, None);
+        let can_hold = self.can_hold();
         if let Some(drain) = &mut self.drain {
             drain.rules.trigger = Trigger::Shutdown(kind);
-            if drain.is_draining() && !self.has_stop_unit {
+            if drain.is_draining() && !can_hold {
                 drain.conclude(Outcome::Unheld, &mut self.world);
             }
         }

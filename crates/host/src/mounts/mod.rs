@@ -20,7 +20,8 @@ use crate::{clock, devices, inspect, mountinfo};
 
 pub use watch::{Detail, MountWatch};
 
-pub const OWN_TABLE: &str = "/proc/self/mountinfo";
+/// The table of the namespace that this thread is in.
+pub const OWN_TABLE: &str = "/proc/thread-self/mountinfo";
 
 const NETWORK: &[&str] =
     &["9p", "afs", "beegfs", "ceph", "cifs", "lustre", "nfs", "nfs4", "smb3", "virtiofs"];
