@@ -180,9 +180,15 @@ impl Timeline {
     }
 
     pub fn to_json(&self) -> Value {
-        let Self {
-            number, node, boot_id, began, trigger, seconds, deadline_seconds, gates, ..
-        } = self;
+        let Self { number, node, boot_id, began, trigger, seconds, deadline_seconds, .. } = self;
+        let as_charted = |lane: &Lane| {
+            let step = |it: &Step| {
+                let queued = it.state == GateState::Waiting && self.is_queued(lane, it);
+                Step { queued: Some(queued), ..it.clone() }
+            };
+            Lane { steps: lane.steps.iter().map(step).collect(), ..lane.clone() }
+        };
+        let gates: Vec<Lane> = self.gates.iter().map(as_charted).collect();
         json!({
             "number": number, "node": node, "boot_id": boot_id, "began": began, "trigger": trigger,
             "outcome": self.ending(), "seconds": seconds, "deadline_seconds": deadline_seconds, "gates": gates,

@@ -34,6 +34,7 @@ fn a_wait_for_another_gate_is_not_what_took_longest() {
     released.gates.iter_mut().flat_map(|lane| &mut lane.steps).for_each(|step| step.queued = None);
     for json in [timeline().to_json(), released.to_json()] {
         assert_eq!((&json["longest"], &json["blocked"]), (&json!("stop:db"), &json!(["volume:a"])));
+        assert_eq!(json["gates"][1]["steps"][0]["queued"], true);
     }
 }
 
