@@ -190,8 +190,10 @@ enum FactsAction {
 
 pub fn main() -> ExitCode {
     // Workers are started often, so they skip the parser.
-    if std::env::args_os().skip(1).eq([host::worker::VERB]) {
-        return host::worker::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    let mut words = std::env::args_os().skip(1);
+    if words.next().is_some_and(|verb| verb == host::worker::VERB) {
+        return host::worker::serve(words.next().map(Into::into))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
     }
     if let Some(error) = fleet::fence::ipmi::run_ipmitool() {
         return Output { json: false }.fail(format!("running ipmitool: {error}"), 1);

@@ -69,15 +69,12 @@ async fn start(mut config: Config, inherited: Inheritance) -> Result<()> {
     let socket = control::bind(&config.daemon.socket)?;
     config.daemon.state_dir =
         config.daemon.state_dir.canonicalize().unwrap_or(config.daemon.state_dir.clone());
-    let own = [
-        std::env::current_exe()?,
-        config.daemon.state_dir.clone(),
-        config.runtime_dir().canonicalize()?,
-    ];
+    let runtime_dir = config.runtime_dir().canonicalize()?;
+    let workers = Workers::sharing(&runtime_dir.join("node-watcher-index"));
+    let own = [std::env::current_exe()?, config.daemon.state_dir.clone(), runtime_dir];
     // A working directory on a volume would make the daemon its holder.
     std::env::set_current_dir("/")?;
 
-    let workers = Workers::default();
     let settings = settings(&config, own.map(Text::from).into(), &workers).await;
     let probes =
         if config.daemon.ebpf { Probes::attach() } else { Probes::none("daemon.ebpf is false") };

@@ -79,7 +79,7 @@ pub fn with_serials(rig: &Rig) -> Result<()> {
     attach("udev", Path::new("/run"), "tmpfs")?;
     fs::create_dir_all("/run/udev/data")?;
     let mut volumes = Vec::new();
-    let result = [25, 100, 250].into_iter().try_for_each(|count| {
+    let result = [25, 250, 1000].into_iter().try_for_each(|count| {
         for number in volumes.len()..count {
             let volume = rig.volume()?;
             let name = volume.0.trim_start_matches("/dev/");

@@ -1,13 +1,15 @@
 //! Which devices lead to the same storage: the paths of a disk, and a device that has come back.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use facts::device::BlockDevice;
+use facts::device::{BlockDevice, DeviceNumber};
 use facts::disk::Disk;
 use facts::text::Text;
 use model::storage::mounts::Storage;
 
+use super::index::Index;
 use super::layers;
 use crate::devices::{self, attribute, entries};
 
@@ -52,14 +54,56 @@ fn disk_at(path: &BlockDevice) -> Disk {
     Disk { serial: unit.or(disk.serial.clone()), ..disk }
 }
 
+/// What each of the devices shows of its disk, for those that lie on nothing.
+fn each_disk_at(devices: impl Iterator<Item = BlockDevice>) -> Vec<Disk> {
+    let mut bottom: Vec<BlockDevice> =
+        devices.filter(|it| layers::beneath(it).is_empty()).collect();
+    bottom.sort_by_key(|device| device.number);
+    bottom.iter().map(disk_at).collect()
+}
+
+fn each_path() -> Vec<Disk> {
+    each_disk_at(entries(Path::new("/sys/block")).filter_map(|dir| devices::at(&dir)))
+}
+
 /// Every disk that is attached now.
 pub fn attached() -> Vec<Disk> {
+    grouped(each_path())
+}
+
+fn names(disk: &Disk) -> impl Iterator<Item = &Text> {
+    disk.serials().chain(&disk.wwid)
+}
+
+/// Those of the attached disks that share a path, a serial or a WWID with one of these.
+fn attached_like(disks: &[Disk]) -> Vec<Disk> {
+    let index = Index::current("disks", || {
+        let named = |disk: &Disk| -> Vec<(Text, DeviceNumber)> {
+            let names: BTreeSet<&Text> = names(disk).collect();
+            names.into_iter().map(|name| (name.clone(), disk.paths[0].number)).collect()
+        };
+        each_path().iter().flat_map(named).collect()
+    });
+    let paths = disks.iter().flat_map(|disk| &disk.paths).map(|path| path.number);
+    let related = index.related(disks.iter().flat_map(names), paths.collect());
+    grouped(each_disk_at(related.into_iter().filter_map(devices::by_number)))
+}
+
+/// The attached disks of which any of the devices is a path, each with all of its paths.
+pub fn attached_at(devices: &[BlockDevice]) -> Vec<Disk> {
+    let mut disks = each_disk_at(devices.iter().filter(|it| is_present(it)).cloned());
+    if disks.iter().any(Disk::has_identity) {
+        disks = attached_like(&disks);
+    }
+    disks.retain(|disk| disk.paths.iter().any(|path| devices.contains(path)));
+    disks
+}
+
+/// Joins the paths of each disk.
+fn grouped(paths: Vec<Disk>) -> Vec<Disk> {
     let size = |disk: &Disk| attribute(&devices::sysfs(disk.paths.first()?.number), "size");
-    let mut whole: Vec<BlockDevice> =
-        entries(Path::new("/sys/block")).filter_map(|dir| devices::at(&dir)).collect();
-    whole.sort_by_key(|device| device.number);
     let mut disks: Vec<Disk> = Vec::new();
-    for found in whole.iter().filter(|it| layers::beneath(it).is_empty()).map(disk_at) {
+    for found in paths {
         // One path may know of a resize before the other, so a size cannot overrule a WWID.
         let has_wwid = |disk: &Disk| disk.wwid.is_some() && found.wwid.is_some();
         let is_same =
@@ -86,7 +130,8 @@ pub fn disks_of(storage: &Storage) -> Vec<Disk> {
     let bottom =
         layers::downwards(&present).into_iter().filter(|it| layers::beneath(it).is_empty());
     let own: Vec<Disk> = recorded.into_iter().chain(bottom.map(|it| disk_at(&it))).collect();
-    let attached = if own.iter().any(Disk::has_identity) { attached() } else { Vec::new() };
+    let attached =
+        if own.iter().any(Disk::has_identity) { attached_like(&own) } else { Vec::new() };
     let mut disks: Vec<Disk> = Vec::new();
     for disk in own {
         let by_path = attached.iter().find(|it| it.shares_path(&disk));

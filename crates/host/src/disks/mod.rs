@@ -3,6 +3,7 @@
 mod crypttab;
 pub mod generic;
 pub mod identity;
+pub mod index;
 pub mod layers;
 pub mod mappings;
 pub mod stack;

@@ -48,15 +48,14 @@ pub fn stacks(volumes: &[Storage]) -> Vec<Stack> {
 }
 
 fn stack_of(storage: &Storage) -> Stack {
-    let (loops, attached, own) = (Loops::read(), identity::attached(), identity::disks_of(storage));
+    let (loops, own) = (Loops::read(), identity::disks_of(storage));
     let neighbours = |device: &BlockDevice| {
-        let twins = attached.iter().filter(|it| it.paths.contains(device));
-        let twins = twins.flat_map(|it| it.paths.clone());
+        let disks = identity::attached_at(std::slice::from_ref(device));
+        let twins = disks.into_iter().flat_map(|it| it.paths);
         twins.chain(layers::beneath(device)).chain(loops.above(device)).collect()
     };
     let members = layers::closure(&identity::present_paths(&own), neighbours);
-    let mut disks = attached.clone();
-    disks.retain(|disk| disk.paths.iter().any(|path| members.contains(path)));
+    let mut disks = identity::attached_at(&members);
     disks.extend(own.into_iter().filter(|it| !it.paths.iter().any(identity::is_present)));
     let mut mappings: Vec<Mapping> = members.iter().filter_map(mapping).collect();
     mappings.sort_by_cached_key(|it| std::cmp::Reverse(height(&it.device)));

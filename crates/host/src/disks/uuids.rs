@@ -1,5 +1,6 @@
 //! The UUIDs of the filesystems on disks. Clones share theirs.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -9,6 +10,7 @@ use facts::text::Text;
 use model::storage::mounts::Storage;
 use model::storage::stack::AttachedDisk;
 
+use super::index::Index;
 use super::{identity, layers};
 use crate::devices;
 
@@ -40,10 +42,14 @@ pub fn recorded(device: &BlockDevice) -> Option<Text> {
     identity::udev(device, "E:ID_FS_UUID=").pop()
 }
 
+fn has_udev() -> bool {
+    Path::new("/run/udev/data").exists()
+}
+
 /// Each device that has a UUID. Where udev keeps no record, only live filesystems are looked at:
 /// opening an idle device could spoil someone's proof.
 fn all() -> Vec<(BlockDevice, Text)> {
-    if Path::new("/run/udev/data").exists() {
+    if has_udev() {
         return devices::all().filter_map(|it| recorded(&it).map(|uuid| (it, uuid))).collect();
     }
     let read = |device: BlockDevice| {
@@ -53,6 +59,17 @@ fn all() -> Vec<(BlockDevice, Text)> {
     devices::live_filesystems().into_iter().flat_map(|it| it.devices).filter_map(read).collect()
 }
 
+fn carriers_of(uuid: &Text) -> Vec<BlockDevice> {
+    // Only udev's records show when a UUID has changed, which an index needs.
+    if !has_udev() {
+        return all().into_iter().filter(|(_, other)| other == uuid).map(|(it, _)| it).collect();
+    }
+    let list = || all().into_iter().map(|(device, uuid)| (uuid, device.number)).collect();
+    let numbers = Index::current("uuids", list).related([uuid], BTreeSet::new());
+    let devices = numbers.into_iter().filter_map(devices::by_number);
+    devices.filter(|it| recorded(it).as_ref() == Some(uuid)).collect()
+}
+
 fn whole_disks_beneath(device: BlockDevice) -> impl Iterator<Item = BlockDevice> {
     layers::downwards(&[device]).into_iter().filter(|it| layers::beneath(it).is_empty())
 }
@@ -60,10 +77,9 @@ fn whole_disks_beneath(device: BlockDevice) -> impl Iterator<Item = BlockDevice>
 /// The instance names of other disks that carry a filesystem with the volume's UUID.
 pub fn clones_of(storage: &Storage) -> Vec<Text> {
     let Some(uuid) = &storage.uuid else { return Vec::new() };
-    let alike = all().into_iter().filter(|(_, other)| other == uuid);
-    let paths = alike.flat_map(|(device, _)| whole_disks_beneath(device));
+    let paths = carriers_of(uuid).into_iter().flat_map(whole_disks_beneath);
     let others = paths.filter(|path| !storage.disks.iter().any(|disk| disk.has(path)));
-    let names: std::collections::BTreeSet<Text> = others.map(|it| it.instance()).collect();
+    let names: BTreeSet<Text> = others.map(|it| it.instance()).collect();
     names.into_iter().collect()
 }
 

@@ -6,6 +6,8 @@
 mod job;
 
 use std::io::{BufRead, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,6 +22,8 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use crate::disks::index;
+
 pub use job::Job;
 
 /// The hidden verb that makes the program a worker.
@@ -32,7 +36,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 const START_DELAY: Duration = Duration::from_millis(2);
 
 /// The worker's side: a job on each line of standard input, and its result on a line of standard output.
-pub fn serve() -> Result<()> {
+pub fn serve(index_dir: Option<PathBuf>) -> Result<()> {
+    index_dir.into_iter().for_each(index::share_in);
     std::env::set_current_dir("/")?;
     nix::sys::prctl::set_pdeathsig(nix::sys::signal::SIGKILL)?;
     // Started as /proc/self/exe, it would show in `ps` as "exe".
@@ -60,6 +65,7 @@ pub struct Workers {
     /// Held while a job waits for a worker to come free.
     starting: Arc<Mutex<()>>,
     freed: Arc<Notify>,
+    index_dir: Option<Arc<Path>>,
 }
 
 impl Default for Workers {
@@ -70,11 +76,20 @@ impl Default for Workers {
             idle: Arc::default(),
             starting: Arc::default(),
             freed: Arc::default(),
+            index_dir: None,
         }
     }
 }
 
 impl Workers {
+    /// They keep their index of disks in this directory, which is emptied first. If that fails,
+    /// each of them lists the disks for itself.
+    pub fn sharing(index_dir: &Path) -> Self {
+        let _ = std::fs::remove_dir_all(index_dir);
+        let made = std::fs::DirBuilder::new().mode(0o700).create(index_dir);
+        Self { index_dir: made.ok().map(|()| index_dir.into()), ..Self::default() }
+    }
+
     pub async fn run<T: DeserializeOwned>(&self, job: Job) -> Result<T> {
         let timeout = job.timeout();
         let late = || anyhow!("the kernel gave no answer in {}", spoken(timeout));
@@ -118,7 +133,8 @@ impl Workers {
             let _ = tokio::time::timeout(START_DELAY, freed).await;
         }
         let idle = self.idle.lock().await.pop();
-        idle.and_then(|(worker, _)| worker.if_alive()).map_or_else(Worker::start, Ok)
+        let start = || Worker::start(self.index_dir.as_deref());
+        idle.and_then(|(worker, _)| worker.if_alive()).map_or_else(start, Ok)
     }
 
     async fn keep(&self, mut worker: Worker) {
@@ -142,11 +158,12 @@ struct Worker {
 }
 
 impl Worker {
-    fn start() -> Result<Self> {
+    fn start(index_dir: Option<&Path>) -> Result<Self> {
         // This path leads to the running program even after an upgrade has replaced the file.
         let mut child = Command::new("/proc/self/exe")
             .arg0("node-watcher")
             .arg(VERB)
+            .args(index_dir)
             .env_remove("NOTIFY_SOCKET")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
