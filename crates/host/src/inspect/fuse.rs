@@ -64,9 +64,8 @@ fn narrowed(mut found: Vec<Candidate>, subject: &Subject) -> (Vec<Candidate>, bo
         let mut words = it.command.split(|byte| *byte == 0);
         words.any(|word| subject.points.iter().any(|point| point.as_bytes() == word))
     };
-    let is_own =
-        |it: &Candidate| !it.is_transient() && (!it.connections.is_empty() || names_it(it));
-    let is_certain = found.iter().any(is_own);
+    let is_own = |it: &Candidate| !it.connections.is_empty() || names_it(it);
+    let is_certain = found.iter().any(|it| is_own(it) && !it.is_transient());
     if is_certain {
         // One that is in an exec may be the server's child.
         found.retain(|it| is_own(it) || it.command.is_empty());
@@ -81,18 +80,21 @@ fn after_handover(
     mut look: impl FnMut() -> Vec<Candidate>,
 ) -> Result<Vec<Candidate>> {
     let mut possible: Vec<Candidate> = Vec::new();
-    let mut is_handing_over = false;
+    let (mut has_seen_handover, mut was_handing_over) = (false, false);
     for pause in HANDOVER_PAUSES_MS {
         std::thread::sleep(Duration::from_millis(pause));
         let (mut found, is_certain) = narrowed(look(), subject);
-        is_handing_over = found.iter().any(Candidate::is_transient);
-        if is_certain && !is_handing_over {
+        let is_handing_over = found.iter().any(Candidate::is_transient);
+        // Just after `fusermount` has let go, the descriptor may be in the socket between the two.
+        if is_certain && !is_handing_over && !was_handing_over {
             return Ok(found);
         }
-        found.retain(|it| !it.is_transient() && !possible.contains(it));
+        was_handing_over = is_handing_over;
+        has_seen_handover |= is_handing_over;
+        found.retain(|it| !possible.contains(it));
         possible.extend(found);
     }
-    ensure!(!is_handing_over, "fusermount may have yet to hand the mount to its server");
+    ensure!(!has_seen_handover, "fusermount may have yet to hand the mount to its server");
     Ok(possible)
 }
 
@@ -188,8 +190,14 @@ mod tests {
     #[test]
     fn other_servers_are_not_recorded_alone_while_the_mount_is_handed_over() {
         assert!(servers_after(&[&[OTHER, HELPER]]).is_err());
-        // No process has the descriptor while it is in the socket between the two.
+        assert!(servers_after(&[&[OTHER, HELPER], &[OTHER]]).is_err());
         assert_eq!(servers_after(&[&[OTHER], &[OTHER, "s3\0"]]).unwrap(), [OTHER, "s3\0"]);
+    }
+
+    #[test]
+    fn an_earlier_server_of_the_same_point_is_not_recorded_alone() {
+        let (old, new) = ("rclone\0a:\0/mnt\0", "rclone\0b:\0/mnt\0");
+        assert_eq!(servers_after(&[&[old, HELPER], &[old], &[old, new]]).unwrap(), [old, new]);
     }
 
     #[test]
