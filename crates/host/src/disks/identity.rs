@@ -1,5 +1,6 @@
 //! Which devices lead to the same storage: the paths of a disk, and a device that has come back.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -75,28 +76,33 @@ fn names(disk: &Disk) -> impl Iterator<Item = &Text> {
     disk.serials().chain(&disk.wwid)
 }
 
-/// Those of the attached disks that share a path, a serial or a WWID with one of these.
-fn attached_like(disks: &[Disk]) -> Vec<Disk> {
-    let index = Index::current("disks", || {
+/// Finds disks among those that are attached, by one index however often it is asked.
+#[derive(Default)]
+pub struct Finder(OnceCell<Index>);
+
+impl Finder {
+    /// The disks that share a path, a serial or a WWID with one of these.
+    fn like(&self, disks: &[Disk]) -> Vec<Disk> {
         let named = |disk: &Disk| -> Vec<(Text, DeviceNumber)> {
             let names: BTreeSet<&Text> = names(disk).collect();
             names.into_iter().map(|name| (name.clone(), disk.paths[0].number)).collect()
         };
-        each_path().iter().flat_map(named).collect()
-    });
-    let paths = disks.iter().flat_map(|disk| &disk.paths).map(|path| path.number);
-    let related = index.related(disks.iter().flat_map(names), paths.collect());
-    grouped(each_disk_at(related.into_iter().filter_map(devices::by_number)))
-}
-
-/// The attached disks of which any of the devices is a path, each with all of its paths.
-pub fn attached_at(devices: &[BlockDevice]) -> Vec<Disk> {
-    let mut disks = each_disk_at(devices.iter().filter(|it| is_present(it)).cloned());
-    if disks.iter().any(Disk::has_identity) {
-        disks = attached_like(&disks);
+        let list = || each_path().iter().flat_map(named).collect();
+        let index = self.0.get_or_init(|| Index::current("disks", list));
+        let paths = disks.iter().flat_map(|disk| &disk.paths).map(|path| path.number);
+        let related = index.related(disks.iter().flat_map(names), paths.collect());
+        grouped(each_disk_at(related.into_iter().filter_map(devices::by_number)))
     }
-    disks.retain(|disk| disk.paths.iter().any(|path| devices.contains(path)));
-    disks
+
+    /// The disks of which any of the devices is a path, each with all of its paths.
+    pub fn at(&self, devices: &[BlockDevice]) -> Vec<Disk> {
+        let mut disks = each_disk_at(devices.iter().filter(|it| is_present(it)).cloned());
+        if disks.iter().any(Disk::has_identity) {
+            disks = self.like(&disks);
+        }
+        disks.retain(|disk| disk.paths.iter().any(|path| devices.contains(path)));
+        disks
+    }
 }
 
 /// Joins the paths of each disk.
@@ -131,7 +137,7 @@ pub fn disks_of(storage: &Storage) -> Vec<Disk> {
         layers::downwards(&present).into_iter().filter(|it| layers::beneath(it).is_empty());
     let own: Vec<Disk> = recorded.into_iter().chain(bottom.map(|it| disk_at(&it))).collect();
     let attached =
-        if own.iter().any(Disk::has_identity) { attached_like(&own) } else { Vec::new() };
+        if own.iter().any(Disk::has_identity) { Finder::default().like(&own) } else { Vec::new() };
     let mut disks: Vec<Disk> = Vec::new();
     for disk in own {
         let by_path = attached.iter().find(|it| it.shares_path(&disk));

@@ -11,6 +11,7 @@ use std::io;
 use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use facts::device::DeviceNumber;
@@ -29,10 +30,16 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+static EARLIEST: AtomicU64 = AtomicU64::new(0);
 
 /// Until this is called, the process makes a listing of its own each time.
 pub fn share_in(directory: PathBuf) {
     let _ = DIRECTORY.set(directory);
+}
+
+/// From here on, this process uses no listing that began before now.
+pub fn distrust_earlier() {
+    EARLIEST.store(clock::now().0, Ordering::Relaxed);
 }
 
 /// The checksum of a name, and the major and minor number of a device that has it.
@@ -43,7 +50,8 @@ impl Index {
     /// `list` gives each name with its device. `file` tells one kind of index from another.
     pub fn current(file: &str, list: impl Fn() -> Vec<(Text, DeviceNumber)>) -> Self {
         let list = || Self::of(&list());
-        let shared = |dir: &PathBuf| shared(&dir.join(file), Generation::now, list).ok();
+        let earliest = BootTime(EARLIEST.load(Ordering::Relaxed));
+        let shared = |dir: &PathBuf| shared(&dir.join(file), earliest, Generation::now, list).ok();
         DIRECTORY.get().and_then(shared).unwrap_or_else(list)
     }
 
@@ -121,6 +129,7 @@ struct Listing {
 /// The index in the file if it is up to date. Otherwise one worker lists, and the others wait for it.
 fn shared(
     path: &Path,
+    earliest: BootTime,
     generation: impl Fn() -> Option<Generation>,
     list: impl Fn() -> Index,
 ) -> io::Result<Index> {
@@ -129,6 +138,7 @@ fn shared(
         let listing: Listing = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
         let is_unchanged = wanted.is_some()
             && listing.generation == wanted
+            && listing.began > earliest
             && asked.since(listing.began) < LONGEST_USE;
         let is_ours = listing.version == VERSION && listing.began <= clock::now();
         (is_ours && (is_unchanged || listing.began > asked)).then_some(listing.index)

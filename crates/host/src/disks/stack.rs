@@ -49,13 +49,14 @@ pub fn stacks(volumes: &[Storage]) -> Vec<Stack> {
 
 fn stack_of(storage: &Storage) -> Stack {
     let (loops, own) = (Loops::read(), identity::disks_of(storage));
+    let finder = identity::Finder::default();
     let neighbours = |device: &BlockDevice| {
-        let disks = identity::attached_at(std::slice::from_ref(device));
+        let disks = finder.at(std::slice::from_ref(device));
         let twins = disks.into_iter().flat_map(|it| it.paths);
         twins.chain(layers::beneath(device)).chain(loops.above(device)).collect()
     };
     let members = layers::closure(&identity::present_paths(&own), neighbours);
-    let mut disks = identity::attached_at(&members);
+    let mut disks = finder.at(&members);
     disks.extend(own.into_iter().filter(|it| !it.paths.iter().any(identity::is_present)));
     let mut mappings: Vec<Mapping> = members.iter().filter_map(mapping).collect();
     mappings.sort_by_cached_key(|it| std::cmp::Reverse(height(&it.device)));

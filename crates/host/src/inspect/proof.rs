@@ -20,7 +20,7 @@ use super::openers::{NO_PROBE, Ways};
 use super::scan::Scan;
 use super::{footprint, fuse, holders, identity};
 use crate::disks::identity::present_paths;
-use crate::disks::uuids;
+use crate::disks::{index, uuids};
 use crate::ebpf::KernelReader;
 use crate::{devices, fence};
 
@@ -49,6 +49,10 @@ pub struct Proved {
 
 /// Judges a volume that is not in the host's mount table, and fences it if asked to.
 pub fn prove(subject: &Subject, reader: Option<KernelReader>, fence: bool) -> Proved {
+    // A detach may rest on this proof.
+    if fence || subject.fence.is_some() {
+        index::distrust_earlier();
+    }
     let subject = &Subject { storage: identity::learn(subject), ..subject.clone() };
     let mut prover = Prover {
         subject,

@@ -23,12 +23,16 @@ fn udev_wrote(root: &Path, time: SystemTime) {
 
 /// Whether a worker that asks now has to list the disks.
 fn lists(root: &Path) -> bool {
+    lists_since(BootTime(0), root)
+}
+
+fn lists_since(earliest: BootTime, root: &Path) -> bool {
     let has_listed = Cell::new(false);
     let list = || {
         has_listed.set(true);
         Index(Vec::new())
     };
-    shared(&root.join("index"), || Generation::read(root), list).unwrap();
+    shared(&root.join("index"), earliest, || Generation::read(root), list).unwrap();
     has_listed.get()
 }
 
@@ -72,13 +76,22 @@ fn no_listing_is_used_again_where_a_change_could_go_unseen() {
 }
 
 #[test]
+fn a_proof_that_authorises_a_detach_uses_no_listing_from_before_it_began() {
+    let root = machine();
+    assert!(lists(root.path()));
+    let began = clock::now();
+    assert!(lists_since(began, root.path()) && !lists_since(began, root.path()));
+}
+
+#[test]
 fn a_disk_that_comes_during_a_listing_is_in_the_next() {
     let root = machine();
     let list = || {
         fs::create_dir(root.path().join("sys/block/sdb")).unwrap();
         Index(Vec::new())
     };
-    shared(&root.path().join("index"), || Generation::read(root.path()), list).unwrap();
+    shared(&root.path().join("index"), BootTime(0), || Generation::read(root.path()), list)
+        .unwrap();
     assert!(lists(root.path()));
 }
 
@@ -87,7 +100,8 @@ fn a_stuck_worker_is_not_waited_for() {
     let root = machine();
     let stuck = File::create(root.path().join("index.lock")).unwrap();
     stuck.lock().unwrap();
-    let error = shared(&root.path().join("index"), || None, || unreachable!()).unwrap_err();
+    let error =
+        shared(&root.path().join("index"), BootTime(0), || None, || unreachable!()).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::WouldBlock);
 }
 
@@ -99,4 +113,22 @@ fn a_second_path_brings_in_the_disks_that_share_its_other_names() {
     assert_eq!(index.related([&Text::new("wwid-a")], BTreeSet::new()), all);
     assert_eq!(index.related([], [device(1)].into()), all);
     assert_eq!(index.related([], [device(9)].into()), [device(9)].into());
+}
+
+#[test]
+fn this_kernel_shows_a_change_when_a_loop_device_is_set_up() {
+    let losetup = || std::process::Command::new("/sbin/losetup");
+    let image = tempfile::NamedTempFile::new().unwrap();
+    image.as_file().set_len(1 << 20).unwrap();
+    let settled = || {
+        std::thread::sleep(2 * CLOCK_TICK);
+        Generation::now()
+    };
+    let generation = || (0..100).find_map(|_| settled()).unwrap();
+    let before = generation();
+    let made = losetup().args(["--find", "--show"]).arg(image.path()).output().unwrap();
+    assert!(made.status.success(), "this test needs root and loop devices: {made:?}");
+    let after = generation();
+    losetup().arg("--detach").arg(String::from_utf8(made.stdout).unwrap().trim()).status().unwrap();
+    assert_ne!(before, after);
 }
