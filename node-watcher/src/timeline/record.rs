@@ -66,6 +66,13 @@ pub struct Span<'a> {
     pub detail: &'a str,
 }
 
+/// A step, from a time at which it is or is not a wait for another gate.
+struct Moment<'a> {
+    at: f64,
+    step: &'a Step,
+    is_queued: bool,
+}
+
 impl Timeline {
     pub fn note(&mut self, at: f64, gates: Vec<Reading>) {
         self.seconds = at;
@@ -116,21 +123,40 @@ impl Timeline {
     }
 
     pub fn spans<'a>(&self, lane: &'a Lane) -> Vec<Span<'a>> {
-        let ends = lane.steps.iter().skip(1).map(|next| next.at).chain([self.seconds]);
-        let waits =
-            lane.steps.iter().zip(ends).filter(|(step, _)| step.state == GateState::Waiting);
-        let span = |(step, to): (&'a Step, f64)| Span {
-            from: step.at,
+        let moments = self.moments(lane);
+        let ends = moments.iter().skip(1).map(|next| next.at).chain([self.seconds]);
+        let waits = moments.iter().zip(ends).filter(|(it, _)| it.step.state == GateState::Waiting);
+        let span = |(&Moment { at, step, is_queued }, to): (&Moment<'a>, f64)| Span {
+            from: at,
             to,
-            is_queued: self.is_queued(lane, step),
+            is_queued,
             detail: &step.detail,
         };
         waits.map(span).collect()
     }
 
-    fn is_queued(&self, lane: &Lane, step: &Step) -> bool {
-        let waiting =
-            self.gates.iter().filter(|it| it.state_at(step.at) == Some(GateState::Waiting));
+    /// A lane's steps. A step comes twice if a wait for a workload's stop ends in the middle of it.
+    fn moments<'a>(&self, lane: &'a Lane) -> Vec<Moment<'a>> {
+        let stops = self.gates.iter().filter(|it| matches!(it.name, GateId::Stop(_)));
+        let mut stopped: Vec<f64> = stops.map(|it| it.last().at).collect();
+        stopped.sort_by(f64::total_cmp);
+        let follows_stops = matches!(lane.name, GateId::Replacement(_) | GateId::Claim(_));
+        let ends = lane.steps.iter().skip(1).map(|next| next.at).chain([self.seconds]);
+        let mut moments = Vec::new();
+        for (step, end) in lane.steps.iter().zip(ends) {
+            let is_queued = step.state == GateState::Waiting && self.is_queued(lane, step, step.at);
+            moments.push(Moment { at: step.at, step, is_queued });
+            if is_queued && follows_stops {
+                let mut within = stopped.iter().filter(|it| step.at < **it && **it < end);
+                let freed = within.find(|it| !self.is_queued(lane, step, **it));
+                moments.extend(freed.map(|&at| Moment { at, step, is_queued: false }));
+            }
+        }
+        moments
+    }
+
+    fn is_queued(&self, lane: &Lane, step: &Step, at: f64) -> bool {
+        let waiting = self.gates.iter().filter(|it| it.state_at(at) == Some(GateState::Waiting));
         let stopping = waiting.filter_map(|it| match &it.name {
             GateId::Stop(workload) => Some(workload),
             _ => None,
@@ -182,11 +208,9 @@ impl Timeline {
     pub fn to_json(&self) -> Value {
         let Self { number, node, boot_id, began, trigger, seconds, deadline_seconds, .. } = self;
         let as_charted = |lane: &Lane| {
-            let step = |it: &Step| {
-                let queued = it.state == GateState::Waiting && self.is_queued(lane, it);
-                Step { queued: Some(queued), ..it.clone() }
-            };
-            Lane { steps: lane.steps.iter().map(step).collect(), ..lane.clone() }
+            let step =
+                |it: &Moment<'_>| Step { at: it.at, queued: Some(it.is_queued), ..it.step.clone() };
+            Lane { steps: self.moments(lane).iter().map(step).collect(), ..lane.clone() }
         };
         let gates: Vec<Lane> = self.gates.iter().map(as_charted).collect();
         json!({

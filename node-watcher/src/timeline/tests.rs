@@ -39,6 +39,24 @@ fn a_wait_for_another_gate_is_not_what_took_longest() {
 }
 
 #[test]
+fn a_replacements_own_time_begins_when_the_old_workload_has_stopped() {
+    let mut timeline = Timeline::default();
+    for (at, stop, replacement) in
+        [(0.0, Waiting, Waiting), (4.0, Passed, Waiting), (10.0, Passed, Passed)]
+    {
+        let gate = |(name, state): (&str, GateState)| Reading {
+            gate: Gate { name: name.to_owned().into(), state, detail: String::new() },
+            title: name.to_owned(),
+            is_queued: false,
+        };
+        timeline.note(at, [("stop:db", stop), ("replacement:db", replacement)].map(gate).into());
+    }
+    assert_eq!(timeline.own_seconds(&timeline.gates[1]), 6.0);
+    let step = &timeline.to_json()["gates"][1]["steps"][1];
+    assert_eq!((&step["at"], &step["queued"]), (&json!(4.0), &json!(false)));
+}
+
+#[test]
 fn the_chart_fits_any_terminal_and_outside_text_stays_text() {
     for width in 36..120 {
         let chart = chart::draw(&timeline(), width);
