@@ -64,7 +64,9 @@ fn a_request_that_is_too_large_is_refused_and_http_shows_no_command_line() {
 
     let address = machine.json("nw status").1["listen"].as_str().unwrap().to_owned();
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), [0; 12]);
-    write!(stream, "GET /metrics HTTP/1.1\r\nLong: {}\r\n\r\n", "x".repeat(17 * 1024)).unwrap();
+    // In one write, because the daemon hangs up as soon as it has read too much.
+    let request = format!("GET /metrics HTTP/1.1\r\nLong: {}\r\n\r\n", "x".repeat(17 * 1024));
+    stream.write_all(request.as_bytes()).unwrap();
     stream.read_exact(&mut answer).unwrap();
     assert_eq!(&answer, b"HTTP/1.1 431");
 
